@@ -1,0 +1,184 @@
+// The Python module: it checks types and sizes, releases the GIL and calls through. _native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "dispatch.h"
+#include "ops.h"
+#include "rank.h"
+
+namespace nb = nanobind;
+using namespace tokenleap;
+
+namespace {
+
+template <class T, int Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// A recorded pass: operations in order, and the registers between them.
+struct Plan {
+  explicit Plan(int register_count) : registers(register_count) {}
+
+  std::vector<Register> registers;
+  std::vector<std::function<void(Frame&)>> steps;
+};
+
+// Binds an operation as a method that appends it to a plan. The plan keeps its arguments, so weights outlive it.
+template <class... Args>
+auto recorder(void (*op)(Frame&, Args...)) {
+  return
+      [op](Plan& plan, std::decay_t<Args>... args) { plan.steps.push_back([=](Frame& frame) { op(frame, args...); }); };
+}
+
+void require_bytes(const void* data, size_t size, size_t wanted) {
+  require(size == wanted, "the buffer's size does not fit the shape");
+  require(uintptr_t(data) % alignof(float) == 0, "the buffer is not aligned");
+}
+
+void bind_machine(nb::module_& m) {
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::class_<Machine>(m, "Machine")
+      .def("__init__",
+           [](Machine* self, const std::string& instruction_set, int threads) {
+             for (const Kernels* kernels : usable_kernels()) {
+               if (instruction_set == kernels->name) return void(new (self) Machine(*kernels, threads));
+             }
+             throw std::invalid_argument("this processor lacks the instruction set " + instruction_set);
+           })
+      .def(
+          "pack",
+          [](Machine& self, const Shape& shape, Array<const uint8_t> rows, Array<uint8_t> packed) {
+            require(rows.size() == shape.outputs * shape.file_row_bytes(), "the rows do not fit the shape");
+            require_bytes(packed.data(), packed.size(), shape.packed_bytes());
+            std::lock_guard<std::mutex> lock(self.busy);
+            pack(self.pool, shape, rows.data(), packed.data());
+          },
+          WithoutGil())
+      .def(
+          "quantize",
+          [](Machine& self, const Shape& shape, Array<const float> values, Array<uint8_t> rows) {
+            require_bytes(values.data(), values.size(), size_t(shape.outputs) * shape.inputs);
+            require(rows.size() == shape.outputs * shape.file_row_bytes(), "the rows do not fit the shape");
+            std::lock_guard<std::mutex> lock(self.busy);
+            quantize(self.pool, shape, values.data(), rows.data());
+          },
+          WithoutGil())
+      .def("rank",
+           [](Machine& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
+              uint64_t key, int count) {
+             std::vector<std::pair<int, float>> best;
+             const Filter filter{temperature, top_k, top_p, min_p};
+             for (Ranked entry : rank(self.kernels, logits.data(), int(logits.size()), filter, key, count)) {
+               best.emplace_back(entry.token, entry.score);
+             }
+             return best;
+           })
+      .def(
+          "stream",
+          [](Machine& self, Array<const float> data) {
+            constexpr size_t kChunk = 1 << 16;
+            std::lock_guard<std::mutex> lock(self.busy);
+            self.pool.run(int(data.size() / kChunk),
+                          [&](int i, int) { self.kernels.stream(data.data() + i * kChunk, kChunk); });
+          },
+          WithoutGil());
+}
+
+void bind_storage(nb::module_& m) {
+  m.attr("LAYOUT_VERSION") = kLayoutVersion;
+  m.attr("TILE") = kTile;
+  m.def("formats", [] {
+    std::vector<std::string> names;
+    for (const FormatInfo& info : formats()) names.push_back(info.name);
+    return names;
+  });
+  nb::class_<Shape>(m, "Shape")
+      .def(nb::init<const std::string&, int, int>())
+      .def_prop_ro("format", [](const Shape& self) { return self.info->name; })
+      .def_prop_ro("file_row_bytes", &Shape::file_row_bytes)
+      .def_prop_ro("packed_bytes", &Shape::packed_bytes);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const Shape& shape, Array<const uint8_t> packed) {
+            require_bytes(packed.data(), packed.size(), shape.packed_bytes());
+            new (self) Matrix{shape, packed.data()};
+          },
+          nb::arg("shape"), nb::arg("packed").noconvert(), nb::keep_alive<1, 3>())
+      .def_ro("shape", &Matrix::shape);
+  nb::class_<CacheShape>(m, "CacheShape").def(nb::init<int, int, int>()).def_prop_ro("bytes", &CacheShape::bytes);
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<>())
+      .def(
+          "add_layer",
+          [](Cache& self, const CacheShape& shape, Array<uint8_t> memory) {
+            require_bytes(memory.data(), memory.size(), shape.bytes());
+            self.layers.push_back({shape, reinterpret_cast<Half*>(memory.data())});
+          },
+          nb::arg("shape"), nb::arg("memory").noconvert(), nb::keep_alive<1, 3>())
+      .def("keep", &Cache::keep);
+}
+
+void bind_plan(nb::module_& m) {
+  nb::class_<Plan>(m, "Plan")
+      .def(nb::init<int>())
+      .def("write_ids",
+           [](Plan& self, int index, std::vector<int32_t> ids) { self.registers.at(index).ids = std::move(ids); })
+      .def("write",
+           [](Plan& self, int index, Array<const float, 2> values) {
+             const Register& to = self.registers.at(index).resize(values.shape(0), values.shape(1));
+             for (int row = 0; row < to.rows; ++row)
+               std::copy_n(values.data() + size_t(row) * to.width, to.width, to.row(row));
+           })
+      .def("read",
+           [](Plan& self, int index) {
+             const Register& from = self.registers.at(index);
+             using Owner = std::shared_ptr<void>;
+             nb::capsule owner(new Owner(from.buffer.owner()), [](void* p) noexcept { delete static_cast<Owner*>(p); });
+             return nb::ndarray<nb::numpy, float>(from.data, {size_t(from.rows), size_t(from.width)}, owner,
+                                                  {int64_t(from.stride), 1});
+           })
+      .def(
+          "run",
+          [](Plan& self, Machine& machine, std::vector<std::tuple<Cache*, int, std::vector<int>, int>> sequences) {
+            std::vector<Segment> segments;
+            for (auto& [cache, length, parents, rows] : sequences) {
+              require(cache, "a sequence has no cache");
+              segments.push_back({cache, length, std::move(parents), rows});
+            }
+            std::lock_guard<std::mutex> lock(machine.busy);
+            Frame frame{machine, self.registers, segments};
+            for (const auto& step : self.steps) step(frame);
+          },
+          WithoutGil())
+      .def("linear", recorder(ops::linear), nb::keep_alive<1, 3>())
+      .def("embed", recorder(ops::embed), nb::keep_alive<1, 2>())
+      .def("cache_write", recorder(ops::cache_write))
+      .def("attend", recorder(ops::attend))
+      .def("rms_norm", recorder(ops::rms_norm))
+      .def("angles", recorder(ops::angles))
+      .def("rotate", recorder(ops::rotate))
+      .def("add", recorder(ops::add))
+      .def("silu_gate", recorder(ops::silu_gate))
+      .def("gather", recorder(ops::gather));
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // engines that live until the interpreter exits are no fault
+  bind_storage(m);
+  bind_machine(m);
+  bind_plan(m);
+}

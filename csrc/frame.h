@@ -1,0 +1,95 @@
+// What the operations of a plan work on: numbered registers, the pass's sequences, and the threads.
+#pragma once
+
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <vector>
+
+#include "cache.h"
+#include "kernels.h"
+#include "pool.h"
+
+namespace tokenleap {
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+// Cache-line aligned memory that only grows. Views handed to Python share it, so they never dangle.
+class Buffer {
+ public:
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > bytes_ || !data_) {
+      constexpr std::align_val_t kLine{64};
+      const size_t bytes = count * sizeof(T) * 5 / 4;
+      data_.reset(operator new(bytes, kLine), [](void* p) { operator delete(p, kLine); });
+      bytes_ = bytes;
+    }
+    return static_cast<T*>(data_.get());
+  }
+  const std::shared_ptr<void>& owner() const { return data_; }
+
+ private:
+  std::shared_ptr<void> data_;
+  size_t bytes_ = 0;
+};
+
+// Holds a float matrix, whose rows are padded to whole tiles, or a list of integers.
+struct Register {
+  Register& resize(size_t new_rows, size_t new_width) {
+    const size_t new_stride = (new_width + kTile - 1) / kTile * kTile;
+    require(new_rows < 1 << 24 && new_width <= 1 << 24, "a value is too large");
+    data = buffer.reserve<float>(new_rows * new_stride);
+    rows = int(new_rows), width = int(new_width), stride = new_stride;
+    return *this;
+  }
+  float* row(int index) const { return data + index * stride; }
+
+  int rows = 0;
+  int width = 0;
+  size_t stride = 0;
+  float* data = nullptr;
+  Buffer buffer;
+  std::vector<int32_t> ids;
+};
+
+// One sequence's share of a pass. Its cache holds `length` committed slots, then a tree of pending nodes, of which the
+// last `rows` are in this pass. A node's parent is an earlier node, or -1 for the last committed slot.
+struct Segment {
+  Cache* cache;
+  int length;
+  std::vector<int> parents;
+  int rows;
+};
+
+// The threads and the kernels that one engine computes with.
+struct Machine {
+  Machine(const Kernels& kernels, int threads) : kernels(kernels), pool(threads), scratch(threads) {}
+
+  const Kernels& kernels;
+  Pool pool;
+  std::vector<Buffer> scratch;  // one a thread
+  Buffer activations;
+  std::mutex busy;
+};
+
+struct Frame {
+  Register& operator[](int index) const { return registers.at(index); }
+
+  // Runs body(row) for each row, on the pool where there is enough work to repay it.
+  template <class Body>
+  void for_rows(int rows, int width, const Body& body) const {
+    const int batch = 8192 / (width + 1) + 1;
+    machine.pool.run((rows + batch - 1) / batch, [&](int task, int) {
+      for (int row = task * batch; row < rows && row < (task + 1) * batch; ++row) body(row);
+    });
+  }
+
+  Machine& machine;
+  std::vector<Register>& registers;
+  const std::vector<Segment>& segments;
+};
+
+}  // namespace tokenleap

@@ -1,0 +1,22 @@
+// What the files of this folder share.
+#pragma once
+
+#include <cstring>
+
+#include "../kernels.h"
+
+// Forced inlining keeps a tile's sums in registers. Plain loops gain nothing from it, and take minutes to compile.
+#ifdef PLAIN_LOOPS
+#define LAMBDA_INLINE
+#define ALWAYS_INLINE inline
+#else
+#define LAMBDA_INLINE __attribute__((always_inline))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#endif
+#define NEVER_INLINE __attribute__((noinline))
+
+namespace tokenleap {
+
+extern const Kernels kPortable, kAvx2;
+
+}  // namespace tokenleap

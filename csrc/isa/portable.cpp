@@ -1,0 +1,125 @@
+// The vocabulary of the kernels in plain C++: it runs anywhere, and defines what the other sets must compute.
+#define PLAIN_LOOPS
+#include "../half.h"
+#include "isa.h"
+
+namespace tokenleap {
+namespace {
+
+// The most rows whose sums fit the registers, and the best number to take at a time when there are more.
+constexpr int kFewRows = 1, kRowsAtOnce = 1;
+constexpr bool kNarrowDots = false;  // whether `Dots` overflows on 8-bit codes
+
+struct Floats {
+  float lane[kTile];
+};
+using Bytes = Line;
+struct Dots {  // an integer sum for each output
+  int32_t lane[kTile];
+};
+
+template <class Lane>
+inline Floats each(const Lane& lane) {
+  Floats out;
+  for (int i = 0; i < kTile; ++i) out.lane[i] = lane(i);
+  return out;
+}
+
+inline Floats splat(float x) {
+  return each([&](int) { return x; });
+}
+inline Floats load(const float* p) {
+  return each([&](int i) { return p[i]; });
+}
+inline Floats load(const Half* p) {
+  return each([&](int i) { return half_to_float(p[i]); });
+}
+inline Floats load(const Brain* p) {
+  return each([&](int i) { return bits_as<float>(uint32_t(p[i].bits) << 16); });
+}
+inline Floats load(const int8_t* p) {
+  return each([&](int i) { return float(p[i]); });
+}
+inline void store(float* p, Floats x) { std::memcpy(p, x.lane, sizeof x); }
+inline void store(Half* p, Floats x) {
+  for (int i = 0; i < kTile; ++i) p[i] = float_to_half(x.lane[i]);
+}
+inline int whole(float x) { return std::fabs(x) < 1e6f ? int(x) : 0; }
+inline void store(int8_t* p, Floats x) {  // of whole numbers in range
+  for (int i = 0; i < kTile; ++i) p[i] = int8_t(whole(x.lane[i]));
+}
+
+inline Floats operator+(Floats a, Floats b) {
+  return each([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+inline Floats operator-(Floats a, Floats b) {
+  return each([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+inline Floats operator*(Floats a, Floats b) {
+  return each([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+inline Floats operator/(Floats a, Floats b) {
+  return each([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }  // other sets may round once
+// Both give b where either side is not a number.
+inline Floats max(Floats a, Floats b) {
+  return each([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+inline Floats min(Floats a, Floats b) {
+  return each([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+inline Floats round_nearest(Floats x) { return x + splat(0x1.8p23f) - splat(0x1.8p23f); }  // below 2^22
+inline Floats power_of_two(Floats n) {  // of whole numbers in [-127, 127]; zero for -127
+  return each([&](int i) { return bits_as<float>(uint32_t(whole(n.lane[i]) + 127) << 23); });
+}
+
+inline float sum_lanes(Floats x) {
+  float sum = 0.f;
+  for (float lane : x.lane) sum += lane;
+  return sum;
+}
+inline float max_lanes(Floats x) {
+  float peak = x.lane[0];
+  for (float lane : x.lane) peak = lane > peak ? lane : peak;
+  return peak;
+}
+
+inline Bytes load(const Line& line) { return line; }
+inline void store(Line& line, Bytes x) { line = x; }
+// Moves bit `from` of each byte to bit `to`, and keeps `mask`.
+inline Bytes field(Bytes x, int from, int to, int mask) {
+  for (auto& output : x.bytes) {
+    for (uint8_t& byte : output) byte = byte >> from << to & mask;
+  }
+  return x;
+}
+inline Bytes operator|(Bytes a, Bytes b) {
+  for (int i = 0; i < kTile * 4; ++i) a.bytes[i / 4][i % 4] |= b.bytes[i / 4][i % 4];
+  return a;
+}
+
+// The word that makes `dots_from` start at -offset * (sum of the codes). Lane i holds the inputs i and i + 16.
+inline int32_t dots_start(Floats codes, int offset) { return -offset * whole(sum_lanes(codes)); }
+inline Dots dots_from(const int32_t* start) {
+  Dots dots;
+  for (int32_t& lane : dots.lane) lane = *start;
+  return dots;
+}
+inline Dots dot_add(Dots dots, Bytes weights, const int8_t* inputs) {
+  for (int i = 0; i < kTile; ++i) {
+    for (int j = 0; j < 4; ++j) dots.lane[i] += int16_t(weights.bytes[i][j] * inputs[j]);
+  }
+  return dots;
+}
+inline Floats to_floats(Dots dots) {
+  return each([&](int i) { return float(dots.lane[i]); });
+}
+
+#include "../kernels/table.h"
+
+}  // namespace
+
+const Kernels kPortable = make_table("portable");
+
+}  // namespace tokenleap

@@ -1,0 +1,76 @@
+// The arithmetic, as one table of functions for each instruction set. Kernels run on the calling thread.
+//
+// Every kernel gives a row the same bits whatever rows it is given with: see "Why it is exact" in docs/architecture.md.
+#pragma once
+
+#include "layouts.h"
+
+namespace tokenleap {
+
+enum class Format {
+#define X(name, file_bytes, Block) name,
+  TOKENLEAP_FORMATS(X)
+#undef X
+      kCount
+};
+
+constexpr int kPanel = 32;    // the most rows in one product: their activations should stay in L2
+constexpr int kQueries = 16;  // the most queries in one attention call
+
+// One tile of a matrix times a panel of rows.
+struct Product {
+  const void* tile;
+  int inputs;
+  int rows;
+  const Activation* activations;  // [group][row], for quantised formats
+  const float* x;                 // for float formats
+  size_t x_stride;
+  float* out;  // kTile values a row
+  size_t out_stride;
+};
+
+struct FormatKernels {
+  // Writes one row's groups, `stride` activations apart. Null for float formats.
+  void (*quantize_row)(const float* x, int inputs, Activation* out, int stride);
+  void (*multiply)(const Product&);
+  void (*read_row)(const void* tile, int lane, int inputs, float* out);
+};
+
+// A query sees the slots [first, dense), whose slot is their position, then `branch`, at positions dense, dense + 1...
+struct Query {
+  const float* q;
+  float* out;
+  int first;
+  int dense;
+  const int* branch;
+  int branch_length;
+};
+
+// Up to kQueries queries against one head, whose visible slots all lie in [begin, end).
+struct Attention {
+  HeadCache cache;
+  int head_dim;
+  float scale;
+  const Query* queries;
+  int count;
+  int begin;  // a multiple of kPage
+  int end;
+  float* scores;  // scratch: [count][scores_stride], with room for whole pages
+  size_t scores_stride;
+  float* sums;  // scratch: [count][cache.dim]
+};
+
+struct Kernels {
+  const char* name;
+  FormatKernels formats[int(Format::kCount)];
+  void (*store)(const HeadCache&, int slot, const float* key, const float* value, int head_dim);
+  void (*attend)(const Attention&);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int n, float* out);
+  void (*rotate)(const float* x, const float* cos_sin, int pairs, int head_dim, int heads, float* out);
+  void (*add)(const float* a, const float* b, int n, float* out);
+  void (*silu_gate)(const float* gate, const float* up, int n, float* out);
+  float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)
+  float (*stream)(const float* x, size_t n);                          // reads memory as fast as it comes
+};
+
+}  // namespace tokenleap

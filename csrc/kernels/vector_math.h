@@ -1,0 +1,63 @@
+// Helpers over the instruction set's 16-lane `Floats`. Included through table.h.
+
+inline int smaller(int a, int b) { return a < b ? a : b; }
+
+// Calls body(Index<i>) for i in [0, N), so that i is a constant in the body.
+template <int I>
+struct Index {
+  constexpr operator int() const { return I; }
+};
+template <int N, int I = 0, class Body>
+ALWAYS_INLINE void unrolled(const Body& body) {
+  if constexpr (I < N) {
+    body(Index<I>{});
+    unrolled<N, I + 1>(body);
+  }
+}
+
+// Calls body(Index<n>) for a run-time n in [1, Most].
+template <int Most, class Body>
+ALWAYS_INLINE void with_constant(int n, const Body& body) {
+  if (n == Most) {
+    body(Index<Most>{});
+  } else if constexpr (Most > 1) {
+    with_constant<Most - 1>(n, body);
+  }
+}
+
+// The first n lanes from memory (all, if n >= 16), and `rest` in the others.
+inline Floats load_some(const float* x, int n, float rest = 0.f) {
+  if (n >= kTile) return load(x);
+  float lanes[kTile];
+  for (int i = 0; i < kTile; ++i) lanes[i] = i < n ? x[i] : rest;
+  return load(lanes);
+}
+
+inline void store_some(float* out, Floats x, int n) {
+  if (n >= kTile) return store(out, x);
+  float lanes[kTile];
+  store(lanes, x);
+  for (int i = 0; i < n; ++i) out[i] = lanes[i];
+}
+
+// Relative error under 3e-7. Exactly zero below -87.7, which masked attention scores rely on.
+ALWAYS_INLINE Floats exponential(Floats x) {
+  x = min(splat(88.f), max(splat(-88.f), x));
+  const Floats n = round_nearest(x * splat(1.44269504f));
+  // ln 2 in two pieces, the first short enough for its product with n to be exact.
+  const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+  Floats series = splat(1.f / 720);
+  series = multiply_add(series, r, splat(1.f / 120));
+  series = multiply_add(series, r, splat(1.f / 24));
+  series = multiply_add(series, r, splat(1.f / 6));
+  series = multiply_add(series, r, splat(0.5f));
+  series = multiply_add(series, r, splat(1.f));
+  series = multiply_add(series, r, splat(1.f));
+  return series * power_of_two(n);
+}
+
+// Asks for `Size` bytes that start `distance` past `here`. They need not exist.
+template <int Size>
+ALWAYS_INLINE void prefetch(const void* here, size_t distance) {
+  for (int i = 0; i < Size; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(here) + distance + i));
+}

@@ -1,0 +1,141 @@
+// How weights, activations and cached keys and values lie in memory. No layout depends on the instruction set.
+// A change to a weight layout needs a new kLayoutVersion, so that packed files on disk are rebuilt.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tokenleap {
+
+constexpr int kLayoutVersion = 1;
+
+constexpr int kTile = 16;   // outputs computed together; a matrix is a run of tiles, a tile a run of blocks
+constexpr int kGroup = 32;  // inputs that share one activation scale
+
+using Half = uint16_t;
+
+// One step of a product: byte [output][i] belongs to that output's i-th input of the step. A group has 8 steps.
+struct Line {
+  uint8_t bytes[kTile][4];
+};
+
+// The codes of one group. Step s has its low four bits in nibble s % 2 of low[s / 2].
+struct Codes4 {
+  Line low[4];
+};
+struct Codes5 {
+  Line low[4];
+  Line high;  // bit s is the fifth bit of step s
+};
+struct Codes6 {
+  Line low[4];
+  Line high[2];  // bit pair s % 4 of high[s / 4] holds the top bits of step s
+};
+struct Codes8 {
+  Line whole[8];
+};
+
+// weight = scale * (code - 2^(bits - 1))
+template <class Codes>
+struct ScaledBlock {
+  static constexpr int kInputs = kGroup;
+  Half scale[kTile];
+  Codes codes;
+};
+
+// weight = scale * code + base
+struct ShiftedBlock {
+  static constexpr int kInputs = kGroup;
+  Half scale[kTile];
+  Half base[kTile];
+  Codes4 codes;
+};
+
+// weight = scale * group.scale * code - base * group.base
+template <class Codes>
+struct NestedBlock {
+  static constexpr int kInputs = 8 * kGroup;
+  Half scale[kTile];
+  Half base[kTile];
+  struct {
+    int8_t scale[kTile];
+    int8_t base[kTile];
+    Codes codes;
+  } groups[8];
+};
+
+// weight = scale * group.scale[half of the group] * (code - 32)
+struct HalvedBlock {
+  static constexpr int kInputs = 8 * kGroup;
+  Half scale[kTile];
+  struct {
+    int8_t scale[2][kTile];
+    Codes6 codes;
+  } groups[8];
+};
+
+struct Brain {
+  uint16_t bits;
+};
+
+// One input's weight for each output, unquantised.
+template <class Element>
+struct FloatBlock {
+  static constexpr int kInputs = 1;
+  Element values[kTile];
+};
+
+static_assert(sizeof(ScaledBlock<Codes4>) == kTile * 18 && sizeof(ScaledBlock<Codes5>) == kTile * 22);
+static_assert(sizeof(ScaledBlock<Codes8>) == kTile * 34 && sizeof(ShiftedBlock) == kTile * 20);
+static_assert(sizeof(NestedBlock<Codes4>) == kTile * 148 && sizeof(NestedBlock<Codes5>) == kTile * 180);
+static_assert(sizeof(HalvedBlock) == kTile * 210);
+
+// Every weight format: its GGUF name, the bytes of one row's block in a file, and its packed block.
+#define TOKENLEAP_FORMATS(X)        \
+  X(F32, 4, FloatBlock<float>)      \
+  X(F16, 2, FloatBlock<Half>)       \
+  X(BF16, 2, FloatBlock<Brain>)     \
+  X(Q4_0, 18, ScaledBlock<Codes4>)  \
+  X(Q4_1, 20, ShiftedBlock)         \
+  X(Q5_0, 22, ScaledBlock<Codes5>)  \
+  X(Q8_0, 34, ScaledBlock<Codes8>)  \
+  X(Q4_K, 144, NestedBlock<Codes4>) \
+  X(Q5_K, 176, NestedBlock<Codes5>) \
+  X(Q6_K, 210, HalvedBlock)
+
+// One row's group of inputs, as value = scale * code.
+struct Activation {
+  int8_t codes[kGroup];
+  float scale;
+  float total;       // the sum of the values, for formats with a base
+  int32_t start[2];  // what each part's integer sum starts from, so that it cancels the weights' offset
+};
+static_assert(sizeof(Activation) == 48);
+
+// A layer's cache is a ring of pages. In a page, each head has its keys as [kPage / 16][dim][16], so that sixteen
+// scores need no horizontal sum, then its values as [kPage][dim]. `dim` is padded to a multiple of 16.
+constexpr int kPage = 64;
+
+struct HeadCache {
+  Half* first_page;
+  size_t page_stride;
+  int pages;
+  int dim;
+};
+
+struct SlotData {
+  Half* key;  // its dimensions are kTile apart
+  Half* value;
+};
+
+static inline Half* page_of(const HeadCache& cache, int slot) {
+  return cache.first_page + size_t(slot / kPage % cache.pages) * cache.page_stride;
+}
+
+static inline SlotData slot_data(const HeadCache& cache, int slot) {
+  const int row = slot % kPage;
+  Half* page = page_of(cache, slot);
+  return {page + row / kTile * cache.dim * kTile + row % kTile, page + (kPage + row) * cache.dim};
+}
+
+}  // namespace tokenleap

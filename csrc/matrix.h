@@ -1,0 +1,48 @@
+// Packed weight matrices, and the way into them from the layouts of checkpoint files.
+#pragma once
+
+#include <string>
+
+#include "kernels.h"
+#include "pool.h"
+
+namespace tokenleap {
+
+struct FormatInfo {
+  const char* name;
+  Format format;
+  int block_inputs;
+  int file_bytes;    // of one row's block
+  int packed_bytes;  // of one tile's block
+};
+
+const std::vector<FormatInfo>& formats();
+
+struct Shape {
+  Shape(const std::string& format_name, int outputs, int inputs);
+
+  int tiles() const { return (outputs + kTile - 1) / kTile; }
+  size_t file_row_bytes() const { return size_t(inputs / info->block_inputs) * info->file_bytes; }
+  size_t tile_bytes() const { return size_t(inputs / info->block_inputs) * info->packed_bytes; }
+  size_t packed_bytes() const { return tiles() * tile_bytes(); }
+
+  const FormatInfo* info;
+  int outputs;
+  int inputs;
+};
+
+// A view of packed weights that someone else keeps alive.
+struct Matrix {
+  const uint8_t* tile(int index) const { return data + index * shape.tile_bytes(); }
+
+  Shape shape;
+  const uint8_t* data;
+};
+
+// Rearranges rows as GGUF stores them into tiles, without loss. Outputs that pad the last tile are zero.
+void pack(Pool& pool, const Shape& shape, const uint8_t* rows, uint8_t* packed);
+
+// Rounds float rows to Q4_0 or Q8_0 as GGUF stores them.
+void quantize(Pool& pool, const Shape& shape, const float* values, uint8_t* rows);
+
+}  // namespace tokenleap

@@ -1,0 +1,119 @@
+#include <algorithm>
+
+#include "../ops.h"
+
+namespace tokenleap::ops {
+namespace {
+
+// The layer's shape, once it is known that all segments share it and account for `rows` rows that fit their caches.
+const CacheShape& checked_shape(const Frame& frame, int layer, int rows) {
+  require(!frame.segments.empty(), "attention: no sequences");
+  const CacheShape& shape = frame.segments[0].cache->layers.at(layer).shape;
+  for (const Segment& segment : frame.segments) {
+    const CacheShape& own = segment.cache->layers.at(layer).shape;
+    const int nodes = int(segment.parents.size());
+    require(own.heads == shape.heads && own.head_dim == shape.head_dim, "attention: caches differ in shape");
+    require(segment.rows >= 0 && segment.rows <= nodes, "attention: more rows than nodes");
+    require(segment.length >= 0 && segment.length <= own.pages * kPage - nodes, "attention: the cache is full");
+    for (int i = 0; i < nodes; ++i)
+      require(segment.parents[i] >= -1 && segment.parents[i] < i, "attention: bad parent");
+    rows -= segment.rows;
+  }
+  require(rows == 0, "attention: the sequences do not add up to the rows");
+  return shape;
+}
+
+// What one row sees: a Query's fields, with `branch` as an index into a list that all rows share.
+struct View {
+  int dense;
+  int branch;
+  int branch_length;
+  int end;
+};
+
+void add_views(const Segment& segment, std::vector<View>& views, std::vector<int>& branches) {
+  const int nodes = int(segment.parents.size());
+  int trunk = 0;  // the leading nodes form a chain, so their slots are their positions
+  while (trunk < nodes && segment.parents[trunk] == trunk - 1) ++trunk;
+  for (int node = nodes - segment.rows; node < nodes; ++node) {
+    const int start = int(branches.size());
+    int at = node;
+    for (; at >= trunk; at = segment.parents[at]) branches.push_back(segment.length + at);
+    std::reverse(branches.begin() + start, branches.end());
+    views.push_back({segment.length + at + 1, start, int(branches.size()) - start, segment.length + node + 1});
+  }
+}
+
+// Consecutive queries of one cached head. Query i is head i % group of the group, in row i / group.
+struct Task {
+  HeadCache cache;
+  int head;
+  int first;
+  int count;
+};
+
+}  // namespace
+
+void cache_write(Frame& frame, int k_register, int v_register, int layer) {
+  const Register &k = frame[k_register], &v = frame[v_register];
+  const CacheShape& shape = checked_shape(frame, layer, k.rows);
+  require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "cache_write: bad shape");
+  frame.machine.pool.run(shape.heads, [&](int head, int) {
+    const int column = head * shape.head_dim;
+    int row = 0;
+    for (const Segment& segment : frame.segments) {
+      const HeadCache cache = segment.cache->layers[layer].head(head);
+      const int end = segment.length + int(segment.parents.size());
+      for (int slot = end - segment.rows; slot < end; ++slot, ++row) {
+        frame.machine.kernels.store(cache, slot, k.row(row) + column, v.row(row) + column, shape.head_dim);
+      }
+    }
+  });
+}
+
+void attend(Frame& frame, int q_register, int layer, float scale, int out_register) {
+  const Register& q = frame[q_register];
+  const CacheShape& shape = checked_shape(frame, layer, q.rows);
+  const int group = q.width / (shape.heads * shape.head_dim);
+  require(group > 0 && q.width == group * shape.heads * shape.head_dim, "attend: bad shape");
+  const Register& out = frame[out_register].resize(q.rows, q.width);
+  Machine& machine = frame.machine;
+
+  std::vector<View> views;
+  std::vector<int> branches;
+  std::vector<Task> tasks;
+  // Large tasks read the cache least often; smaller ones keep every thread busy.
+  const int per_task = std::clamp(q.rows * group * shape.heads / (2 * machine.pool.threads()) / 4 * 4, 4, kQueries);
+  int longest = 0;
+  for (const Segment& segment : frame.segments) {
+    const int first = int(views.size()) * group, end = first + segment.rows * group;
+    add_views(segment, views, branches);
+    longest = std::max(longest, segment.length + int(segment.parents.size()));
+    for (int head = 0; head < shape.heads; ++head) {
+      const HeadCache cache = segment.cache->layers[layer].head(head);
+      for (int i = first; i < end; i += per_task) tasks.push_back({cache, head, i, std::min(per_task, end - i)});
+    }
+  }
+
+  // The odd tile keeps the rows of scores out of each other's cache sets.
+  const size_t stride = (longest + kPage - 1) / kPage * kPage + kTile, scratch_floats = per_task * (stride + shape.dim);
+  for (Buffer& scratch : machine.scratch) scratch.reserve<float>(scratch_floats);
+  machine.pool.run(int(tasks.size()), [&](int index, int thread) {
+    const Task& task = tasks[index];
+    Query queries[kQueries];
+    int end = 0;
+    for (int i = 0; i < task.count; ++i) {
+      const int row = (task.first + i) / group,
+                column = (task.head * group + (task.first + i) % group) * shape.head_dim;
+      const View& view = views[row];
+      queries[i] = {q.row(row) + column, out.row(row) + column,         0,
+                    view.dense,          branches.data() + view.branch, view.branch_length};
+      end = std::max(end, view.end);
+    }
+    float* scratch = machine.scratch[thread].reserve<float>(scratch_floats);
+    machine.kernels.attend(
+        {task.cache, shape.head_dim, scale, queries, task.count, 0, end, scratch, stride, scratch + per_task * stride});
+  });
+}
+
+}  // namespace tokenleap::ops

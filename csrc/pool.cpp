@@ -1,0 +1,96 @@
+#include "pool.h"
+
+#include <chrono>
+#include <stdexcept>
+
+namespace tokenleap {
+namespace {
+
+// Long enough to bridge the Python between two passes.
+constexpr auto kAwake = std::chrono::milliseconds(2);
+
+// Waits a moment. After many calls it offers the core to others, in case the awaited thread needs it.
+bool relax(int& spins) {
+  if (spins >= 512) {
+    std::this_thread::yield();
+    return true;
+  }
+  ++spins;
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+  return false;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : shares_(threads > 0 ? threads : throw std::invalid_argument("a pool needs a thread")) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  {
+    std::lock_guard<std::mutex> lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::share_out(int count, const void* task, Call call) {
+  task_ = task;
+  call_ = call;
+  for (int i = 0, n = threads(); i < n; ++i) {
+    shares_[i].next.store(int(int64_t(count) * i / n), std::memory_order_relaxed);
+    shares_[i].end = int(int64_t(count) * (i + 1) / n);
+  }
+  gate_ += kJob | kOpen;
+  if (sleepers_ > 0) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    wake_.notify_all();
+  }
+  work(0);
+  gate_ -= kOpen;
+  for (int spins = 0; gate_ & kInside;) relax(spins);
+}
+
+void Pool::work(int thread) {
+  for (int k = 0, n = threads(); k < n; ++k) {
+    Share& share = shares_[(thread + k) % n];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      const int index = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (index < share.end) call_(task_, index, thread);
+    }
+  }
+}
+
+void Pool::serve(int thread) {
+  uint64_t done = 0;
+  const auto wanted = [&] { return gate_ / kJob != done || stopping_; };
+  while (!stopping_) {
+    const auto idle_since = std::chrono::steady_clock::now();
+    for (int spins = 0; !wanted();) {
+      if (relax(spins) && std::chrono::steady_clock::now() - idle_since > kAwake) {
+        std::unique_lock<std::mutex> lock(mutex_);
+        ++sleepers_;
+        wake_.wait(lock, wanted);
+        --sleepers_;
+      }
+    }
+    const uint64_t gate = gate_++;
+    if (gate & kOpen) work(thread);
+    --gate_;
+    done = gate / kJob;
+  }
+}
+
+}  // namespace tokenleap

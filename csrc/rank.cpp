@@ -1,0 +1,87 @@
+#include "rank.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tokenleap {
+namespace {
+
+bool before(const Ranked& a, const Ranked& b) { return a.score > b.score || (a.score == b.score && a.token < b.token); }
+
+// The k largest logits above `floor`, in order.
+std::vector<Ranked> largest(const float* logits, int n, size_t k, float floor) {
+  std::vector<Ranked> best;
+  for (int start = 0; start < n; start += 64) {
+    const int end = std::min(n, start + 64);
+    int above = 0;  // a loop that vectorises rules out nearly every stretch
+    for (int i = start; i < end; ++i) above |= logits[i] > floor;
+    for (int i = start; above && i < end; ++i) {
+      if (logits[i] > floor) best.push_back({i, logits[i]});
+    }
+    if (best.size() >= 2 * k) {
+      std::nth_element(best.begin(), best.begin() + (k - 1), best.end(), before);
+      best.resize(k);
+      floor = best.back().score;
+    }
+  }
+  std::sort(best.begin(), best.end(), before);
+  best.resize(std::min(k, best.size()));
+  return best;
+}
+
+// Output number `token` of the SplitMix64 generator seeded with `key`, as a Gumbel variate in (-3.7, 36.8).
+double gumbel(uint64_t key, int token) {
+  uint64_t z = key + 0x9e3779b97f4a7c15 * (uint64_t(token) + 1);
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  z ^= z >> 31;
+  return -std::log(-std::log((double(z >> 12) + 0.5) * 0x1p-52));
+}
+
+// The tokens that pass top-k, then top-p, then min-p, best first, scored by tempered logit below the best.
+std::vector<Ranked> filtered(const Kernels& kernels, const float* logits, int n, const Filter& filter, float peak) {
+  const bool all = filter.top_k <= 0 || filter.top_k >= n;
+  // Tokens further down than this cannot win, or together hold less than top-p leaves out.
+  const float reach = all && filter.top_p < 1.f ? -std::log((1.f - filter.top_p) / float(n)) : 41.f;
+  std::vector<Ranked> kept =
+      largest(logits, n, all ? n : filter.top_k, std::nextafter(peak - reach * filter.temperature, -INFINITY));
+  double total = 0, covered = 0;
+  for (Ranked& entry : kept) total += std::exp(entry.score = (entry.score - peak) / filter.temperature);
+  if (all && filter.top_p < 1.f) total = kernels.exp_sum(logits, n, peak, std::min(1.f / filter.temperature, 1e30f));
+  size_t count = 1;
+  for (; count < kept.size(); ++count) {
+    covered += std::exp(kept[count - 1].score);
+    if ((filter.top_p < 1.f && covered >= filter.top_p * total) || std::exp(kept[count].score) < filter.min_p) break;
+  }
+  kept.resize(count);
+  return kept;
+}
+
+}  // namespace
+
+std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, const Filter& filter, uint64_t key,
+                         int count) {
+  const bool greedy = !(filter.temperature > 0.f);
+  std::vector<Ranked> best = largest(logits, n, greedy ? std::max(count, 1) : 1, -INFINITY);
+  if (best.empty() || !std::isfinite(best[0].score)) return {};
+  const float peak = best[0].score;
+  if (greedy) {
+    const float total = kernels.exp_sum(logits, n, peak, 1.f);
+    if (!std::isfinite(total)) return {};
+    for (Ranked& entry : best) entry.score = std::exp(entry.score - peak) / total;
+    return best;
+  }
+
+  best = filtered(kernels, logits, n, filter, peak);
+  for (Ranked& entry : best) entry.score = float(entry.score + gumbel(key, entry.token));
+  const size_t wanted = std::min<size_t>(std::max(count, 1), best.size());
+  std::partial_sort(best.begin(), best.begin() + wanted, best.end(), before);
+  const float top = best[0].score;
+  float total = 0.f;
+  for (Ranked& entry : best) total += entry.score = std::exp((entry.score - top) * filter.temperature);
+  best.resize(wanted);
+  for (Ranked& entry : best) entry.score /= total;
+  return best;
+}
+
+}  // namespace tokenleap

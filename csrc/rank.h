@@ -1,0 +1,27 @@
+// Top-k and argmax with noise over one row of logits.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+namespace tokenleap {
+
+struct Filter {
+  float temperature;  // 0: no noise, and no filters
+  int top_k;          // 0: all
+  float top_p;
+  float min_p;
+};
+
+struct Ranked {
+  int token;
+  float score;
+};
+
+// The best `count` tokens by logit + temperature x Gumbel noise among those that pass the filter, ties to the lowest
+// id. The noise is a function of `key` and the token alone. Each score returned is the token's share of a softmax over
+// those sums. Empty if the best logit is not finite.
+std::vector<Ranked> rank(const Kernels&, const float* logits, int n, const Filter&, uint64_t key, int count);
+
+}  // namespace tokenleap

@@ -1,0 +1,44 @@
+"""Local language models with exact speculative decoding.
+
+The names below are the public API; every module is internal. They load on first use, so the command starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tokenleap.errors import CheckpointError, DraftError, OptionError, PromptError, TokenleapError
+
+if TYPE_CHECKING:
+    from tokenleap.drafters.loading import load_draft
+    from tokenleap.engine.engine import Engine
+    from tokenleap.engine.sampling import Sampling
+    from tokenleap.models.loading import load_model
+
+__all__ = [
+    "CheckpointError",
+    "DraftError",
+    "Engine",
+    "OptionError",
+    "PromptError",
+    "Sampling",
+    "TokenleapError",
+    "load_draft",
+    "load_model",
+]
+
+_MODULES = {
+    "Engine": "engine.engine",
+    "Sampling": "engine.sampling",
+    "load_draft": "drafters.loading",
+    "load_model": "models.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tokenleap' has no attribute {name!r}")
+    return getattr(import_module(f"tokenleap.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from tokenleap.cli import main
+
+main()

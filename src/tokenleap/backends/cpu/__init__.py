@@ -1,0 +1,15 @@
+"""The native backend: packed weights, and passes that are recorded once and replayed in one call."""
+
+from tokenleap.backends.cpu.runtime import CpuRuntime
+from tokenleap.backends.cpu.weights import CpuWeights
+from tokenleap.backends.interface import Precision
+
+
+class CpuBackend:
+    device = "cpu"
+
+    def weights(self, precision: Precision) -> CpuWeights:
+        return CpuWeights(precision)
+
+    def runtime(self, threads: int | None) -> CpuRuntime:
+        return CpuRuntime(threads)

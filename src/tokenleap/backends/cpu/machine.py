@@ -1,0 +1,60 @@
+"""What this computer offers: cores, instruction sets and memory."""
+
+import math
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tokenleap.backends.cpu import _native
+from tokenleap.checks import check_choice
+from tokenleap.errors import OptionError
+
+HUGE_PAGE = 2 << 20
+
+
+def new_machine(threads: int | None = None) -> tuple[_native.Machine, str]:
+    """A thread pool with the best kernels for this processor, and a description of it."""
+    usable = _native.instruction_sets()
+    name = check_choice("TOKENLEAP_ISA", os.environ.get("TOKENLEAP_ISA") or usable[0], usable)
+    threads = threads or usable_cores()
+    try:
+        return _native.Machine(name, threads), f"{name}, {threads} thread{'s' * (threads > 1)}"
+    except RuntimeError as error:
+        raise OptionError(f"cannot start {threads} threads ({error}); ask for fewer") from None
+
+
+def usable_cores(root: Path = Path("/sys")) -> int:
+    """The physical cores that this process may run on, within its container's CPU quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        cores = min(cores, len(allowed))
+        with suppress(OSError):
+            topology = root / "devices/system/cpu"
+            cores = len({(topology / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+            quota, period = map(int, " ".join((root / "fs/cgroup" / name).read_text() for name in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return max(cores, 1)
+
+
+def allocate(num_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory that costs nothing until touched, on huge pages where the system has them."""
+    huge = num_bytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    try:
+        pages = mmap.mmap(-1, max(num_bytes, 1) + huge * HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise MemoryError(f"cannot reserve {num_bytes:,} bytes") from None
+    memory = np.frombuffer(pages, np.uint8)
+    if huge:
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = memory[-memory.ctypes.data % HUGE_PAGE :]
+    return memory[:num_bytes]

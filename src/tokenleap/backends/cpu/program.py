@@ -1,0 +1,69 @@
+"""Turns a recorded pass into a native plan, and runs it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenleap.backends.cache import Segment
+from tokenleap.backends.cpu import _native
+from tokenleap.backends.cpu.recorder import Instruction, Recorder, Value
+from tokenleap.backends.interface import Floats, PassFunction
+
+
+class CpuProgram:
+    """Records its function on the first call. Row counts are not part of the plan, so one plan serves every pass."""
+
+    def __init__(self, machine: _native.Machine, function: PassFunction) -> None:
+        self._machine = machine
+        self._function = function
+        self._plan: _native.Plan | None = None
+        self._inputs: dict[str, int] = {}
+        self._outputs: dict[str, int] = {}
+
+    def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats) -> dict[str, Floats]:
+        plan = self._plan or self._record(inputs)
+        for name, value in inputs.items():
+            if isinstance(value, list):
+                plan.write_ids(self._inputs[name], value)
+            else:
+                plan.write(self._inputs[name], value)
+        plan.run(self._machine, segments)
+        return {name: plan.read(register) for name, register in self._outputs.items()}
+
+    def _record(self, input_names: Iterable[str]) -> _native.Plan:
+        recorder = Recorder()
+        inputs = {name: Value() for name in input_names}
+        outputs = self._function(recorder, None, **inputs)
+        registers = _assign_registers(recorder.instructions, [*inputs.values(), *recorder.constants, *outputs.values()])
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [resolve(item) for item in argument]
+            return registers[argument] if isinstance(argument, Value) else argument
+
+        plan = _native.Plan(max(registers.values()) + 1)
+        for value, constant in recorder.constants.items():
+            plan.write(registers[value], constant)
+        for instruction in recorder.instructions:
+            getattr(plan, instruction.name)(*resolve(instruction.arguments))
+        self._inputs = {name: registers[value] for name, value in inputs.items()}
+        self._outputs = {name: registers[value] for name, value in outputs.items()}
+        self._plan = plan
+        return plan
+
+
+def _assign_registers(instructions: Sequence[Instruction], lasting: Sequence[Value]) -> dict[Value, int]:
+    """Lasting values get a register each. The others reuse registers, which keeps them in the CPU's cache."""
+    registers = {value: index for index, value in enumerate(dict.fromkeys(lasting))}
+    num_lasting = count = len(registers)
+    last_use = {value: instruction for instruction in instructions for value in instruction.values()}
+    free: list[int] = []
+    for instruction in instructions:
+        values = list(dict.fromkeys(instruction.values()))
+        for value in values:
+            if value not in registers:
+                if not free:
+                    free.append(count)
+                    count += 1
+                registers[value] = free.pop()
+        free += [registers[v] for v in values if last_use[v] is instruction and registers[v] >= num_lasting]
+    return registers

@@ -1,0 +1,55 @@
+"""One engine's share of the CPU backend: its threads, programs and caches."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tokenleap.backends.cache import Cache, CacheSpec
+from tokenleap.backends.cpu import _native
+from tokenleap.backends.cpu.machine import allocate, new_machine
+from tokenleap.backends.cpu.program import CpuProgram
+from tokenleap.backends.interface import Choice, Floats, PassFunction
+from tokenleap.errors import OptionError
+
+
+class CpuRuntime:
+    def __init__(self, threads: int | None) -> None:
+        self._machine, self._description = new_machine(threads)
+
+    def describe(self) -> str:
+        return f"cpu ({self._description})"
+
+    def compile(self, function: PassFunction) -> CpuProgram:
+        return CpuProgram(self._machine, function)
+
+    def new_cache(self, specs: Sequence[CacheSpec], slots: int) -> Cache:
+        storage = _native.Cache()
+        try:
+            for spec in specs:
+                shape = _native.CacheShape(spec.heads, spec.head_dim, slots)
+                storage.add_layer(shape, allocate(shape.bytes))
+        except MemoryError:
+            raise OptionError(f"not enough memory for a cache of {slots:,} tokens; lower context") from None
+        return Cache(storage)
+
+    def to_numpy(self, array: Floats) -> Floats:
+        return array
+
+    def rank(self, logits: Floats, row: int, choice: Choice, count: int) -> list[tuple[int, float]]:
+        scores = logits[row]
+        if choice.adjust:
+            scores = scores.copy()
+            choice.adjust(scores)
+        return self._machine.rank(scores, *choice.filter, choice.key, count)
+
+    def bandwidth_meter(self) -> Callable[[], float]:
+        memory = allocate(1 << 30).view(np.float32)  # far more than a processor's cache
+        memory.fill(1)
+
+        def measure() -> float:
+            start = time.perf_counter()
+            self._machine.stream(memory)
+            return memory.nbytes / (time.perf_counter() - start)
+
+        return measure

@@ -1,0 +1,113 @@
+"""Brings a checkpoint's matrices into the kernels' layout, quantising them on the way where asked."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tokenleap.backends.cpu import _native, packed_cache
+from tokenleap.backends.cpu.machine import allocate, new_machine
+from tokenleap.backends.interface import Floats, Precision, Role
+from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
+from tokenleap.errors import CheckpointError
+from tokenleap.reporting import format_bytes, log, progress
+
+# Raise this when the same file and options should pack to other bytes, as after a change to the quantiser.
+PACKER_VERSION = 1
+_GROUP = 32
+_VALUES_AT_ONCE = 1 << 21
+
+
+@dataclass(eq=False)
+class CpuMatrix:
+    source: StoredTensor
+    shape: _native.Shape
+    offset: int
+    native: _native.Matrix = field(init=False)
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.packed_bytes
+
+
+class CpuWeights:
+    """All of a network's matrices in one allocation, in the order in which they were asked for."""
+
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
+        self._matrices: list[CpuMatrix] = []
+        self._size = 0
+
+    def vector(self, values: Floats) -> Floats:
+        return np.ascontiguousarray(values, np.float32).reshape(1, -1)
+
+    def matrix(self, tensor: StoredTensor, role: Role) -> CpuMatrix:
+        shape = _native.Shape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
+        self._matrices.append(CpuMatrix(tensor, shape, self._size))
+        self._size += -(-shape.packed_bytes // 64) * 64
+        return self._matrices[-1]
+
+    def finish(self, label: str) -> None:
+        self._warn_of_widening(label)
+        self._check_fit(label)
+        memory = allocate(self._size)
+        key = re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[-80:] + "-" + self._digest()
+        if not packed_cache.read(key, memory):
+            self._pack(memory, label)
+            packed_cache.write(key, memory)
+        for matrix in self._matrices:
+            matrix.native = _native.Matrix(matrix.shape, memory[matrix.offset :][: matrix.shape.packed_bytes])
+
+    def _format_for(self, tensor: StoredTensor, role: Role) -> str:
+        if tensor.format not in FLOAT_FORMATS:
+            return tensor.format if tensor.format in _native.formats() else "Q8_0"
+        quant = self._precision.body if role == "body" else self._precision.vocabulary
+        return tensor.format if quant == "none" or tensor.shape[-1] % _GROUP else quant.upper()
+
+    def _warn_of_widening(self, label: str) -> None:
+        rare = sorted({matrix.source.format for matrix in self._matrices} - set(_native.formats()))
+        if rare:
+            log.warning(
+                "%s: %s weights are widened to 8 bits, which takes more memory and time", label, ", ".join(rare)
+            )
+
+    def _check_fit(self, label: str) -> None:
+        memory = psutil.virtual_memory()
+        needs = f"{label} needs {format_bytes(self._size)} of memory"
+        if self._size > memory.total:
+            raise CheckpointError(
+                f"{needs} and this machine has {format_bytes(memory.total)}; use a smaller quantisation"
+            )
+        if self._size > memory.available:
+            log.warning("%s and only %s is free, so it may be slow or fail", needs, format_bytes(memory.available))
+
+    def _digest(self) -> str:
+        parts: list[object] = [_native.LAYOUT_VERSION, PACKER_VERSION]
+        for path in dict.fromkeys(matrix.source.path for matrix in self._matrices):
+            status = path.stat()
+            parts += [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        for matrix in self._matrices:
+            source = matrix.source
+            order = None if source.row_order is None else packed_cache.digest(source.row_order.tobytes())
+            parts += [source.path.name, source.offset, source.shape, order, matrix.shape.format]
+        return packed_cache.digest(repr(parts).encode())
+
+    def _pack(self, memory: NDArray[np.uint8], label: str) -> None:
+        machine, _ = new_machine()
+        with progress(f"packing {label}", self._size) as advance:
+            for matrix in self._matrices:
+                source, offset = matrix.source, matrix.offset
+                step = max(1, _VALUES_AT_ONCE // source.shape[-1] // _native.TILE) * _native.TILE
+                for start in range(0, source.num_rows, step):
+                    stop = min(start + step, source.num_rows)
+                    shape = _native.Shape(matrix.shape.format, stop - start, source.shape[-1])
+                    if shape.format == source.format:
+                        rows = source.read_rows(start, stop).reshape(-1)
+                    else:
+                        rows = np.empty((stop - start) * shape.file_row_bytes, np.uint8)
+                        machine.quantize(shape, source.read_floats(start, stop).reshape(-1), rows)
+                    machine.pack(shape, rows, memory[offset : offset + shape.packed_bytes])
+                    offset += shape.packed_bytes
+                    advance(shape.packed_bytes)

@@ -1,0 +1,65 @@
+"""A tensor as it lies in a checkpoint file, read only when asked."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenleap.errors import CheckpointError
+
+FLOAT_FORMATS = ("F32", "F16", "BF16")
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    path: Path
+    offset: int
+    num_bytes: int
+    format: str  # a GGUF type name, such as BF16 or Q4_K
+    shape: tuple[int, ...]  # outermost first
+    row_order: NDArray[np.intp] | None = None  # row i is the file's row row_order[i]
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """The rows' bytes, [rows, bytes a row]."""
+        if self.row_order is not None:
+            wanted = self.row_order[start:stop]
+            low = int(wanted.min())
+            return self._read_span(low, int(wanted.max()) + 1)[wanted - low]
+        return self._read_span(start, stop)
+
+    def read_floats(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """The rows' values, [rows, width]."""
+        raw = self.read_rows(start, self.num_rows if stop is None else stop)
+        if self.format == "BF16":
+            return np.asarray(np.left_shift(raw.view("<u2"), 16, dtype=np.uint32)).view(np.float32)
+        if self.format in ("F32", "F16"):
+            return raw.view("<f4" if self.format == "F32" else "<f2").astype(np.float32, copy=False)
+
+        import gguf
+
+        try:
+            return gguf.dequantize(raw, gguf.GGMLQuantizationType[self.format]).astype(np.float32, copy=False)
+        except (KeyError, NotImplementedError):
+            raise CheckpointError(
+                f"{self.path} has weights of type {self.format}, which is not supported; use another quantisation"
+            ) from None
+
+    def _read_span(self, start: int, stop: int) -> NDArray[np.uint8]:
+        # A plain read, not a mapping: the file's pages would count towards this process's memory.
+        row_bytes = self.num_bytes // self.num_rows
+        rows = np.empty((stop - start, row_bytes), np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * row_bytes)
+                count = file.readinto(rows.data)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from None
+        if count != rows.size:
+            raise CheckpointError(f"{self.path} is truncated; download it again")
+        return rows

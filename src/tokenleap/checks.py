@@ -1,0 +1,32 @@
+"""Checks on the options that callers pass."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+from tokenleap.errors import OptionError
+
+
+def check_int(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= low and (high is None or number <= high):
+            return number
+    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise OptionError(f"{name} must be a whole number {bounds}, not {value!r}")
+
+
+def check_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    """`above` excludes `low` itself."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value) if abs(value) < 1e300 else math.inf  # type: ignore[operator]
+        if low <= number <= high and not (above and number == low):
+            return number
+    bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+    raise OptionError(f"{name} must be a number {bounds}, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    raise OptionError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -1,0 +1,27 @@
+"""The errors that tokenleap raises on purpose. Each message is one line that names the cause and the remedy."""
+
+
+class TokenleapError(Exception):
+    """The base of all of them. An engine stays usable after one."""
+
+
+class CheckpointError(TokenleapError):
+    """A model or draft is missing, damaged, unsupported or too large."""
+
+
+class DraftError(TokenleapError):
+    """A draft does not fit its target."""
+
+
+class OptionError(TokenleapError, ValueError):
+    """An option has the wrong type or is out of range."""
+
+
+class PromptError(TokenleapError, ValueError):
+    """A prompt is empty, malformed or too long."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
