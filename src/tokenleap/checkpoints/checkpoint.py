@@ -1,0 +1,74 @@
+"""Opens a checkpoint from a hub repo, a folder or a GGUF file. Weights stay on disk until a backend reads them."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from tokenleap.backends.stored import StoredTensor
+from tokenleap.checkpoints import hub
+from tokenleap.checkpoints.gguf_file import read_gguf
+from tokenleap.checkpoints.safetensors_files import read_folder
+from tokenleap.checkpoints.settings import Settings, read_settings
+from tokenleap.errors import CheckpointError, OptionError
+
+Source: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    name: str
+    is_gguf: bool
+    settings: Settings  # config.json, or the GGUF metadata
+    tensors: Mapping[str, StoredTensor]
+
+    @property
+    def architecture(self) -> str:
+        return self.settings.text("general.architecture" if self.is_gguf else "model_type")
+
+    @property
+    def aliases(self) -> list[str]:
+        """Everything that says which model this is."""
+        get = self.settings.get
+        parts = [get(f"general.{key}", "") for key in ("basename", "size_label", "finetune")]
+        names = [get("general.name"), "-".join(map(str, parts)), get("_name_or_path"), self.name]
+        return [name for name in names if isinstance(name, str)]
+
+    def published_sampling(self) -> Settings:
+        """The sampling settings that the model's makers recommend, under transformers' names."""
+        if not self.is_gguf:
+            return read_settings(self.path / "generation_config.json", optional=True)
+        values = self.settings.under("general.sampling.").values
+        renamed = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+        return Settings({renamed.get(key, key): value for key, value in values.items()}, str(self.path))
+
+
+def open_checkpoint(source: Source, vet: Callable[[Settings], object] | None = None) -> Checkpoint:
+    """`vet` sees a hub model's config before its weights are downloaded."""
+    if not isinstance(source, str | os.PathLike) or not str(source):
+        raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {source!r:.80}")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        name = _local_name(path)
+    elif isinstance(source, str):
+        path, name = hub.fetch(source, vet), source
+    else:
+        raise CheckpointError(f"no such file or folder: {path}")
+
+    if path.suffix == ".safetensors" or path.name == "config.json":
+        path = path.parent
+    if path.is_dir() and not (path / "config.json").exists():
+        path /= hub.choose_gguf([file.name for file in path.glob("*.gguf")], None, str(path))
+    if path.is_dir():
+        return Checkpoint(path, name, False, read_settings(path / "config.json"), read_folder(path))
+    parts = [read_gguf(part) for part in hub.split_parts(path)]
+    return Checkpoint(path, name, True, parts[0][0], {k: v for _, tensors in parts for k, v in tensors.items()})
+
+
+def _local_name(path: Path) -> str:
+    path = path.absolute()
+    if path.parent.name == "snapshots":  # inside the hub's cache
+        return path.parent.parent.name.removeprefix("models--").replace("--", "/")
+    return path.name

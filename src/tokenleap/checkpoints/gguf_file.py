@@ -1,0 +1,115 @@
+"""Reads the header of a GGUF file.
+
+The `gguf` package's reader needs seconds for a vocabulary and trusts the counts in the file. This one takes
+milliseconds and checks each count against the bytes that remain.
+"""
+
+import math
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+from tokenleap.backends.stored import StoredTensor
+from tokenleap.checkpoints.settings import Settings, check_not_pointer
+from tokenleap.errors import CheckpointError
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MOST_ITEMS = 1 << 22
+_LONGEST_STRING = 1 << 26
+_LENGTH = struct.Struct("<Q")
+
+
+def read_gguf(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
+    """The metadata and the tensors, under the file's own names."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+            check_not_pointer(path, start)
+            if not start.startswith(b"GGUF"):
+                raise CheckpointError(f"{path} is not a GGUF file; give a .gguf file, a model folder or a hub repo")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Header(path, data).read()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except struct.error:
+        raise CheckpointError(f"{path} is truncated; download it again") from None
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data, self._at = path, data, 4
+
+    def read(self) -> tuple[Settings, dict[str, StoredTensor]]:
+        (version,) = self._unpack("I")
+        if version not in (2, 3):
+            raise CheckpointError(f"{self._path} has GGUF version {version}; little-endian 2 and 3 are supported")
+        num_tensors, num_keys = self._count(), self._count()
+        metadata = Settings({self._strings(1)[0]: self._value() for _ in range(num_keys)}, str(self._path))
+        entries = [self._tensor_entry() for _ in range(num_tensors)]
+        alignment = metadata.count("general.alignment", 32)
+        base = -(-self._at // alignment) * alignment
+        return metadata, {name: self._tensor(name, shape, kind, base + offset) for name, shape, kind, offset in entries}
+
+    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        (name,), (rank,) = self._strings(1), self._unpack("I")
+        if not 1 <= rank <= 4:
+            raise self._damaged(f"tensor {name!r:.80} has {rank} dimensions")
+        shape = self._unpack(f"{rank}Q")[::-1]
+        kind, offset = self._unpack("IQ")
+        return name, shape, kind, offset
+
+    def _tensor(self, name: str, shape: tuple[int, ...], kind: int, offset: int) -> StoredTensor:
+        from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+        if kind not in GGML_QUANT_SIZES:
+            raise CheckpointError(f"{self._path}: {name} has the unknown weight type {kind}; use another quantisation")
+        weight_type = GGMLQuantizationType(kind)
+        block_values, block_bytes = GGML_QUANT_SIZES[weight_type]
+        if 0 in shape or shape[-1] % block_values:
+            raise self._damaged(f"{name} has the shape {shape}, which {weight_type.name} cannot hold")
+        num_bytes = math.prod(shape) // block_values * block_bytes
+        if offset + num_bytes > len(self._data):
+            raise CheckpointError(f"{self._path} is truncated: it ends before {name} does; download it again")
+        return StoredTensor(self._path, offset, num_bytes, weight_type.name, shape)
+
+    def _value(self) -> Any:
+        (kind,) = self._unpack("I")
+        if kind != _ARRAY:
+            return self._items(kind, 1)[0]
+        (kind,) = self._unpack("I")
+        return self._items(kind, self._count())
+
+    def _items(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self._strings(count)
+        if kind not in _SCALARS:
+            raise self._damaged(f"a setting has the unknown type {kind}")
+        return list(self._unpack(f"{count}{_SCALARS[kind]}"))
+
+    def _strings(self, count: int) -> list[str]:
+        data, at, strings = self._data, self._at, []
+        for _ in range(count):
+            (length,) = _LENGTH.unpack_from(data, at)
+            if length > _LONGEST_STRING:
+                raise self._damaged(f"a string claims to be {length:,} bytes long")
+            at += 8 + length
+            strings.append(data[at - length : at].decode(errors="replace"))
+        self._at = at
+        self._unpack("")  # the last string must have ended inside the file
+        return strings
+
+    def _count(self) -> int:
+        (count,) = self._unpack("Q")
+        if count > _MOST_ITEMS:
+            raise self._damaged(f"its header counts {count:,} items")
+        return int(count)
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._at)
+        self._at += struct.calcsize("<" + layout)
+        return values
+
+    def _damaged(self, what: str) -> CheckpointError:
+        return CheckpointError(f"{self._path} is damaged: {what}; download it again")

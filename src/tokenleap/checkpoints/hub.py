@@ -1,0 +1,98 @@
+"""Turns a hub name into local files. What is already downloaded is used without asking the network."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tokenleap.checkpoints.safetensors_files import INDEX, weight_files
+from tokenleap.checkpoints.settings import Settings, read_settings
+from tokenleap.errors import CheckpointError, first_line
+from tokenleap.reporting import log
+
+_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", INDEX]
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+# Files that ship beside a model and are not one.
+_COMPANION = re.compile(r"^(mmproj|mtp|dflash|dspark|eagle3?|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)
+
+
+def fetch(name: str, vet: Callable[[Settings], object] | None = None) -> Path:
+    """The folder of `owner/repo`, or the GGUF file of `owner/repo:QUANT`.
+
+    `vet` sees a folder's config before its weights are downloaded, and may raise.
+    """
+    match = _NAME.fullmatch(name)
+    if not match or name.endswith(".gguf"):
+        raise CheckpointError(f"no such file or folder: {name} (a hub model is written owner/repo or owner/repo:QUANT)")
+    repo, quant = match.groups()
+    try:
+        return _cached(repo, quant) or _download(repo, quant, vet)
+    except CheckpointError:
+        raise
+    except Exception as error:  # the hub's client passes on those of its HTTP library, which changes between releases
+        raise CheckpointError(
+            f"{name} is not a local path, and fetching it from the hub failed ({first_line(error)}); "
+            "check the name, the network and, for a gated model, `hf auth login`"
+        ) from None
+
+
+def split_parts(path: Path) -> list[Path]:
+    """All the files of a GGUF model, given one of them."""
+    match = _SPLIT.search(path.name)
+    if not match:
+        return [path]
+    stem, total = path.name[: match.start()], match[2]
+    return [path.with_name(f"{stem}-{i:05}-of-{total}.gguf") for i in range(1, max(int(total), 1) + 1)]
+
+
+def choose_gguf(files: Iterable[str], quant: str | None, where: str) -> str:
+    """The one GGUF model among `files` that has the quantisation in its name, or the first part of it."""
+    models = sorted(
+        {str(split_parts(Path(f))[0]) for f in files if f.endswith(".gguf") and not _COMPANION.search(Path(f).name)}
+    )
+    ending = re.compile(rf"(^|[-_./]){re.escape(quant or '')}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+    fitting = [model for model in models if quant is None or ending.search(model)]
+    if len(fitting) == 1 or (fitting and quant):
+        return min(fitting, key=len)
+    if not models:
+        raise CheckpointError(f"{where} holds no model: it has neither config.json with safetensors nor a GGUF file")
+    wanted = f"no {quant} file" if quant else "several GGUF files"
+    raise CheckpointError(f"{where} has {wanted}; name one, as a path or as repo:QUANT: {', '.join(models)}")
+
+
+def _cached(repo: str, quant: str | None) -> Path | None:
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    with suppress(OSError, CheckpointError):
+        folder = cache / "snapshots" / (cache / "refs/main").read_text().strip()
+        weights = weight_files(folder)
+        if quant is None and weights:
+            # Another tool may have fetched only some files; a draft has no tokenizer.
+            wanted = [*weights, folder / "config.json"]
+            if "Draft" not in (names := str(read_settings(wanted[-1]).get("architectures"))) and "Spark" not in names:
+                wanted += [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+            return folder if all(path.exists() for path in wanted) else None
+        path = folder / choose_gguf([str(p.relative_to(folder)) for p in folder.rglob("*.gguf")], quant, repo)
+        return path if all(part.exists() for part in split_parts(path)) else None
+    return None
+
+
+def _download(repo: str, quant: str | None, vet: Callable[[Settings], object] | None) -> Path:
+    from huggingface_hub import HfApi, snapshot_download
+
+    files = [sibling.rfilename for sibling in HfApi().model_info(repo, timeout=20).siblings or []]
+    weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    log.info("downloading %s", repo)
+    if quant is None and weights and "config.json" in files:
+        folder = Path(snapshot_download(repo, allow_patterns=_SMALL_FILES))
+        if vet:
+            vet(read_settings(folder / "config.json"))
+        if INDEX in files:
+            weights = [path.name for path in weight_files(folder)]
+        elif "model.safetensors" in weights:
+            weights = ["model.safetensors"]
+        return Path(snapshot_download(repo, allow_patterns=weights))
+    first = Path(choose_gguf(files, quant, repo))
+    return Path(snapshot_download(repo, allow_patterns=[part.as_posix() for part in split_parts(first)])) / first

@@ -1,0 +1,54 @@
+"""Lists the tensors of a folder of safetensors files, sharded or not."""
+
+import json
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from tokenleap.backends.stored import StoredTensor
+from tokenleap.checkpoints.settings import check_not_pointer, read_settings
+from tokenleap.errors import CheckpointError, first_line
+
+INDEX = "model.safetensors.index.json"
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights. Those named by an index may be missing."""
+    if not (folder / INDEX).exists():
+        single = folder / "model.safetensors"
+        return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+    index = read_settings(folder / INDEX)
+    names = list(index.section("weight_map").values.values())
+    if not all(isinstance(name, str) and Path(name).name == name for name in names):
+        index.refuse("weight_map", "expected names of files in the same folder")
+    return [folder / name for name in sorted(set(names))]
+
+
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    files = weight_files(folder)
+    if not files:
+        raise CheckpointError(f"{folder} has no safetensors weights (pickled .bin and .pt files are never loaded)")
+    return {name: tensor for path in files for name, tensor in read_safetensors(path).items()}
+
+
+def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            check_not_pointer(path, file.read(64))
+            # The library checks the header against the file. It gives no offsets, and numpy has no bfloat16.
+            with safe_open(path, "numpy"):
+                file.seek(0)
+                length = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(length))
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}; download the model again") from None
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({first_line(error)}); download it again") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        tensors[name] = StoredTensor(
+            path, 8 + length + start, end - start, entry["dtype"], tuple(entry["shape"]) or (1,)
+        )
+    return tensors

@@ -1,0 +1,114 @@
+"""Typed access to a checkpoint's config or metadata, with errors that name the key."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenleap.errors import CheckpointError
+from tokenleap.files import decode_text
+
+_LARGEST = 1 << 24
+
+
+class Settings:
+    """A key whose value is null counts as absent. A getter without a default requires its key."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.origin = origin
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    def count(self, key: str, default: int | None = None, *, low: int = 1, high: int = _LARGEST) -> int:
+        value = self._required(key, default)
+        if type(value) is not int or not low <= value <= high:
+            self.refuse(key, f"expected a whole number from {low} to {high}")
+        return value
+
+    def counts(self, key: str, default: list[int] | None = None, *, low: int = 0, high: int = _LARGEST) -> list[int]:
+        """A list of whole numbers, or a single one."""
+        value = self._required(key, default)
+        values = value if isinstance(value, list) else [value]
+        if not all(type(item) is int and low <= item <= high for item in values):
+            self.refuse(key, f"expected whole numbers from {low} to {high}")
+        return values
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._required(key, default)
+        if type(value) not in (int, float) or not (0 < value < 1e30 or value == default):
+            self.refuse(key, "expected a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._required(key, default)
+        if value not in (True, False):
+            self.refuse(key, "expected true or false")
+        return bool(value)
+
+    def text(self, key: str, default: str | None = None, *, among: Collection[str] | None = None) -> str:
+        value = self._required(key, default)
+        if not isinstance(value, str):
+            self.refuse(key, "expected text")
+        if among is not None and value not in among:
+            self.refuse(key, f"supported: {', '.join(among)}")
+        return value
+
+    def texts(self, key: str, default: list[str] | None = None) -> list[str]:
+        value = self._required(key, default)
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            self.refuse(key, "expected a list of text")
+        return value
+
+    def section(self, key: str) -> "Settings":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            self.refuse(key, "expected an object")
+        return Settings(value, self.origin)
+
+    def under(self, prefix: str) -> "Settings":
+        """The keys that start with `prefix`, without it."""
+        return Settings(
+            {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}, self.origin
+        )
+
+    def refuse(self, key: str, why: str) -> NoReturn:
+        raise CheckpointError(f"{self.origin}: cannot use {key} = {self.get(key)!r:.80} ({why})")
+
+    def _required(self, key: str, default: Any) -> Any:
+        value = self.get(key, default)
+        if value is None:
+            raise CheckpointError(f"{self.origin} lacks the setting {key}")
+        return value
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        check_not_pointer(path, data)
+        return decode_text(data)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def read_settings(path: Path, *, optional: bool = False) -> Settings:
+    if optional and not path.exists():
+        return Settings({}, str(path))
+    try:
+        values = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} should hold a JSON object")
+    return Settings(values, str(path))
+
+
+def check_not_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")

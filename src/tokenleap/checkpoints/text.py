@@ -1,0 +1,85 @@
+"""Finds a checkpoint's tokenizer, end tokens and chat template, in either kind of checkpoint."""
+
+from collections.abc import Callable
+
+import tokenizers
+
+from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.checkpoints.gguf_tokenizer import build_core
+from tokenleap.checkpoints.settings import read_settings, read_text
+from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.errors import CheckpointError, first_line
+
+# A GGUF file has room for one end token, so these are recognised by their text, where they are special tokens.
+_ENDS_OF_TURN = {
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
+    *("<turn|>", "<|tool_response>", "<eos>"),
+}
+
+
+def load_text(checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate | None]:
+    tokenizer, template, named_tokens = (_from_gguf if checkpoint.is_gguf else _from_folder)(checkpoint)
+    return tokenizer, ChatTemplate(template, tokenizer, named_tokens) if template else None
+
+
+def _build(checkpoint: Checkpoint, build: Callable[[], tokenizers.Tokenizer]) -> tokenizers.Tokenizer:
+    try:
+        return build()
+    except CheckpointError:
+        raise
+    except BaseException as error:  # the library raises bare Exceptions, and its panics are not even that
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
+        raise CheckpointError(f"the tokenizer of {checkpoint.path} is damaged: {first_line(error)}") from None
+
+
+def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
+    metadata = checkpoint.settings.under("tokenizer.ggml.")
+    if "tokens" not in metadata:
+        raise CheckpointError(f"{checkpoint.path} has no tokenizer; convert the model again with one")
+    core = _build(checkpoint, lambda: build_core(metadata))
+    ids = {
+        role: metadata.count(f"{role}_token_id", low=0)
+        for role in ("bos", "eos", "eot", "eom")
+        if f"{role}_token_id" in metadata
+    }
+    usual = metadata.get("model") == "llama" or metadata.get("pre") in ("llama-bpe", "llama3", "llama-v3", "tekken")
+    start = ids.get("bos") if metadata.flag("add_bos_token", usual) else None
+    ends = [token for role, token in ids.items() if role != "bos"]
+    ends += [
+        i for i, entry in core.get_added_tokens_decoder().items() if entry.special and entry.content in _ENDS_OF_TURN
+    ]
+    named = {f"{role}_token": core.id_to_token(token) or "" for role, token in ids.items()}
+    return Tokenizer(core, start, ends), checkpoint.settings.text("tokenizer.chat_template", ""), named
+
+
+def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
+    folder = checkpoint.path
+    if not (folder / "tokenizer.json").exists():
+        raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the model's repo, or use a GGUF file")
+    core = _build(checkpoint, lambda: tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json")))
+    config = read_settings(folder / "tokenizer_config.json", optional=True)
+    named = {
+        key: config.section(key).text("content") if isinstance(config.get(key), dict) else config.text(key)
+        for key in ("bos_token", "eos_token", "pad_token", "unk_token")
+        if key in config
+    }
+
+    framed = core.encode("a", add_special_tokens=True)
+    start = framed.ids[0] if framed.special_tokens_mask[:1] == [1] else None
+    if start is None and config.flag("add_bos_token", False):
+        start = core.token_to_id(named.get("bos_token", ""))
+    ends = [core.token_to_id(named.get("eos_token", ""))]
+    for settings in (checkpoint.settings, checkpoint.settings.section("text_config"), checkpoint.published_sampling()):
+        ends += settings.counts("eos_token_id", [], low=-1)
+
+    if (folder / "chat_template.jinja").exists():
+        template = read_text(folder / "chat_template.jinja")
+    elif isinstance(several := config.get("chat_template"), list):
+        template = next(
+            (str(t.get("template")) for t in several if isinstance(t, dict) and t.get("name") == "default"), ""
+        )
+    else:
+        template = config.text("chat_template", "")
+    return Tokenizer(core, start, [token for token in ends if token is not None and token >= 0]), template, named

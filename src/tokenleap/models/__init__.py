@@ -1,0 +1,1 @@
+"""The networks, each written once against `Ops`, and what loads and runs them."""

@@ -1,0 +1,63 @@
+"""Loads a language model: its network on a backend, its tokenizer and its chat template."""
+
+from dataclasses import dataclass, field
+
+from tokenleap.backends import backend_for
+from tokenleap.backends.interface import Backend, Precision, Weights
+from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
+from tokenleap.checkpoints.text import load_text
+from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.checks import check_choice
+from tokenleap.models.parameters import Parameters
+from tokenleap.models.registry import Network, family_of
+
+QUANTS = ("q8_0", "q4_0", "none")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Loaded once and never changed, so any number of engines and threads may share it. Its fields are internal."""
+
+    name: str
+    quant: str
+    bytes_per_pass: int
+    checkpoint: Checkpoint = field(repr=False)
+    backend: Backend = field(repr=False)
+    network: Network = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+    template: ChatTemplate | None = field(repr=False)
+
+
+def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Model:
+    """Loads a target from a hub repo, `repo:QUANT`, a folder or a `.gguf` file.
+
+    `quant` applies to unquantised weights; a quantised GGUF file runs as it is.
+    """
+    check_choice("quant", quant, QUANTS)
+    backend = backend_for(device)
+    # A 4-bit head moves every logit, and saves little.
+    precision = Precision(quant, "q8_0" if quant == "q4_0" else quant)
+    return build_model(open_checkpoint(model, vet=family_of), backend, precision)
+
+
+def build_model(checkpoint: Checkpoint, backend: Backend, precision: Precision) -> Model:
+    network, params = _wire(checkpoint, backend.weights(precision))
+    tokenizer, template = load_text(checkpoint)
+    params.weights.finish(checkpoint.name)
+    read = sum(matrix.nbytes for matrix in params.matrices if matrix is network.head or matrix is not network.embedding)
+    return Model(checkpoint.name, precision.body, read, checkpoint, backend, network, tokenizer, template)
+
+
+def outline(checkpoint: Checkpoint) -> Network:
+    """The network with its shapes checked and its matrices unread. It cannot run."""
+    return _wire(checkpoint, backend_for("cpu").weights(Precision("none", "none")))[0]
+
+
+def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
+    family = family_of(checkpoint.settings)
+    standard = family.from_gguf(checkpoint) if checkpoint.is_gguf else checkpoint
+    params = Parameters(standard.tensors, weights, str(checkpoint.path))
+    network = family.build(standard.settings, params)
+    params.check_all_used()
+    return network, params

@@ -1,0 +1,72 @@
+"""Hands a network its weights by name, checking each shape, and notices those that nobody asked for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from tokenleap.backends.interface import Floats, Matrix, Role, Vector, Weights
+from tokenleap.backends.stored import StoredTensor
+from tokenleap.errors import CheckpointError
+
+
+class Parameters:
+    """A view of a checkpoint's tensors under a prefix. `params / "mlp"` goes one level down."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor], weights: Weights, origin: str) -> None:
+        self.weights = weights
+        self.origin = origin
+        self.matrices: list[Matrix] = []  # all that have been handed out
+        self._tensors = tensors
+        self._unused = set(tensors)
+        self._prefix = ""
+
+    def __truediv__(self, name: str | int) -> "Parameters":
+        view = object.__new__(Parameters)
+        view.__dict__.update(self.__dict__, _prefix=f"{self._prefix}{name}.")
+        return view
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        name = self._prefix + name
+        if name not in self._tensors:
+            raise CheckpointError(
+                f"{self.origin} lacks the tensor {name}; it is incomplete, or not what its config says"
+            )
+        return self._tensors[name].shape
+
+    def take(self, name: str, *shape: int) -> StoredTensor:
+        found = self.shape(name)
+        name = self._prefix + name
+        if [n for n in found if n != 1] != [n for n in shape if n != 1]:
+            raise CheckpointError(
+                f"{self.origin}: {name} has the shape {list(found)}, but the config implies {list(shape)}"
+            )
+        self._unused.discard(name)
+        return self._tensors[name]
+
+    def matrix(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Matrix:
+        self.matrices.append(
+            self.weights.matrix(replace(self.take(name, outputs, inputs), shape=(outputs, inputs)), role)
+        )
+        return self.matrices[-1]
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self.take(name, *shape).read_floats().reshape(shape)
+
+    def vector(self, name: str, *shape: int) -> Vector:
+        return self.weights.vector(self.floats(name, *shape))
+
+    def skip(self, *patterns: str) -> None:
+        """Declares that the tensors that match these shell patterns play no part."""
+        self._unused -= {name for name in self._unused for p in patterns if fnmatchcase(name, self._prefix + p)}
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            raise CheckpointError(f"{self.origin} has tensors that are not supported: {_some(self._unused)}")
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")
