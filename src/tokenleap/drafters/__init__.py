@@ -1,0 +1,1 @@
+"""Drafters guess the next tokens. `protocol` says what one is; `loading` turns the `draft` option into some."""

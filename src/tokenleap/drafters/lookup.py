@@ -1,0 +1,107 @@
+"""Drafts by copying: finds where the end of the text occurred before, and proposes what came next."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job, Stages
+
+_HISTORY_TOKENS = 1 << 17
+_LONGEST_MATCH = 32
+_GAP = -1  # between texts; it matches no token
+
+
+@dataclass
+class _Corpus:
+    """Earlier requests, then this one's text, with a gap at each end."""
+
+    tokens: NDArray[np.int32]
+    start: int = 0  # of this request's text
+    seen: int = 0
+
+
+class LookupDraft(Draft):
+    name = "lookup"
+
+    def drafter(self, host: Host) -> Drafter:
+        return LookupDrafter(host.slots)
+
+
+class LookupDrafter(Drafter):
+    name = "lookup"
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self.forget()
+
+    def forget(self) -> None:
+        self._history: list[list[int]] = []
+
+    def new_state(self) -> _Corpus:
+        return _Corpus(np.empty(0, np.int32))
+
+    def begin(self, state: _Corpus, prompt: list[int], cached: int) -> None:
+        # A conversation's earlier turns are in the prompt already.
+        self._history = [text for text in self._history if text != prompt[: len(text)]]
+        earlier = [_GAP]
+        for text in self._history:
+            earlier += text
+            earlier.append(_GAP)
+        state.start, state.seen = len(earlier), 0
+        state.tokens = np.full(state.start + self._slots + 1, _GAP, np.int32)
+        state.tokens[: state.start] = earlier
+
+    def end(self, state: _Corpus, text: list[int]) -> None:
+        self._history.append(text[-_HISTORY_TOKENS:])
+        total = sum(map(len, self._history))
+        while total > _HISTORY_TOKENS:
+            total -= len(self._history.pop(0))
+
+    def propose(self, jobs: Sequence[Job], states: Sequence[_Corpus]) -> Stages:
+        for job, state in zip(jobs, states, strict=True):
+            end = state.start + len(job.text)
+            state.tokens[state.start + state.seen : end] = job.text[state.seen :]
+            state.seen = len(job.text)
+            length, sources = _longest_matches(state.tokens[:end])
+            self._copy(job, state.tokens[:end], ROOT, length, sources, [])
+        yield from ()
+
+    def _copy(
+        self, job: Job, corpus: NDArray[np.int32], node: int, length: int, sources: list[int], path: list[int]
+    ) -> None:
+        """Grows the tree below `node`, which `path` leads to, with what stands at `sources`, most recent first."""
+        if not sources:
+            return
+        # A match that runs off the end of the text goes on into the draft, which is how a repetition continues.
+        following = [corpus.item(at) if at < len(corpus) else path[at - len(corpus)] for at in sources]
+        for token, votes in Counter(following).most_common(job.width):
+            if token == _GAP:
+                continue
+            child = job.offer(self.name, node, token, _confidence(length, votes, len(sources)))
+            if child is not None:
+                onward = [at + 1 for at, found in zip(sources, following, strict=True) if found == token]
+                self._copy(job, corpus, child, length + 1, onward, [*path, token])
+
+
+def _longest_matches(corpus: NDArray[np.int32]) -> tuple[int, list[int]]:
+    """The length of the longest ending that occurred before, and where the latest such occurrences are continued."""
+    ends = np.flatnonzero(corpus[:-1] == corpus[-1])
+    length = 1
+    while length < _LONGEST_MATCH and len(ends) > 1 and corpus[-1 - length] != _GAP:
+        longer = ends[corpus[ends - length] == corpus[-1 - length]]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    if len(ends) == 1:  # the usual case, and quicker without numpy
+        end = ends.item(0)
+        while length < _LONGEST_MATCH and _GAP != corpus.item(end - length) == corpus.item(-1 - length):
+            length += 1
+    return length, (ends[:-9:-1] + 1).tolist()
+
+
+def _confidence(length: int, votes: int, matches: int) -> float:
+    """A longer match is likelier to go on, and so is one that went on the same way several times."""
+    return votes / (matches + max(4.0 / length**1.3, 0.04))

@@ -1,0 +1,102 @@
+"""What the engine and a drafter expect of each other. A drafter can change the speed of a request, never its text."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from tokenleap.backends.interface import Array, Choice, Runtime
+from tokenleap.models.loading import Model
+
+ROOT = 0
+
+
+class Job(Protocol):
+    """One request's draft tree for this step. Node 0 is the root: the request's last token, called the anchor."""
+
+    @property
+    def text(self) -> list[int]:
+        """The prompt and the output so far. It ends with the anchor."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """By node."""
+
+    @property
+    def parents(self) -> list[int]:
+        """By node. A parent comes before its children."""
+
+    @property
+    def width(self) -> int:
+        """How many children of a node are worth offering."""
+
+    def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
+        """Proposes that `token` follows `parent`, with the drafter's own guess at the chance of that.
+
+        Returns the node, or None if nothing below it could be verified.
+        """
+
+    def frontier(self, expanded: Mapping[int, object]) -> list[int]:
+        """The nodes most worth expanding next, each after its parent."""
+
+    def choice(self, node: int) -> Choice:
+        """How the target will pick the token after this node. Drafters that pick alike agree with it more often."""
+
+
+class Stage(NamedTuple):
+    """A pass that a drafter offers to run."""
+
+    nodes: Sequence[Sequence[int]]  # for each job, the nodes that would get children
+    rows: int
+    backlog: int = 0  # further rows, to catch up on text that it has not seen
+    reach: int = 1  # how many tokens deep one such pass proposes
+    repeats: bool = False  # whether more such passes can go deeper
+
+
+Stages: TypeAlias = Generator[Stage, None, None]
+
+
+class Drafter:
+    """Belongs to one engine. Whatever it knows of a sequence lives in that sequence's state."""
+
+    name: str
+    capture: Sequence[int] = ()  # the target's states that `commit` needs, as `Pass.states` numbers them
+    relative_cost: float = 0.0  # a first guess at a stage's time, as a share of a target pass
+
+    def new_state(self) -> Any:
+        return None
+
+    def begin(self, state: Any, prompt: list[int], cached: int) -> None:
+        """The state passes to a new request, for whose first `cached` tokens there will be no `commit`."""
+
+    def propose(self, jobs: Sequence[Job], states: Sequence[Any]) -> Stages:
+        """Offers tokens to the jobs. It yields before each costly pass, and is resumed only if that pass should pay."""
+        raise NotImplementedError
+
+    def commit(self, state: Any, captured: Mapping[int, Array], rows: list[int]) -> None:
+        """The target has added these rows of its pass to its cache. Called only if `capture` names any states."""
+
+    def end(self, state: Any, text: list[int]) -> None:
+        """The request is over, and this was its prompt and output."""
+
+    def forget(self) -> None:
+        """Drops all that was learnt from earlier text."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """The engine that a drafter works for."""
+
+    target: Model
+    runtime: Runtime
+    slots: int  # a cache of this size holds the longest text and a draft tree
+    batch: int
+
+
+class Draft:
+    """A loaded draft. It never changes, so any number of engines and threads may share it."""
+
+    name: str
+
+    def drafter(self, host: Host) -> Drafter:
+        """Raises DraftError if the draft does not fit the host's target."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Decoding: `engine` is the API, `loop` the step that everything goes through."""

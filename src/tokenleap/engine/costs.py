@@ -1,0 +1,120 @@
+"""Learns what a pass costs on this machine, by row count and context length, from the passes being run."""
+
+import math
+from bisect import bisect_left
+from functools import lru_cache
+
+import numpy as np
+
+# Row counts with an estimate of their own. Costs have steps, so the small ones all do.
+_KNOTS = np.array([*range(1, 17), 20, 24, 32, 48, 64, 128, 256, 1024], float)
+_LOG_KNOTS = np.log(_KNOTS)
+_TABLE_ROWS = 256
+
+# Variances of the logarithm of a cost.
+_NOISE = 0.08**2  # of one timing
+_DRIFT = 0.03**2  # per pass, shared by all row counts: the machine's load, the growing context
+# How the shape can differ from a guess: a random walk along the row counts, and steps at single ones.
+_SHAPE = 0.25**2 * np.minimum.outer(_LOG_KNOTS, _LOG_KNOTS) + 0.04**2 * np.eye(len(_KNOTS))
+_AGEING = _DRIFT + _SHAPE / 1000
+_DOUBT = 0.2**2
+
+
+class CostCurve:
+    """A Kalman filter over the logarithm of the cost at each knot.
+
+    One timing then teaches all row counts the machine's current speed and its neighbours their shape, and a count that
+    has not been run for a while becomes uncertain enough to be tried again.
+    """
+
+    def __init__(self, one_row_seconds: float) -> None:
+        # Until measured: the first few rows hide behind reading the weights, and then each costs the same.
+        shape = (1 + (_KNOTS / 5.5) ** 3) ** (1 / 3)
+        self._mean = np.log(shape / shape[0] * one_row_seconds)
+        self._covariance = _SHAPE + 4.0
+        self._surprise = 0.0
+        self._suspects: set[int] = set()
+        self._last_rows = 0
+        self._table: list[float] = []
+
+    def branch(self) -> "CostCurve":
+        """A copy to start from in other conditions."""
+        curve = CostCurve(1.0)
+        curve._mean, curve._covariance = self._mean.copy(), self._covariance + _SHAPE / 8 + 0.2**2
+        return curve
+
+    def observe(self, rows: int, seconds: float) -> None:
+        weights = _interpolation(rows)
+        error = math.log(max(seconds, 1e-9) / max(rows / _KNOTS[-1], 1)) - weights @ self._mean
+        self._covariance += _AGEING
+        limit = 2.5 * math.sqrt(weights @ self._covariance @ weights + _NOISE)
+        surprise = math.copysign(1, error) if abs(error) > limit else 0.0
+        changed = surprise and surprise == self._surprise  # twice running: the machine is not what it was
+        self._surprise, self._last_rows, self._table = surprise, rows, []
+        if changed:
+            self._covariance += error**2 * (1 + _SHAPE)
+        elif surprise > 0 and rows not in self._suspects:  # perhaps a hiccup; a pass is never fast by accident
+            self._suspects.add(rows)
+            return
+        self._suspects.discard(rows)
+        shared = self._covariance @ weights
+        gain = shared / (weights @ shared + _NOISE)
+        self._mean += gain * error
+        self._covariance -= np.outer(gain, shared)
+
+    def in_doubt(self, rows: int) -> bool:
+        """Whether it is time to measure `rows` again, to know how it compares with what is being run."""
+        difference = _interpolation(rows) - _interpolation(self._last_rows or rows)
+        return bool(difference @ self._covariance @ difference > _DOUBT)
+
+    def seconds(self, rows: int) -> float:
+        if rows > _TABLE_ROWS:
+            return math.exp(_interpolation(rows) @ self._mean) * max(rows / float(_KNOTS[-1]), 1)
+        return self.table[rows]
+
+    @property
+    def table(self) -> list[float]:
+        """Seconds by row count, leaning to the hopeful side of what is uncertain so that it gets measured."""
+        if not self._table:
+            spread = self._covariance.diagonal() + self._covariance[0, 0] - 2 * self._covariance[0]  # against one row
+            hopeful = self._mean - 0.3 * np.sqrt(np.maximum(spread, 0))
+            # A row always costs something, or hopeless proposals would ride along.
+            rising = np.maximum.accumulate(hopeful - 0.02 * _LOG_KNOTS) + 0.02 * _LOG_KNOTS
+            self._table = [0.0, *np.exp(_TABLE_WEIGHTS @ rising).tolist()]
+        return self._table
+
+
+@lru_cache(maxsize=512)
+def _interpolation(rows: int) -> np.ndarray:
+    weights = np.zeros(len(_KNOTS))
+    above = min(max(bisect_left(_KNOTS, rows), 1), len(_KNOTS) - 1)
+    share = min((math.log(rows) - _LOG_KNOTS[above - 1]) / (_LOG_KNOTS[above] - _LOG_KNOTS[above - 1]), 1)
+    weights[above - 1 : above + 1] = 1 - share, share
+    return weights
+
+
+_TABLE_WEIGHTS = np.array([_interpolation(rows) for rows in range(1, _TABLE_ROWS + 1)])
+
+
+class Costs:
+    """One network's curves: one for each doubling of the context, since attention makes rows dearer as it grows."""
+
+    def __init__(self) -> None:
+        self._curves: dict[int, CostCurve] = {}
+
+    def at(self, context: int, guess: float) -> CostCurve:
+        """`guess` is the cost of one row, used only if nothing has been measured."""
+        band = _band(context)
+        if band in self._curves:
+            return self._curves[band]
+        if not self._curves:
+            return CostCurve(guess)
+        return self._curves[min(self._curves, key=lambda known: abs(known - band))].branch()
+
+    def observe(self, context: int, rows: int, seconds: float) -> None:
+        self._curves[_band(context)] = curve = self.at(context, max(seconds, 1e-9))
+        curve.observe(rows, seconds)
+
+
+def _band(context: int) -> int:
+    return (context // 512).bit_length()

@@ -1,0 +1,50 @@
+"""An engine's options, checked before anything is loaded."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tokenleap.checks import check_choice, check_int, check_number
+from tokenleap.drafters.loading import DraftOption, draft_choices
+from tokenleap.engine.tree import SCHEDULES
+from tokenleap.errors import OptionError
+from tokenleap.models.loading import QUANTS, Model
+
+LONGEST_DEFAULT_CONTEXT = 32768
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/python.md describes them."""
+
+    draft: DraftOption = "auto"
+    draft_quant: str | None = None
+    context: int | None = None
+    batch: int | None = None
+    threads: int | None = None
+    schedule: str = "auto"
+    max_draft: int = 31
+    min_confidence: float = 0.0
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> "Options":
+        known = [field.name for field in fields(cls)]
+        if unknown := sorted(given.keys() - known):
+            raise OptionError(f"an engine has no option {unknown[0]}; it has {', '.join(known)}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        draft_choices(self.draft)
+        if self.draft_quant is not None:
+            check_choice("draft_quant", self.draft_quant, QUANTS)
+        for name, low, high in (("context", 2, 1 << 24), ("batch", 1, 1 << 16), ("threads", 1, 1024)):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), low, high)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_int("max_draft", self.max_draft, 0, 255)
+        check_number("min_confidence", self.min_confidence, 0, 1)
+
+    def context_for(self, target: Model) -> int:
+        longest = target.network.max_context
+        if self.context is not None and self.context > longest:
+            raise OptionError(f"context is {self.context:,}, but {target.name} was made for at most {longest:,} tokens")
+        return int(self.context or min(longest, LONGEST_DEFAULT_CONTEXT))

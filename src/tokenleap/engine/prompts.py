@@ -1,0 +1,66 @@
+"""Checks what a caller asks for, and turns its prompt into tokens."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tokenleap.checkpoints.chat_template import Message
+from tokenleap.errors import OptionError, PromptError
+from tokenleap.models.loading import Model
+
+Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
+
+
+def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variables: Any) -> list[int]:
+    items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if not isinstance(items, str | list | tuple):
+        raise PromptError(
+            f"a prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}"
+        )
+    if isinstance(items, str):
+        tokens = model.tokenizer.encode_raw(items) if items else []
+    elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
+        tokens = [int(item) for item in items]
+    elif model.template is None:
+        raise PromptError(f"{model.name} has no chat template; give it raw text (--raw on the command line)")
+    else:
+        tokens = model.template.encode(checked_messages(items), **template_variables)
+
+    if not tokens:
+        raise PromptError("the prompt is empty")
+    if len(tokens) >= context:
+        raise PromptError(
+            f"the prompt has {len(tokens):,} tokens, and a context of {context:,} must also hold the answer; "
+            "shorten it or raise context"
+        )
+    size = model.network.vocab_size
+    if stray := [token for token in tokens if not 0 <= token < size]:
+        raise PromptError(f"the prompt has the token id {stray[0]}, but the model's run from 0 to {size - 1}")
+    return tokens
+
+
+def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or not all(isinstance(item, str) and item for item in stops):
+        raise OptionError(f"stop must be a string or a list of strings, none of them empty, not {stop!r:.80}")
+    return list(stops)
+
+
+def checked_messages(messages: Sequence[object]) -> list[Message]:
+    """With each content as one string."""
+    return [_checked_message(index, message) for index, message in enumerate(messages)]
+
+
+def _checked_message(index: int, message: object) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(f'message {index} should look like {{"role": "user", "content": "..."}}, not {message!r:.80}')
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise PromptError(f"message {index} has a part that is not text; only text is supported")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise PromptError(f"the content of message {index} should be text, not {content!r:.80}")
+    return {**message, "content": content or ""}

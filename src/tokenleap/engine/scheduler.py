@@ -1,0 +1,135 @@
+"""Decides which drafter passes to run and which proposals to verify, for the most expected tokens a second."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from tokenleap.drafters.protocol import ROOT, Drafter, Stage
+from tokenleap.engine.calibration import Calibration
+from tokenleap.engine.costs import CostCurve, Costs
+from tokenleap.engine.outlook import Outlook
+from tokenleap.engine.request import Request
+from tokenleap.engine.tree import Policy, Tree
+
+Clock = Callable[[], float]
+
+_PROBING_SHARE = 0.01  # of decoding time that may go to trying a sleeping drafter again
+_USUAL_ANSWER = 96  # tokens
+
+
+@dataclass
+class _Record:
+    """What is known of one drafter. Costs are facts about the machine; the rest was learnt from text."""
+
+    costs: Costs = field(default_factory=Costs)
+    calibrations: tuple[Calibration, ...] = field(default_factory=lambda: (Calibration(), Calibration()))  # by greedy
+    asleep: float = 0.0  # seconds of decoding since it last ran
+    next_probe: int = 1  # in multiples of the sleep that repays one pass
+
+
+class Plan(NamedTuple):
+    """For each request, its tree and the nodes to verify: the root first, and each after its parent."""
+
+    trees: list[Tree]
+    nodes: list[list[int]]
+
+
+class Scheduler:
+    def __init__(self, drafters: Sequence[Drafter], policy: Policy, clock: Clock) -> None:
+        self._drafters = drafters
+        self._policy = policy
+        self._clock = clock
+        self._costs = Costs()
+        self._records = {drafter.name: _Record() for drafter in drafters}
+
+    def forget(self) -> None:
+        self._records = {name: _Record(record.costs) for name, record in self._records.items()}
+
+    def plan(self, requests: Sequence[Request], prefill_rows: int = 0) -> Plan:
+        """Runs the drafters for requests that are decoding, in a pass that has `prefill_rows` other rows."""
+        trees = [Tree(r, self._policy, partial(self._calibrated, r.sampler.greedy)) for r in requests]
+        no_drafts = Plan(trees, [[ROOT] for _ in trees])
+        if not self._drafters or not any(tree.max_depth for tree in trees):
+            return no_drafts
+        curve = self._costs.at(_mean_context(trees), 0.03)
+        # "Never slower" needs to know what plain decoding costs: once at the start, then every few hundred passes.
+        if self._policy.schedule == "auto" and not prefill_rows and curve.in_doubt(len(trees)):
+            return no_drafts
+        outlook = Outlook(trees, curve, prefill_rows)
+        for index, drafter in enumerate(self._drafters):
+            self._draft(drafter, [request.slot.states[index] for request in requests], outlook)
+
+        ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
+        if self._policy.schedule == "auto":
+            ranked.sort(key=lambda entry: -entry[0])
+            del ranked[outlook.best([survival for survival, _, _ in ranked])[1] :]
+        nodes = [[ROOT] for _ in trees]
+        for _, i, node in ranked:
+            nodes[i].append(node)
+        return Plan(trees, nodes)
+
+    def learn_cost(self, plan: Plan, seconds: float) -> None:
+        """`seconds` is how long the plan's pass took, with no prefill in it."""
+        if self._drafters:
+            self._costs.observe(_mean_context(plan.trees), sum(map(len, plan.nodes)), seconds)
+        for record in self._records.values():
+            record.asleep += seconds
+
+    def learn_outcome(self, tree: Tree, node: int, token: int) -> None:
+        """The target chose `token` after `node`. That scores all that was offered there, verified or not."""
+        for name, offers in tree.offers[node].items():
+            self._records[name].calibrations[tree.request.sampler.greedy].observe(offers, token)
+
+    def _calibrated(self, greedy: bool, drafter: str, confidence: float) -> float:
+        if self._policy.schedule != "auto":  # a fixed schedule makes the same proposals whatever came before
+            return min(confidence, 0.995)
+        return self._records[drafter].calibrations[greedy].chance(confidence)
+
+    def _draft(self, drafter: Drafter, states: list[object], outlook: Outlook) -> None:
+        record, context = self._records[drafter.name], _mean_context(outlook.trees)
+        guess = drafter.relative_cost * outlook.costs[0] + 1e-9
+        started = self._clock()
+        stages = drafter.propose(outlook.trees, states)
+        stage, first = next(stages, None), True
+        while stage is not None:
+            curve = record.costs.at(context, guess)
+            if self._policy.schedule == "auto" and not self._pays(record, stage, curve, outlook, first):
+                stages.close()
+                break
+            before = self._clock()
+            ran, stage, first = stage, next(stages, None), False
+            seconds = self._clock() - before
+            outlook.spent += curve.seconds(ran.rows) if ran.backlog else seconds  # catching up is not this step's cost
+            record.costs.observe(context, ran.rows + ran.backlog, seconds)
+        for tree in outlook.trees:
+            tree.request.stats.by_drafter[drafter.name].seconds += (self._clock() - started) / len(outlook.trees)
+
+    def _pays(self, record: _Record, stage: Stage, curve: CostCurve, outlook: Outlook, first: bool) -> bool:
+        seconds = curve.seconds(stage.rows)
+        hit_rates = [record.calibrations[tree.request.sampler.greedy].hit_rate for tree in outlook.trees]
+        saving = outlook.saving(stage, hit_rates, seconds)
+        if not first:
+            return saving > 0
+
+        # Catching up is repaid over the rest of the answer, which is taken to be about as long as what has been seen.
+        catching_up = curve.seconds(stage.rows + stage.backlog) - seconds
+        horizon = sum(min(t.request.remaining, max(t.request.stats.generated, _USUAL_ANSWER)) for t in outlook.trees)
+        if saving * horizon > catching_up:
+            record.asleep, record.next_probe = 0.0, 1
+            return True
+        if record.asleep * _PROBING_SHARE < seconds * record.next_probe:
+            return False
+        # The text may have changed since the drafter last ran. Try it if that is cheap; else let hope grow, more slowly.
+        affordable = catching_up <= 3 * _PROBING_SHARE * record.asleep
+        for calibration in record.calibrations:
+            calibration.doubt(hopefully=not affordable)
+        if not affordable:
+            record.next_probe *= 2
+            return False
+        record.asleep = 0.0
+        return True
+
+
+def _mean_context(trees: Sequence[Tree]) -> int:
+    return sum(len(tree.text) for tree in trees) // len(trees)

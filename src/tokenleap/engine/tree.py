@@ -1,0 +1,126 @@
+"""One request's draft tree: every drafter's proposals, merged, each with its chance of being accepted."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tokenleap.backends.interface import Choice
+from tokenleap.drafters.protocol import ROOT
+from tokenleap.engine.request import Request
+
+SCHEDULES = ("auto", "chain", "tree")
+_MOST_EXPANDED_AT_ONCE = 8
+_HOPELESS = 0.04
+
+
+@dataclass(frozen=True)
+class Policy:
+    schedule: str
+    max_draft: int
+    vocab_size: int
+
+    @property
+    def most_expanded(self) -> int:
+        """The most nodes of one tree that a drafter runs, and so has pending in its cache."""
+        return 2 * self.max_draft + _MOST_EXPANDED_AT_ONCE
+
+
+class Tree:
+    """Implements the drafters' `Job`. Lists are by node; the root is node 0, and a parent precedes its children.
+
+    A node's *chance* is that of its token given its parent. Its *survival* is that of its whole path.
+    """
+
+    def __init__(self, request: Request, policy: Policy, calibrate: Callable[[str, float], float]) -> None:
+        self.request = request
+        self.text = request.text
+        self.width = 1 if policy.schedule == "chain" else 3
+        self.tokens = [request.text[-1]]
+        self.parents = [-1]
+        self.depths = [0]
+        self.chances = [1.0]
+        self.survivals = [1.0]
+        self.drafters: list[str | None] = [None]
+        self.children: list[dict[int, int]] = [{}]  # token -> node
+        self.offers: list[dict[str, dict[int, float]]] = [{}]  # drafter -> child's token -> confidence
+        # The target supplies the last token itself, so proposing it would only waste a row.
+        self.max_depth = min(policy.max_draft, request.remaining - 1) if request.decoding else 0
+        self._policy = policy
+        self._calibrate = calibrate
+
+    def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
+        if self.depths[parent] >= self.max_depth or not 0 <= token < self._policy.vocab_size or not confidence >= 0:
+            return None
+        self.offers[parent].setdefault(drafter, {})[token] = min(confidence, 1.0)
+        node = self.children[parent].get(token)
+        if node is None and token not in self.request.end_tokens:
+            node = self.children[parent][token] = len(self.tokens)
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.depths.append(self.depths[parent] + 1)
+            self.chances.append(0.0)
+            self.survivals.append(0.0)
+            self.drafters.append(drafter)
+            self.children.append({})
+            self.offers.append({})
+        self._weigh_children(parent)
+        if node is None or self.depths[node] == self.max_depth or not self._may_be_verified(self.survivals[node]):
+            return None
+        return node
+
+    def choice(self, node: int) -> Choice:
+        drafted = []
+        while node != ROOT:
+            drafted.append(self.tokens[node])
+            node = self.parents[node]
+        return self.request.sampler.choice(self.text, drafted[::-1])
+
+    def frontier(self, expanded: Mapping[int, object]) -> list[int]:
+        nodes = [ROOT, *self.candidates()]
+        nodes = [node for node in nodes if node not in expanded and self.depths[node] < self.max_depth]
+        if not nodes or len(expanded) + _MOST_EXPANDED_AT_ONCE > self._policy.most_expanded:
+            return []
+        floor = 0.0 if self._policy.schedule == "chain" else 0.4 * self.survivals[nodes[0]]
+        wanted = (node for node in nodes[:_MOST_EXPANDED_AT_ONCE] if self.survivals[node] >= floor)
+        return [node for node in wanted if self._may_be_verified(self.survivals[node])]
+
+    def candidates(self) -> list[int]:
+        """The proposals that the schedule allows, likeliest first. Each comes after its parent."""
+        if self._policy.schedule != "chain":
+            ranked = sorted(range(1, len(self.tokens)), key=self.survivals.__getitem__, reverse=True)
+            return ranked[: self._policy.max_draft]
+        return self.likeliest_path(ROOT)
+
+    def likeliest_path(self, node: int) -> list[int]:
+        """The chain of first choices below `node`."""
+        path = []
+        while self.children[node]:
+            node = max(self.children[node].values(), key=self.chances.__getitem__)
+            path.append(node)
+        return path
+
+    def _may_be_verified(self, survival: float) -> bool:
+        if self._policy.schedule == "auto":
+            return survival >= _HOPELESS
+        return (
+            self._policy.schedule == "chain"
+            or sum(other > survival for other in self.survivals) <= self._policy.max_draft
+        )
+
+    def _weigh_children(self, parent: int) -> None:
+        """Merges the drafters' views as independent evidence: agreement raises a token, and rivals share the rest."""
+        weights: dict[int, float] = {}  # 1 + a token's odds against "none of those offered"
+        surest: dict[int, tuple[float, str]] = {}
+        for drafter, offers in self.offers[parent].items():
+            chances = {token: self._calibrate(drafter, confidence) for token, confidence in offers.items()}
+            rest = max(1 - sum(chances.values()), 0.005)
+            for token, chance in chances.items():
+                weights[token] = weights.get(token, 1.0) * (1 + chance / rest)
+                surest[token] = max(surest.get(token, (0.0, "")), (chance, drafter))
+        total = 1 + sum(weights.values()) - len(weights)
+        for token, node in self.children[parent].items():
+            self.chances[node] = (weights[token] - 1) / total
+            self.drafters[node] = surest[token][1]
+        stale = list(self.children[parent].values())
+        for node in stale:
+            self.survivals[node] = self.survivals[self.parents[node]] * self.chances[node]
+            stale += self.children[node].values()
