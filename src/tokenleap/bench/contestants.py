@@ -1,0 +1,99 @@
+"""What can run in a race: an engine of ours, or an OpenAI-compatible server."""
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any, NamedTuple, Protocol
+
+from tokenleap.bench.suite import Case
+from tokenleap.engine.engine import Engine
+from tokenleap.engine.sampling import Sampling
+from tokenleap.errors import OptionError, TokenleapError, first_line
+
+
+class Answer(NamedTuple):
+    text: str
+    prompt_tokens: int
+    generated: int  # with the end token if one came, since it takes a pass like any other
+    prefill_seconds: float  # until the first token
+    decode_seconds: float
+    steps: int | None
+
+
+class Contestant(Protocol):
+    name: str
+
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer: ...
+
+
+class Local:
+    def __init__(self, name: str, engine: Engine) -> None:
+        self.name = name
+        self._engine = engine
+
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
+        self._engine.reset()  # or lookup would copy its last answer, and the prefix cache would skip the prefill
+        start = time.perf_counter()
+        generation = self._engine.begin(case.messages, max_tokens=max_tokens, sampling=sampling)
+        generation.step()
+        first = time.perf_counter()
+        for _ in generation:
+            pass
+        end = time.perf_counter()
+        stats = generation.stats
+        generated = stats.generated + (generation.finish_reason == "stop")
+        return Answer(generation.text, stats.prompt_tokens, generated, first - start, end - first, stats.steps)
+
+
+class Peer:
+    """Timed from outside, by when its stream's pieces arrive. It is asked not to use its prompt cache."""
+
+    def __init__(self, url: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise OptionError(f"a peer is a URL such as http://127.0.0.1:8080, not {url!r}")
+        self.name = url
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        try:
+            self._model = json.loads(b"".join(self._lines("models")))["data"][0]["id"]
+        except (ValueError, LookupError, TypeError):
+            raise TokenleapError(
+                f"the peer {url} does not list its models as an OpenAI-compatible server does"
+            ) from None
+
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
+        body = asdict(sampling) | {"model": self._model, "messages": case.messages, "max_tokens": max_tokens}
+        body |= {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": False}
+        pieces: list[str] = []
+        usage: dict[str, int] = {}
+        start = first = end = time.perf_counter()
+        try:
+            for line in self._lines("chat/completions", body):
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = json.loads(line[5:])
+                if "error" in event:
+                    raise TokenleapError(f"the peer {self.name} failed: {event['error']}")
+                usage = event.get("usage") or usage
+                for choice in event.get("choices") or []:
+                    end = time.perf_counter()
+                    if piece := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
+                        first = first if pieces else end
+                        pieces.append(piece)
+            counts = usage["prompt_tokens"], usage["completion_tokens"]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise TokenleapError(f"the peer {self.name} does not stream chat completions with their usage") from None
+        first = first if pieces else end
+        return Answer("".join(pieces), *counts, first - start, end - first, None)
+
+    def _lines(self, route: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(f"{self._base}/{route}", data, {"Content-Type": "application/json"})
+            with urllib.request.urlopen(request, timeout=600) as response:
+                yield from response
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise TokenleapError(f"cannot use the peer {self.name}: {first_line(error)}") from None

@@ -1,0 +1,95 @@
+"""Runs contestants over a suite in turn, and sums up by task."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean, median
+
+from tokenleap.bench.contestants import Contestant
+from tokenleap.bench.suite import Case
+from tokenleap.engine.sampling import Sampling
+from tokenleap.reporting import progress
+
+OVERALL = "all"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One contestant on one prompt. Times and steps are medians over the repeats."""
+
+    task: str
+    engine: str
+    prompt_tokens: int
+    generated: float
+    prefill_seconds: float
+    decode_seconds: float
+    steps: float | None
+    identical: bool  # to the first contestant's text, every time
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Speeds are tokens a second: summed within a task, and the geometric mean of the tasks' for `all`."""
+
+    task: str
+    engine: str
+    prefill_speed: float
+    decode_speed: float
+    request_speed: float  # generated tokens over the whole time
+    gain: float  # decode speed over the first contestant's
+    tokens_per_pass: float | None
+    identical: int
+    requests: int
+
+
+def race(
+    contestants: Sequence[Contestant], suite: Sequence[Case], sampling: Sampling, max_tokens: int, repeat: int
+) -> list[Timing]:
+    warm_up = Case("", [{"role": "user", "content": "Count from one to twenty in words."}])
+    for contestant in contestants:
+        contestant.answer(warm_up, sampling, min(max_tokens, 24))
+
+    timings, turn, count = [], 0, len(contestants)
+    with progress(f"timing {len(suite)} prompts", len(suite) * repeat * count) as advance:
+        for case in suite:
+            answers = [[] for _ in contestants]  # type: ignore[var-annotated]
+            for _ in range(repeat):
+                turn += 1  # who goes first changes, so that nobody always follows the same rival
+                for index in ((turn + offset) % count for offset in range(count)):
+                    answers[index].append(contestants[index].answer(case, sampling, max_tokens))
+                    advance(1)
+            for contestant, own in zip(contestants, answers, strict=True):
+                texts, prompt_tokens, generated, prefill, decode, steps = zip(*own, strict=True)
+                medians = median(generated), median(prefill), median(decode), None if None in steps else median(steps)
+                same = set(texts) == {answers[0][0].text}
+                timings.append(Timing(case.task, contestant.name, prompt_tokens[0], *medians, same))
+    return timings
+
+
+def summarise(timings: Sequence[Timing]) -> list[Summary]:
+    tasks, engines = (list(dict.fromkeys(getattr(t, key) for t in timings)) for key in ("task", "engine"))
+
+    def summary(label: str, covered: Sequence[str], engine: str) -> Summary:
+        def rate(of: str, amount: Callable[[Timing], float], cost: Callable[[Timing], float]) -> float:
+            groups = [[t for t in timings if (t.task, t.engine) == (task, of)] for task in covered]
+            totals = [(sum(map(amount, group)), sum(map(cost, group))) for group in groups]
+            rates = [done / spent for done, spent in totals if done > 0 and spent > 0]
+            return geometric_mean(rates) if rates else 0.0
+
+        def decode_speed(of: str) -> float:
+            return rate(of, lambda t: t.generated - 1, lambda t: t.decode_seconds)
+
+        own = [t for t in timings if t.task in covered and t.engine == engine]
+        return Summary(
+            label,
+            engine,
+            rate(engine, lambda t: t.prompt_tokens, lambda t: t.prefill_seconds),
+            decode_speed(engine),
+            rate(engine, lambda t: t.generated, lambda t: t.prefill_seconds + t.decode_seconds),
+            decode_speed(engine) / (decode_speed(engines[0]) or float("inf")),
+            rate(engine, lambda t: t.generated - 1, lambda t: t.steps or 0) or None,
+            sum(t.identical for t in own),
+            len(own),
+        )
+
+    rows = [(task, [task]) for task in tasks] + [(OVERALL, tasks)] * (len(tasks) > 1)
+    return [summary(label, covered, engine) for label, covered in rows for engine in engines]

@@ -1,0 +1,55 @@
+"""Times one target pass by its number of rows, beside the time that reading its bytes must take."""
+
+import time
+from statistics import median
+from typing import Any
+
+from tokenleap.errors import OptionError
+from tokenleap.models.loading import Model
+from tokenleap.models.runner import Feed, Runner
+from tokenleap.reporting import progress
+
+ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
+_ROUNDS = 9
+_CHUNK = 64
+
+
+def time_rows(target: Model, threads: int | None, depth: int) -> dict[str, Any]:
+    """Each figure is a median over rounds that visit every row count, and the bandwidth, in turn."""
+    network, runtime = target.network, target.backend.runtime(threads)
+    if depth + ROW_COUNTS[-1] > network.max_context:
+        raise OptionError(f"depth can be at most {network.max_context - ROW_COUNTS[-1]:,} for {target.name}")
+    runner = Runner(network, runtime)
+    cache = runner.new_cache(depth + _CHUNK)
+
+    def tokens(count: int) -> list[int]:  # varied, so that a mixture of experts is not flattered
+        return [(len(cache.tokens) + i) * 7919 % network.vocab_size for i in range(count)]
+
+    with progress("filling the cache", depth) as advance:
+        while count := min(_CHUNK, depth - len(cache.tokens)):
+            runner.run([Feed.chain(cache, tokens(count))])
+            cache.keep(range(count))
+            advance(count)
+
+    seconds: dict[int, list[float]] = {rows: [] for rows in ROW_COUNTS}
+    measure, bandwidths = runtime.bandwidth_meter(), []
+    with progress("timing passes", _ROUNDS) as advance:
+        for _ in range(_ROUNDS):
+            for rows in ROW_COUNTS[::-1]:
+                start = time.perf_counter()
+                runtime.to_numpy(runner.run([Feed.chain(cache, tokens(rows), rows)]).logits[:1])
+                seconds[rows].append(time.perf_counter() - start)
+                cache.keep([])
+            bandwidths.append(measure())
+            advance(1)
+
+    bytes_read = target.bytes_per_pass + sum(spec.bytes_read(depth) for spec in network.cache_specs)
+    return {
+        "model": target.name,
+        "machine": runtime.describe(),
+        "depth": depth,
+        "bandwidth": median(bandwidths),
+        "bytes_read": bytes_read,
+        "read_seconds": bytes_read / median(bandwidths),
+        "passes": [{"rows": rows, "seconds": median(seconds[rows])} for rows in ROW_COUNTS],
+    }

@@ -1,0 +1,74 @@
+"""`tokenleap inspect`: describes a checkpoint without loading its weights."""
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from tokenleap.cli.flags import JsonFlag, ModelArgument
+from tokenleap.cli.terminal import print_json, print_table
+from tokenleap.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from tokenleap.checkpoints.checkpoint import Checkpoint
+
+
+def inspect(model: ModelArgument, json: JsonFlag = False) -> None:
+    """Describe a checkpoint."""
+    from tokenleap.checkpoints.checkpoint import open_checkpoint
+
+    checkpoint = open_checkpoint(model)
+    formats: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        formats[tensor.format] += tensor.num_bytes
+    facts: dict[str, Any] = {
+        "name": checkpoint.name,
+        "path": str(checkpoint.path),
+        "format": "gguf" if checkpoint.is_gguf else "safetensors",
+        "parameters": sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
+        "bytes": formats.total(),
+        "bytes_by_type": dict(formats.most_common()),
+    }
+    try:
+        facts |= _target_facts(checkpoint)
+    except CheckpointError as error:
+        facts["problem"] = str(error)
+    if json:
+        print_json(facts)
+    else:
+        print_table([(name.replace("_", " "), _readable(value)) for name, value in facts.items()], left=2)
+
+
+def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
+    from dataclasses import asdict
+
+    from tokenleap.checkpoints.text import load_text
+    from tokenleap.drafters.pairs import known_pair
+    from tokenleap.engine.sampling import published_sampling
+    from tokenleap.models.loading import outline
+
+    network = outline(checkpoint)
+    tokenizer, template = load_text(checkpoint)
+    pair = known_pair(checkpoint.aliases)
+    sampling = asdict(published_sampling(checkpoint.published_sampling()))
+    return {
+        "kind": "language model",
+        "architecture": checkpoint.architecture,
+        "sizes": asdict(network.sizes),
+        "vocabulary": network.vocab_size,
+        "context": network.max_context,
+        "cache_bytes_per_token": sum(spec.bytes_read(1) for spec in network.cache_specs),
+        "end_tokens": [tokenizer.decode([token]) for token in sorted(tokenizer.end_tokens)],
+        "chat_template": template is not None,
+        "sampling": {name: value for name, value in sampling.items() if name != "seed"},
+        "known_draft": pair.draft if pair else None,
+    }
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_readable(item)}" for name, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_readable, value))
+    if isinstance(value, bool) or value is None:
+        return "yes" if value else "none"
+    return f"{value:,}" if isinstance(value, int) else f"{value:g}" if isinstance(value, float) else str(value)
