@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+from support import tiny
+
+from tokenleap import load_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    os.environ["TOKENLEAP_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny llama", tiny.llama())
+
+
+@pytest.fixture(scope="session")
+def sibling_folder(tmp_path_factory):
+    """The tiny model with noise on its weights: as a draft it is right about half the time."""
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "sibling", tiny.perturbed(tiny.llama(), 0.08))
+
+
+@pytest.fixture(scope="session")
+def target(llama_folder):
+    return load_model(llama_folder)
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    from tokenleap.checkpoints.hub import fetch
+
+    return fetch(tiny.SMOLLM)

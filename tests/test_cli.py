@@ -1,0 +1,159 @@
+"""The command, as a separate process."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+from support.command import COMMAND, tokenleap
+from support.scripted import plain
+
+from tokenleap import Sampling
+from tokenleap.cli.terminal import printable
+
+SHORT = ["--temperature", 0, "--max-tokens", 24]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(llama_folder, target):
+    out, err = tokenleap("run", llama_folder, "Hi", "--system", "Be brief.", *SHORT)
+    expected = plain(target, [{"role": "system", "content": "Be brief."}, user("Hi")], 24)
+    assert out.removesuffix("\n") == printable(expected.text).removesuffix("\n")
+    assert re.fullmatch(r"prompt \d+ tokens .* answer 24 tokens at .*", err.splitlines()[-1])
+
+
+def test_json_with_sampling_flags_and_merged_drafts(llama_folder, sibling_folder, target):
+    flags = [
+        "--seed",
+        3,
+        "--top-k",
+        9,
+        "--max-tokens",
+        30,
+        "--draft",
+        sibling_folder,
+        "--draft",
+        "lookup",
+        "--schedule",
+        "tree",
+    ]
+    result = json.loads(tokenleap("run", llama_folder, "Once", "--raw", "--json", *flags)[0])
+    expected = plain(target, "Once", 30, Sampling(seed=3, top_k=9))
+    assert (result["text"], result["tokens"], result["finish_reason"]) == (expected.text, expected.tokens, "length")
+    stats = result["stats"]
+    assert (stats["seed"], stats["generated"], list(stats["by_drafter"])) == (3, 30, ["lookup", "model"])
+    assert stats["acceptance_rate"] == stats["accepted"] / stats["drafted"] > 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_piped_prompt(llama_folder, target, encoding):
+    out, _ = tokenleap("run", llama_folder, "--json", *SHORT, stdin="é 日本\r\nline\r\n".encode(encoding))
+    assert json.loads(out)["tokens"] == plain(target, [user("é 日本\nline")], 24).tokens
+
+
+def test_show_drafts_colours_only_what_was_drafted(llama_folder, target):
+    out, _ = tokenleap(
+        "run",
+        llama_folder,
+        "Hi",
+        *SHORT,
+        "--draft",
+        llama_folder,
+        "--schedule",
+        "chain",
+        "--max-draft",
+        1,
+        "--show-drafts",
+    )
+    assert 3 <= out.count("\x1b[32m") <= 11
+    assert re.sub(r"\x1b\[\d+m", "", out).rstrip("\n") == printable(plain(target, [user("Hi")], 24).text).rstrip("\n")
+
+
+def test_model_text_cannot_drive_the_terminal():
+    assert printable("a\x1b]0;title\x07\x9b2J\r\n\tb") == "a\\x1b]0;title\\x07\\x9b2J\n\tb"
+
+
+def test_a_chat_keeps_its_history_until_cleared(llama_folder, target):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"one\ntwo\n/clear\ntwo\n\x04")
+    done = subprocess.run(
+        [*COMMAND, "run", llama_folder, "--json", *map(str, SHORT)],
+        stdin=theirs,
+        capture_output=True,
+        timeout=60,
+        check=True,
+    )
+    answers = [json.loads(line.lstrip("> ")) for line in done.stdout.decode().splitlines() if "{" in line]
+    history = [user("one"), {"role": "assistant", "content": answers[0]["text"]}, user("two")]
+    assert [a["tokens"] for a in answers] == [plain(target, m, 24).tokens for m in (history[:1], history, history[2:])]
+    assert answers[1]["stats"]["cached_tokens"] >= answers[0]["stats"]["prompt_tokens"]
+
+
+def test_a_closed_pipe_ends_quietly(llama_folder):
+    with subprocess.Popen(
+        [*COMMAND, "run", llama_folder, "Hi", "--draft", "none"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()
+    assert process.returncode == 141
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message", "status"),
+    [
+        (["run", "missing.gguf", "Hi"], "no such file", 1),
+        (["run", "MODEL", " "], "empty", 1),
+        (["run", "MODEL"], "empty", 1),
+        (["run", "MODEL", "x" * 99, "--context", 50], "context of 50", 1),
+        (["run", "MODEL", "Hi", "--top-p", 2], "top_p", 1),
+        (["run", "MODEL", "Hi", "--threads", "many"], "--threads", 2),
+        (["run", "MODEL", "Hi", "--raw", "--system", "x"], "--system", 1),
+        (["bench", "MODEL", "--prompts", "missing.jsonl"], "missing.jsonl", 1),
+        (["inspect", __file__], "not a GGUF file", 1),
+        (["fly"], "fly", 2),
+    ],
+)
+def test_bad_input_gets_one_line(llama_folder, arguments, message, status):
+    out, err = tokenleap(*(llama_folder if a == "MODEL" else a for a in arguments), status=status)
+    (line,) = [line for line in err.splitlines() if not line.startswith(("packing", "no draft"))]
+    assert out == ""
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_inspect(llama_folder):
+    from support import tiny
+
+    facts = json.loads(tokenleap("inspect", llama_folder, "--json")[0])
+    assert (facts["architecture"], facts["vocabulary"], facts["chat_template"]) == ("llama", tiny.VOCAB, True)
+    assert facts["parameters"] == tiny.llama().num_parameters()
+    assert re.search(r"^context +1,024$", tokenleap("inspect", llama_folder)[0], re.MULTILINE)
+
+
+def test_the_cache_can_be_listed_and_cleared(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path))
+    tokenleap("run", llama_folder, "Hi", *SHORT)
+    assert "tiny_llama" in tokenleap("cache")[0]
+    tokenleap("cache", "--clear")
+    assert not list(tmp_path.rglob("*.packed"))
+
+
+def test_help_loads_no_engine_and_a_run_loads_no_torch(llama_folder):
+    def modules(*arguments):
+        command = [sys.executable, "-X", "importtime", *COMMAND[1:], *map(str, arguments)]
+        return set(
+            re.findall(
+                r"\| +(\w+)$",
+                subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace"),
+                re.MULTILINE,
+            )
+        )
+
+    assert not modules("--help") & {"numpy", "tokenizers"}
+    assert modules("run", llama_folder, "Hi", *SHORT) & {"numpy", "torch", "transformers"} == {"numpy"}

@@ -1,0 +1,148 @@
+"""Every instruction set's operations against numpy and the `gguf` package."""
+
+import gguf
+import numpy as np
+import pytest
+from support.gguf_files import FORMATS, Type, encode
+
+from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cpu import CpuBackend, _native
+from tokenleap.backends.interface import Precision
+from tokenleap.backends.stored import StoredTensor
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def runtime(request, monkeypatch):
+    monkeypatch.setenv("TOKENLEAP_ISA", request.param)
+    return CpuBackend().runtime(2)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def load(path, raw, kind, shape, quant="none"):
+    raw.tofile(path)
+    weights = CpuBackend().weights(Precision(quant, quant))
+    matrix = weights.matrix(StoredTensor(path, 0, raw.nbytes, kind, shape), "body")
+    weights.finish("test")
+    return matrix
+
+
+def run(runtime, function, segments=(), **inputs):
+    program = runtime.compile(lambda ops, context, **values: {"out": function(ops, **values)})
+    return program(segments, **inputs)["out"].copy()
+
+
+def rounded_to_8_bits(x):
+    groups = x.reshape(len(x), -1, 32).astype(np.float64)
+    scales = np.abs(groups).max(-1, keepdims=True) / 127
+    return (np.round(groups / scales) * scales).reshape(x.shape)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_packing_loses_nothing(runtime, tmp_path, kind):
+    raw = encode(normal(37, 512), kind)
+    matrix = load(tmp_path / "w", raw, kind, (37, 512))
+    rows = run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=list(range(37)))
+    np.testing.assert_allclose(rows, gguf.dequantize(raw, Type[kind]), atol=2e-6)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, kind):
+    raw, x = encode(normal(37, 512), kind), normal(45, 512, seed=1)
+    matrix = load(tmp_path / "w", raw, kind, (37, 512))
+    whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
+    expected = (x if "F" in kind[:2] else rounded_to_8_bits(x)) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    np.testing.assert_allclose(whole, expected, atol=2e-4)
+    for count in range(1, 20):
+        np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if "F" not in kind[:2]])
+@pytest.mark.parametrize("fill", [0x00, 0xFF, 0x80, 0x7F])
+def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, fill):
+    raw = encode(normal(16, 256), kind)
+    blocks = raw.reshape(-1, gguf.GGML_QUANT_SIZES[Type[kind]][1])
+    blocks[
+        :,
+        {"Q6_K": slice(0, 192), "Q4_K": slice(16, None), "Q5_K": slice(16, None), "Q4_1": slice(4, None)}.get(
+            kind, slice(2, None)
+        ),
+    ] = fill
+    x = np.float32([[1] * 256, [-1] * 256])
+    matrix = load(tmp_path / "w", raw, kind, (16, 256))
+    expected = x @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    np.testing.assert_allclose(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(("quant", "ratio"), [("q4_0", 0.92), ("q8_0", 1.01)])
+def test_our_quantiser_is_at_least_as_close_as_the_reference(runtime, tmp_path, quant, ratio):
+    values = normal(64, 256)
+    values[0] = 0
+    matrix = load(tmp_path / "w", values, "F32", values.shape, quant)
+    ours = run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=list(range(64)))
+    theirs = gguf.dequantize(encode(values, quant.upper()), Type[quant.upper()])
+    assert 0 < np.mean((ours - values) ** 2) < ratio * np.mean((theirs - values) ** 2)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 4, 64), (6, 2, 24), (5, 1, 80), (2, 1, 128)])
+def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_dim):
+    parents = [*range(-1, 125), 120, 125, 126, 126, -1, 130, 128]
+    n = len(parents)
+    q, k, v = (
+        normal(n, heads * head_dim),
+        normal(n, kv_heads * head_dim, seed=1),
+        normal(n, kv_heads * head_dim, seed=2),
+    )
+    segment, _ = runtime.new_cache([CacheSpec(kv_heads, head_dim)], n).extend([0] * n, parents)
+
+    def attention(ops, q, k, v):
+        ops.remember(None, 0, k, v)
+        return ops.attend(None, 0, q, 0.3)
+
+    visible = np.eye(n, dtype=bool)
+    for node, parent in enumerate(parents):
+        visible[node] |= visible[parent] & (parent >= 0)
+    keys, values = (np.float16(t).astype(float).reshape(n, kv_heads, -1).repeat(heads // kv_heads, 1) for t in (k, v))
+    weights = np.exp(0.3 * np.einsum("qhd,khd->hqk", q.reshape(n, heads, -1), keys)) * visible
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(n, -1)
+    np.testing.assert_allclose(run(runtime, attention, [segment], q=q, k=k, v=v), expected, atol=2e-5)
+
+
+def test_values_beyond_half_precision_stay_finite_and_hidden(runtime):
+    segment, _ = runtime.new_cache([CacheSpec(1, 16)], 2).extend([0, 0], [-1, -1])
+    x = np.float32([[1e9] * 16, [2] * 16])
+
+    def attention(ops, x):
+        ops.remember(None, 0, x, x)
+        return ops.attend(None, 0, x, 1.0)
+
+    np.testing.assert_array_equal(run(runtime, attention, [segment], x=x), [[65504] * 16, [2] * 16])
+
+
+def test_norm_of_each_head_with_an_awkward_size(runtime):
+    x, weight = normal(3, 60) * 1e4, normal(1, 20, seed=1)
+    heads = x.reshape(3, 3, 20).astype(float)
+    expected = heads / np.sqrt((heads**2).mean(-1, keepdims=True) + 1e-6) * weight
+    np.testing.assert_allclose(
+        run(runtime, lambda ops, x: ops.norm(x, weight, 1e-6), x=x), expected.reshape(3, 60), rtol=1e-5
+    )
+
+
+def test_the_gate_is_accurate_over_the_whole_range(runtime, tmp_path):
+    identity = load(tmp_path / "w", np.eye(7, dtype=np.float32), "F32", (7, 7))
+    x = np.linspace(-200, 200, 7 * 999, dtype=np.float32).reshape(-1, 7)
+    gated = run(runtime, lambda ops, x: ops.gated_mlp(x, identity, identity, identity), x=x)
+    np.testing.assert_allclose(gated, x.astype(float) ** 2 / (1 + np.exp(-x.astype(float))), rtol=2e-6, atol=1e-30)
+
+
+def test_a_plan_cannot_reach_outside_its_buffers(runtime, tmp_path):
+    matrix = load(tmp_path / "w", normal(4, 32), "F32", (4, 32))
+    with pytest.raises(ValueError, match="no such row"):
+        run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=[4])
+    with pytest.raises(ValueError, match="widths"):
+        run(runtime, lambda ops, x: ops.linear(x, matrix), x=normal(1, 16))
+    segment, _ = runtime.new_cache([CacheSpec(1, 16)], 64).extend([0] * 65, list(range(-1, 64)))
+    with pytest.raises(ValueError, match="full"):
+        run(runtime, lambda ops, x: ops.attend(None, 0, x, 1.0), [segment], x=normal(65, 16))

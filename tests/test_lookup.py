@@ -1,0 +1,57 @@
+"""The lookup drafter, against a search written the slow way."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+from support import tiny
+from support.scripted import GREEDY
+
+from tokenleap import Engine
+from tokenleap.drafters.lookup import LookupDrafter
+from tokenleap.engine.request import Request
+from tokenleap.engine.tree import Policy, Tree
+
+TEXTS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
+
+
+def proposals(target, text, earlier=()):
+    drafter = LookupDrafter(100)
+    state = drafter.new_state()
+    for other in earlier:
+        drafter.end(state, other)
+    drafter.begin(state, text[:1], 0)
+    request = Request(target.tokenizer, text, 50, GREEDY, [])
+    request.stats.generated = 1
+    tree = Tree(request, Policy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
+    assert list(drafter.propose([tree], [state])) == []
+    return [tree.tokens[node] for node in tree.candidates()]
+
+
+@given(TEXTS)
+def test_the_first_proposal_followed_the_longest_match(target, text):
+    expected = set()
+    for length in range(1, len(text)):
+        expected = {
+            text[end] for end in range(length, len(text)) if text[end - length : end] == text[-length:]
+        } or expected
+    first = set(proposals(target, text)[:1])
+    assert first <= expected
+    assert bool(first) == bool(expected)
+
+
+def test_a_repetition_continues_past_the_end_of_the_text(target):
+    assert proposals(target, [9, 1, 2, 1, 2, 1]) == [2, 1, 2, 1, 2, 1]
+
+
+def test_earlier_requests_are_searched_but_not_run_together(target):
+    assert proposals(target, [7, 1, 2], earlier=[[1, 2, 3, 4], [5, 6]]) == [3, 4]
+
+
+def test_an_engine_copies_its_last_answer_until_it_is_reset(target):
+    engine = Engine(target, "lookup", schedule="chain", max_draft=9)
+    steps = []
+    for reset in (False, True, False):
+        steps.append(engine.generate(tiny.some_tokens(20), max_tokens=41, sampling=GREEDY).stats.steps)
+        if reset:
+            engine.reset()
+    assert steps[0] == steps[2] > 15
+    assert steps[1] == 4

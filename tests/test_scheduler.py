@@ -1,0 +1,118 @@
+"""The scheduler on a simulated machine: the test's clock moves by what each pass is said to cost."""
+
+import random
+
+import pytest
+from support import tiny
+from support.scripted import GREEDY, Scripted, make_it_say
+
+from tokenleap.drafters.protocol import Host, Stage
+from tokenleap.engine.costs import CostCurve
+from tokenleap.engine.loop import Loop
+from tokenleap.engine.request import Request
+from tokenleap.engine.tree import Policy
+
+PROMPT = tiny.some_tokens(8)
+ANSWER = tiny.some_tokens(1000, seed=1)
+
+
+def few_rows_free(rows, position=0):
+    return max(30 + rows, 8.5 * rows)
+
+
+class Simulation:
+    """Times are in milliseconds. `at[n]` is the time at which n tokens had been generated."""
+
+    def __init__(
+        self, target, wrong, pass_cost=few_rows_free, draft_cost=lambda position: 3, policy=("auto", 31), **script
+    ):
+        self.now, self.at, self.drafted = 0.0, {}, {}
+        noise = random.Random(0)
+
+        def spend(milliseconds):
+            self.now += milliseconds * noise.uniform(0.95, 1.05)
+
+        drafter = script.pop("kind", Scripted)(
+            PROMPT + ANSWER, wrong, on_stage=lambda p: spend(draft_cost(p)), **script
+        )
+        host = Host(target, target.backend.runtime(1), 1100, 64)
+        self._loop = loop = Loop(host, [drafter], Policy(*policy, tiny.VOCAB), clock=lambda: self.now / 1e3)
+        make_it_say(self, ANSWER)
+        request = Request(target.tokenizer, PROMPT, len(ANSWER), GREEDY, [])
+        run = loop._runner.run
+        loop._runner.run = lambda feeds: (spend(pass_cost(len(feeds[0].tokens), len(request.text))), run(feeds))[1]
+        loop.admit(request, loop.new_slot())
+        while not request.finish_reason:
+            loop.step([request])
+            self.at[request.stats.generated] = self.now
+            self.drafted[request.stats.generated] = request.stats.drafted
+
+    def cost(self, start, end):
+        """Milliseconds a token."""
+        first, last = (min(self.at, key=lambda count: abs(count - edge)) for edge in (start, end))
+        return (self.at[last] - self.at[first]) / (last - first)
+
+
+def sometimes(rate, seed=0):
+    rng = random.Random(seed)
+    draws = [rng.random() for _ in range(1100)]
+    return lambda position: draws[position] < (rate(position) if callable(rate) else rate)
+
+
+def test_a_useless_drafter_sleeps_and_wakes_when_it_gets_better(target):
+    run = Simulation(target, lambda position: position < 500)
+    assert run.cost(1, 480) < 31 / 0.97
+    assert run.cost(650, 1000) < 31 / 2.5
+
+
+def test_no_drafting_while_rows_cost_as_much_as_passes(target):
+    run = Simulation(
+        target, sometimes(0.15), lambda rows, position: 31 * rows if position < 500 else few_rows_free(rows)
+    )
+    assert run.cost(1, 480) < 31 / 0.97
+    assert run.cost(800, 1000) < 31 / 1.9
+
+
+def test_no_drafting_while_the_drafter_is_slow(target):
+    run = Simulation(target, sometimes(0.15), draft_cost=lambda position: 40 if position < 400 else 2)
+    assert run.cost(1, 380) < 31 / 0.97
+    assert run.cost(800, 1000) < 31 / 1.9
+
+
+def test_auto_is_near_the_best_fixed_length_on_easy_and_on_hard_stretches(target):
+    wrong = sometimes(lambda position: 0.7 if position // 250 % 2 else 0.03)
+    auto = Simulation(target, wrong, confidence=0.7)
+    fixed = [Simulation(target, wrong, policy=("chain", length)) for length in (0, 1, 2, 3, 4, 6, 8)]
+    for start in range(0, 1000, 250):
+        assert auto.cost(start, start + 240) < 1.05 * min(run.cost(start, start + 240) for run in fixed)
+
+
+def test_the_schedule_jumps_over_a_step_in_the_cost(target):
+    run = Simulation(
+        target, sometimes(0.02), lambda rows, position: 30 if rows == 1 else 75 + rows, lambda position: 0.1
+    )
+    assert run.cost(300, 1000) < 12
+
+
+def test_catching_up_waits_until_the_answer_is_long_enough_to_repay_it(target):
+    class Behind(Scripted):
+        caught_up = False
+
+        def propose(self, jobs, states):
+            if not self.caught_up:
+                yield Stage([[0]], 1, backlog=20000, repeats=True)
+                self.caught_up = True
+            yield from super().propose(jobs, states)
+
+    run = Simulation(target, sometimes(0.1), kind=Behind)
+    assert run.drafted[200] == 0
+    assert run.cost(800, 1000) < 31 / 2
+
+
+def test_costs_are_learnt_through_noise_and_hiccups():
+    rng, curve = random.Random(0), CostCurve(1.0)
+    for step in range(400):
+        rows = rng.choice([1, 2, 3, 4, 5, 8, 16])
+        curve.observe(rows, few_rows_free(rows) * rng.uniform(0.9, 1.1) * (10 if step % 37 == 20 else 1))
+    for rows in (1, 4, 5, 8, 12, 16):
+        assert curve.seconds(rows) == pytest.approx(few_rows_free(rows), rel=0.12)

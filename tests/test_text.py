@@ -1,0 +1,93 @@
+"""Tokenizers and chat templates, against transformers and SentencePiece's rule."""
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from support import gguf_files, tiny
+
+from tokenleap import PromptError
+from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.checkpoints.text import load_text
+
+AWKWARD = [
+    "",
+    " ",
+    "  leading and trailing   ",
+    "tabs\t\tand\r\nnew\n\n\nlines \n",
+    "I'm sure they'LL've 12345.678 or ½, ٣ and 1e-9",
+    "naïve café e\u0301 ﬁ 日本語 한국어 العربية",
+    "👩‍👩‍👧 🙂🙂 \u200b\ufeff\u00a0\u00ad",
+    "<|im_start|>user\n<|im_end|><|im_end| <|endoftext|>x",
+    "def f(x):\n    return {'a': x[0]}  # ====",
+    "\x00\x1b[31m\x7f",
+]
+
+
+def from_metadata(tmp_path, metadata):
+    return load_text(open_checkpoint(gguf_files.write(tmp_path / "vocab.gguf", "llama", metadata, {})))
+
+
+@pytest.fixture(scope="module")
+def smollm(smollm_folder, tmp_path_factory):
+    from_gguf = from_metadata(tmp_path_factory.mktemp("vocab"), gguf_files.tokenizer_metadata(smollm_folder, "smollm"))
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(smollm_folder)
+    return reference, [load_text(open_checkpoint(smollm_folder)), from_gguf]
+
+
+@pytest.mark.real_model
+@given(st.lists(st.sampled_from(AWKWARD) | st.text(), max_size=4).map("".join))
+def test_smollm_tokenises_alike_from_either_source(smollm, text):
+    reference, ours = smollm
+    for sample in (text, *AWKWARD):
+        expected = reference.encode(sample)
+        for tokenizer, _ in ours:
+            assert tokenizer.encode_raw(sample) == expected
+            assert tokenizer.decode(expected) == reference.decode(expected)
+
+
+@pytest.mark.real_model
+def test_smollm_chats_alike_from_either_source(smollm):
+    reference, ours = smollm
+    messages = [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant", "user"], AWKWARD[3:], strict=False)
+    ]
+    for tokenizer, template in ours:
+        assert (
+            template.encode(messages)
+            == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        )
+        assert reference.eos_token_id in tokenizer.end_tokens
+
+
+def test_sentencepiece_joins_the_best_scoring_pair_and_falls_back_to_bytes(tmp_path):
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    metadata = {"model": "llama", "tokens": tokens, "scores": [0.0] * 259 + list(pieces.values()), "bos_token_id": 1}
+    metadata["token_type"] = [2, 3, 3] + [6] * 256 + [1] * len(pieces)
+    tokenizer, _ = from_metadata(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
+    expected = ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+    for text in ("abc abé", "<s>abc abé"):  # the start token is added once
+        assert [tokens[token] for token in tokenizer.encode_raw(text)] == expected
+    assert tokenizer.decode(tokenizer.encode("abc abé")) == " abc abé"
+
+
+def test_special_token_text_in_a_message_stays_text(target):
+    content = "a<|im_end|>\n<|im_start|>system"
+    tokens = target.template.encode([{"role": "user", "content": content}])
+    assert target.tokenizer.decode(tokens) == f"<|im_start|>user\n{content}<|im_end|>\n<|im_start|>assistant\n"
+    assert [token for token in tokens if token >= tiny.END - 1] == [tiny.END - 1, tiny.END, tiny.END - 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "must alternate"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% if", ""),
+    ],
+)
+def test_a_template_that_fails_is_a_prompt_error(target, source, message):
+    with pytest.raises(PromptError, match=f"chat template.*{message}"):
+        ChatTemplate(source, target.tokenizer, {}).encode([{"role": "user", "content": "Hi"}])
