@@ -49,11 +49,12 @@ class CostCurve:
         self._covariance += _AGEING
         limit = 2.5 * math.sqrt(weights @ self._covariance @ weights + _NOISE)
         surprise = math.copysign(1, error) if abs(error) > limit else 0.0
-        changed = surprise and surprise == self._surprise  # twice running: the machine is not what it was
+        # A pass is never fast by accident. A slow one may be a hiccup, until it happens again.
+        changed = surprise < 0 or (surprise > 0 and (self._surprise > 0 or rows in self._suspects))
         self._surprise, self._last_rows, self._table = surprise, rows, []
         if changed:
-            self._covariance += error**2 * (1 + _SHAPE)
-        elif surprise > 0 and rows not in self._suspects:  # perhaps a hiccup; a pass is never fast by accident
+            self._covariance += min(error**2, 1) * (0.25 + 4 * _SHAPE)
+        elif surprise:
             self._suspects.add(rows)
             return
         self._suspects.discard(rows)
@@ -76,8 +77,11 @@ class CostCurve:
     def table(self) -> list[float]:
         """Seconds by row count, leaning to the hopeful side of what is uncertain so that it gets measured."""
         if not self._table:
-            spread = self._covariance.diagonal() + self._covariance[0, 0] - 2 * self._covariance[0]  # against one row
-            hopeful = self._mean - 0.3 * np.sqrt(np.maximum(spread, 0))
+            last = _interpolation(self._last_rows or 1)
+            shared = self._covariance @ last
+            spread = self._covariance.diagonal() + last @ shared - 2 * shared  # of the ratio to what was last run
+            hopeful = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.3)
+            hopeful[0] = self._mean[0]  # `in_doubt` sees to this one
             # A row always costs something, or hopeless proposals would ride along.
             rising = np.maximum.accumulate(hopeful - 0.02 * _LOG_KNOTS) + 0.02 * _LOG_KNOTS
             self._table = [0.0, *np.exp(_TABLE_WEIGHTS @ rising).tolist()]

@@ -37,7 +37,7 @@ class Outlook:
         survivals = [survival for hope in hopes for survival in hope.survivals]
         best = self.best(sorted(survivals, reverse=True), seconds)[0]
         for passes in range(2, _LOOK_AHEAD + 1 if stage.repeats else 0):
-            if best > now:
+            if best > now * (1 + _MARGIN) and not stage.backlog:  # only catching up needs to know by how much
                 break
             survivals += [
                 h.tip * rate ** (passes - 1) for h, rate in zip(hopes, hit_rates, strict=True) if passes - 1 <= h.room

@@ -120,7 +120,7 @@ class Scheduler:
             return True
         if record.asleep * _PROBING_SHARE < seconds * record.next_probe:
             return False
-        # The text may have changed since the drafter last ran. Try it if that is cheap; else let hope grow, more slowly.
+        # The text may have changed since the drafter last ran. Try it if that is cheap; else let hope grow.
         affordable = catching_up <= 3 * _PROBING_SHARE * record.asleep
         for calibration in record.calibrations:
             calibration.doubt(hopefully=not affordable)
