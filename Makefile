@@ -29,7 +29,7 @@ dev: .venv/installed .venv/dev-installed
 
 .venv/build-tools:
 	$(PYTHON) -m venv .venv
-	$(PIP) install scikit-build-core nanobind cmake ninja
+	$(PIP) install scikit-build-core "nanobind<4" cmake ninja
 	touch $@
 
 .venv/installed: .venv/build-tools $(SOURCES)
