@@ -1,11 +1,19 @@
 """Where networks are computed. `interface` says what a backend provides."""
 
+import re
+
 from tokenleap.backends.interface import Backend
-from tokenleap.checks import check_choice
+from tokenleap.errors import OptionError
+
+
+def check_device(option: str, device: object) -> str:
+    if isinstance(device, str) and re.fullmatch(r"cpu|torch-cpu|mps|cuda(:[0-9]{1,3})?", device):
+        return device
+    raise OptionError(f"{option} must be cpu, cuda, cuda:N, mps or torch-cpu, not {device!r:.80}")
 
 
 def backend_for(device: str) -> Backend:
-    check_choice("device", device, ("cpu",))
+    check_device("device", device)
     from tokenleap.backends.cpu import CpuBackend
 
     return CpuBackend()

@@ -39,6 +39,7 @@ class Cache:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
+        self.needs_snapshots = False
         self.tokens: list[int] = []
         self._pending: list[int] = []
         self._parents: list[int] = []
@@ -71,6 +72,9 @@ class Cache:
             if len(path) < len(tokens) and token == tokens[len(path)] and parent == (path[-1] if path else -1):
                 path.append(node)
         self.keep(path)
+
+    def snapshot(self) -> None:
+        """Lets `reuse` return to the present length, in layers that cannot simply be cut back."""
 
     def reuse(self, tokens: Sequence[int]) -> int:
         """Cuts the cache back to a start of `tokens`, as long a one as it can, and returns its length."""

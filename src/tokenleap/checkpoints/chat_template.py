@@ -26,9 +26,8 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """The conversation, up to the start of the assistant's answer."""
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._named_tokens, **variables
-            )
+            defaults = {"messages": messages, "add_generation_prompt": True, **self._named_tokens}
+            return self._template.render(defaults | variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise PromptError(f"the model's chat template rejected the messages: {first_line(error)}") from None
 

@@ -31,6 +31,9 @@ class EngineFlags:
     )
     max_draft: Annotated[int, Option(help="The most proposals in a pass.")] = 31
     min_confidence: Annotated[float, Option(help="Cut a draft where its confidence head falls below this.")] = 0.0
+    tree_width: Annotated[int, Option(help="The most proposals that a drafter offers after one token.")] = 3
+    tree_temperature: Annotated[float, Option(help="Lower makes a block draft's tree deeper and narrower.")] = 1.0
+    draft_device: Annotated[str | None, Option(help="Run a block draft in its own process, on this device.")] = None
 
     def options(self) -> dict[str, Any]:
         """As `Engine.load` takes them."""

@@ -32,6 +32,7 @@ def run(
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     max_tokens: Annotated[int | None, Option(help="Default: up to the end of the context.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    think: Annotated[bool | None, Option("--think/--no-think", help="Switch a template's reasoning on or off.")] = None,
     show_drafts: Annotated[
         bool, Option("--show-drafts", help="Colour the text by the drafter that supplied it.")
     ] = False,
@@ -53,7 +54,7 @@ def run(
     sampling = sampling_flags.over(engine.sampling)
 
     def answer(request: "Prompt") -> str:
-        with engine.begin(request, max_tokens=max_tokens, sampling=sampling, stop=stop) as generation:
+        with engine.begin(request, max_tokens=max_tokens, sampling=sampling, stop=stop, think=think) as generation:
             _print_answer(generation, as_json=json, coloured=show_drafts)
         return generation.text
 

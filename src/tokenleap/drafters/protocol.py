@@ -4,6 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Array, Choice, Runtime
 from tokenleap.models.loading import Model
 
@@ -28,6 +29,14 @@ class Job(Protocol):
     @property
     def width(self) -> int:
         """How many children of a node are worth offering."""
+
+    @property
+    def size(self) -> int:
+        """The most proposals that can be verified."""
+
+    @property
+    def cache(self) -> Cache:
+        """The target's. It holds all of the text but the anchor."""
 
     def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
         """Proposes that `token` follows `parent`, with the drafter's own guess at the chance of that.
@@ -61,6 +70,7 @@ class Drafter:
     name: str
     capture: Sequence[int] = ()  # the target's states that `commit` needs, as `Pass.states` numbers them
     relative_cost: float = 0.0  # a first guess at a stage's time, as a share of a target pass
+    trained_for_target: bool = False  # if so, hardly ever being right means that it is the wrong draft
 
     def new_state(self) -> Any:
         return None
@@ -69,7 +79,10 @@ class Drafter:
         """The state passes to a new request, for whose first `cached` tokens there will be no `commit`."""
 
     def propose(self, jobs: Sequence[Job], states: Sequence[Any]) -> Stages:
-        """Offers tokens to the jobs. It yields before each costly pass, and is resumed only if that pass should pay."""
+        """Offers tokens to the jobs. It yields before each costly pass, and is resumed only if that pass should pay.
+
+        After a DraftError the engine warns, and goes on without this drafter.
+        """
         raise NotImplementedError
 
     def commit(self, state: Any, captured: Mapping[int, Array], rows: list[int]) -> None:
@@ -89,7 +102,15 @@ class Host:
     target: Model
     runtime: Runtime
     slots: int  # a cache of this size holds the longest text and a draft tree
-    batch: int
+    batch: int  # the most rows of one sequence in a pass, apart from a draft tree
+    min_confidence: float = 0.0
+    tree_temperature: float = 1.0
+    draft_device: str | None = None
+    most_drafted: int = 70  # nodes of one tree that can be pending in a cache
+
+    @property
+    def most_pending(self) -> int:
+        return self.batch + self.most_drafted + 8
 
 
 class Draft:

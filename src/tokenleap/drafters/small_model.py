@@ -53,7 +53,7 @@ class SmallModelDrafter(Drafter):
         self.relative_cost = model.bytes_per_pass / host.target.bytes_per_pass
 
     def new_state(self) -> Cache:
-        return self._runner.new_cache(self._host.slots)
+        return self._runner.new_cache(self._host.slots, self._host.most_pending)
 
     def begin(self, state: Cache, prompt: list[int], cached: int) -> None:
         state.reuse(self._known(prompt))

@@ -80,7 +80,7 @@ class CostCurve:
             last = _interpolation(self._last_rows or 1)
             shared = self._covariance @ last
             spread = self._covariance.diagonal() + last @ shared - 2 * shared  # of the ratio to what was last run
-            hopeful = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.3)
+            hopeful = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.18)
             hopeful[0] = self._mean[0]  # `in_doubt` sees to this one
             # A row always costs something, or hopeless proposals would ride along.
             rising = np.maximum.accumulate(hopeful - 0.02 * _LOG_KNOTS) + 0.02 * _LOG_KNOTS

@@ -10,7 +10,7 @@ from tokenleap.drafters.protocol import Host
 from tokenleap.engine.generation import Generation
 from tokenleap.engine.loop import Loop
 from tokenleap.engine.options import Options
-from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt
+from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt, resume_points
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Result
 from tokenleap.engine.sampling import Sampling, published_sampling
@@ -25,7 +25,7 @@ _DEFAULT_BATCH = 64
 class Engine:
     """Cheap to make, since weights are shared. Use each engine from one thread at a time.
 
-    The options are `draft`, `draft_quant`, `context`, `batch`, `threads`, `schedule`, `max_draft` and `min_confidence`.
+    docs/python.md lists the options.
     """
 
     def __init__(self, target: Model, draft: Any = "auto", **options: Any) -> None:
@@ -35,9 +35,17 @@ class Engine:
         self._target = target
         self._context = chosen.context_for(target)
         self._sampling = published_sampling(target.checkpoint.published_sampling())
-        policy = Policy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size)
-        runtime = target.backend.runtime(chosen.threads)
-        host = Host(target, runtime, self._context + policy.most_expanded, int(chosen.batch or _DEFAULT_BATCH))
+        policy = Policy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
+        host = Host(
+            target,
+            target.backend.runtime(chosen.threads),
+            self._context + policy.most_expanded,
+            int(chosen.batch or _DEFAULT_BATCH),
+            float(chosen.min_confidence),
+            float(chosen.tree_temperature),
+            chosen.draft_device,
+            policy.most_expanded,
+        )
         self._loop = Loop(host, start_drafters(chosen.draft, chosen.draft_quant, host), policy)
         self._slot = self._loop.new_slot()
         self._generation: Generation | None = None
@@ -67,12 +75,14 @@ class Engine:
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
     ) -> Generation:
         """Starts a request, and closes the one before it.
 
         A string is raw text, a list of messages goes through the chat template, and a list of ints is token ids.
+        `think` switches a template's reasoning on or off; None leaves it as the template has it.
         """
-        request = self._request(prompt, max_tokens, sampling, stop)
+        request = self._request(prompt, max_tokens, sampling, stop, think)
         self._close()
         self._loop.admit(request, self._slot)
         self._generation = Generation(self._loop, request)
@@ -85,9 +95,10 @@ class Engine:
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
     ) -> Result:
         """`begin`, run to the end."""
-        generation = self.begin(prompt, max_tokens=max_tokens, sampling=sampling, stop=stop)
+        generation = self.begin(prompt, max_tokens=max_tokens, sampling=sampling, stop=stop, think=think)
         while generation.finish_reason is None:
             generation.step()
         return Result(generation.text, generation.tokens, generation.finish_reason, generation.stats)
@@ -98,14 +109,25 @@ class Engine:
         self._loop.forget([self._slot])
 
     def _request(
-        self, prompt: Prompt, max_tokens: int | None, sampling: Sampling | None, stop: str | Sequence[str] | None
+        self,
+        prompt: Prompt,
+        max_tokens: int | None,
+        sampling: Sampling | None,
+        stop: str | Sequence[str] | None,
+        think: bool | None,
     ) -> Request:
         if not isinstance(sampling, Sampling | None):
             raise OptionError(f"sampling must be a Sampling, not {sampling!r:.80}")
         limit = self._context if max_tokens is None else check_int("max_tokens", max_tokens, 1)
-        tokens = encode_prompt(self._target, prompt, self._context)
+        if not isinstance(think, bool | None):
+            raise OptionError(f"think must be True, False or None, not {think!r:.80}")
+        variables = {} if think is None else {"enable_thinking": think}
+        tokens = encode_prompt(self._target, prompt, self._context, **variables)
         limit = min(limit, self._context - len(tokens))
-        return Request(self._target.tokenizer, tokens, limit, sampling or self._sampling, checked_stops(stop))
+        request = Request(self._target.tokenizer, tokens, limit, sampling or self._sampling, checked_stops(stop))
+        if self._slot.cache.needs_snapshots:
+            request.snapshots = resume_points(self._target, prompt, tokens, **variables)
+        return request
 
     def _close(self) -> None:
         if self._generation:

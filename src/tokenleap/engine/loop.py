@@ -24,7 +24,8 @@ class Loop:
         self._runner = Runner(host.target.network, host.runtime, [i for drafter in drafters for i in drafter.capture])
 
     def new_slot(self) -> Slot:
-        return Slot(self._runner.new_cache(self.host.slots), [drafter.new_state() for drafter in self.drafters])
+        cache = self._runner.new_cache(self.host.slots, self.host.most_pending)
+        return Slot(cache, [drafter.new_state() for drafter in self.drafters])
 
     def admit(self, request: Request, slot: Slot) -> None:
         """Gives the request a slot, and with it whatever start of its prompt the slot holds."""
@@ -66,6 +67,8 @@ class Loop:
         logits_row = row
         for request, feed in chunks:
             self._commit(request, result, row, range(len(feed.tokens)))
+            if len(feed.cache.tokens) in request.snapshots:
+                feed.cache.snapshot()
             if feed.num_logits:
                 request.emit(self._pick(result.logits, logits_row, request), None)
             row, logits_row = row + len(feed.tokens), logits_row + feed.num_logits
@@ -83,7 +86,8 @@ class Loop:
         chunks, room = [], self.host.batch
         for request in requests:
             cache = request.slot.cache
-            if tokens := request.text[len(cache.tokens) :][:room]:
+            pause = next((length for length in request.snapshots if length > len(cache.tokens)), None)
+            if tokens := request.text[len(cache.tokens) : pause][:room]:
                 reaches_end = len(cache.tokens) + len(tokens) == len(request.text)
                 chunks.append((request, Feed.chain(cache, tokens, int(reaches_end))))
                 room -= len(tokens)

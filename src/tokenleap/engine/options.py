@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tokenleap.backends import check_device
 from tokenleap.checks import check_choice, check_int, check_number
 from tokenleap.drafters.loading import DraftOption, draft_choices
 from tokenleap.engine.tree import SCHEDULES
@@ -24,6 +25,9 @@ class Options:
     schedule: str = "auto"
     max_draft: int = 31
     min_confidence: float = 0.0
+    tree_width: int = 3
+    tree_temperature: float = 1.0
+    draft_device: str | None = None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -42,6 +46,10 @@ class Options:
         check_choice("schedule", self.schedule, SCHEDULES)
         check_int("max_draft", self.max_draft, 0, 255)
         check_number("min_confidence", self.min_confidence, 0, 1)
+        check_int("tree_width", self.tree_width, 1, 32)
+        check_number("tree_temperature", self.tree_temperature, 0.001, 100)
+        if self.draft_device is not None:
+            check_device("draft_device", self.draft_device)
 
     def context_for(self, target: Model) -> int:
         longest = target.network.max_context

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tokenleap.backends.cache import common_prefix
 from tokenleap.checkpoints.chat_template import Message
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model
@@ -39,6 +40,20 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variabl
     if stray := [token for token in tokens if not 0 <= token < size]:
         raise PromptError(f"the prompt has the token id {stray[0]}, but the model's run from 0 to {size - 1}")
     return tokens
+
+
+def resume_points(model: Model, prompt: Prompt, tokens: list[int], **template_variables: Any) -> list[int]:
+    """Where a later prompt is likely to part from this one.
+
+    That is before its last token, if it is asked again, and where the answer's header begins: a thinking template
+    writes that header differently once the turn is over.
+    """
+    points = {len(tokens) - 1}
+    items: Any = prompt
+    if model.template and isinstance(items[0], Mapping):
+        history = model.template.encode(checked_messages(items), **template_variables, add_generation_prompt=False)
+        points.add(common_prefix(history, tokens[:-1]))
+    return sorted(points - {0})
 
 
 def checked_stops(stop: str | Sequence[str] | None) -> list[str]:

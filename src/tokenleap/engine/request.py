@@ -33,6 +33,7 @@ class Request:
         self.end_tokens = tokenizer.end_tokens
         self.max_tokens = max_tokens
         self.finish_reason: FinishReason | None = None
+        self.snapshots: list[int] = []  # lengths at which prefill pauses for the cache to take one
         self._tokenizer = tokenizer
         self._stream = TextStream(stops)
         self._new_tokens: list[int] = []

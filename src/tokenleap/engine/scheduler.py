@@ -11,20 +11,27 @@ from tokenleap.engine.costs import CostCurve, Costs
 from tokenleap.engine.outlook import Outlook
 from tokenleap.engine.request import Request
 from tokenleap.engine.tree import Policy, Tree
+from tokenleap.errors import DraftError
+from tokenleap.reporting import log
 
 Clock = Callable[[], float]
 
 _PROBING_SHARE = 0.01  # of decoding time that may go to trying a sleeping drafter again
 _USUAL_ANSWER = 96  # tokens
+# A weak draft with the right target is right a quarter of the time; it fails this trial about once in 50,000.
+_FAIR_TRIAL, _HOPELESS_RATE = 48, 0.04
 
 
 @dataclass
 class _Record:
-    """What is known of one drafter. Costs are facts about the machine; the rest was learnt from text."""
+    """What is known of one drafter. Its costs, and whether it fits the target at all, outlast a reset."""
 
     costs: Costs = field(default_factory=Costs)
     calibrations: tuple[Calibration, ...] = field(default_factory=lambda: (Calibration(), Calibration()))  # by greedy
     asleep: float = 0.0  # seconds of decoding since it last ran
+    tries: int = 0  # positions at which its proposals were scored, since the engine began
+    hits: int = 0
+    dismissed: bool = False
     next_probe: int = 1  # in multiples of the sleep that repays one pass
 
 
@@ -44,7 +51,10 @@ class Scheduler:
         self._records = {drafter.name: _Record() for drafter in drafters}
 
     def forget(self) -> None:
-        self._records = {name: _Record(record.costs) for name, record in self._records.items()}
+        self._records = {
+            name: _Record(old.costs, tries=old.tries, hits=old.hits, dismissed=old.dismissed)
+            for name, old in self._records.items()
+        }
 
     def plan(self, requests: Sequence[Request], prefill_rows: int = 0) -> Plan:
         """Runs the drafters for requests that are decoding, in a pass that has `prefill_rows` other rows."""
@@ -58,7 +68,14 @@ class Scheduler:
             return no_drafts
         outlook = Outlook(trees, curve, prefill_rows)
         for index, drafter in enumerate(self._drafters):
-            self._draft(drafter, [request.slot.states[index] for request in requests], outlook)
+            if self._records[drafter.name].dismissed:
+                continue
+            try:
+                self._check_pairing(drafter)
+                self._draft(drafter, [request.slot.states[index] for request in requests], outlook)
+            except DraftError as error:
+                log.warning("going on without the %s drafter: %s", drafter.name, error)
+                self._records[drafter.name].dismissed = True
 
         ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
         if self._policy.schedule == "auto":
@@ -79,7 +96,18 @@ class Scheduler:
     def learn_outcome(self, tree: Tree, node: int, token: int) -> None:
         """The target chose `token` after `node`. That scores all that was offered there, verified or not."""
         for name, offers in tree.offers[node].items():
-            self._records[name].calibrations[tree.request.sampler.greedy].observe(offers, token)
+            record = self._records[name]
+            record.calibrations[tree.request.sampler.greedy].observe(offers, token)
+            record.tries += 1
+            record.hits += token in offers
+
+    def _check_pairing(self, drafter: Drafter) -> None:
+        record = self._records[drafter.name]
+        if drafter.trained_for_target and record.tries >= _FAIR_TRIAL and record.hits < _HOPELESS_RATE * record.tries:
+            raise DraftError(
+                f"only {record.hits} of its {record.tries} guesses were right. It was probably made for another model or "
+                "fine-tune, or converted with the wrong captured layers, mask token or row layout"
+            )
 
     def _calibrated(self, greedy: bool, drafter: str, confidence: float) -> float:
         if self._policy.schedule != "auto":  # a fixed schedule makes the same proposals whatever came before

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Choice
 from tokenleap.drafters.protocol import ROOT
 from tokenleap.engine.request import Request
@@ -17,6 +18,7 @@ class Policy:
     schedule: str
     max_draft: int
     vocab_size: int
+    width: int = 3
 
     @property
     def most_expanded(self) -> int:
@@ -33,7 +35,8 @@ class Tree:
     def __init__(self, request: Request, policy: Policy, calibrate: Callable[[str, float], float]) -> None:
         self.request = request
         self.text = request.text
-        self.width = 1 if policy.schedule == "chain" else 3
+        self.size = policy.max_draft
+        self.width = 1 if policy.schedule == "chain" else policy.width
         self.tokens = [request.text[-1]]
         self.parents = [-1]
         self.depths = [0]
@@ -46,6 +49,10 @@ class Tree:
         self.max_depth = min(policy.max_draft, request.remaining - 1) if request.decoding else 0
         self._policy = policy
         self._calibrate = calibrate
+
+    @property
+    def cache(self) -> Cache:
+        return self.request.slot.cache
 
     def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
         if self.depths[parent] >= self.max_depth or not 0 <= token < self._policy.vocab_size or not confidence >= 0:

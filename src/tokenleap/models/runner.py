@@ -44,7 +44,7 @@ class Runner:
 
         self._program = runtime.compile(one_pass)
 
-    def new_cache(self, slots: int) -> Cache:
+    def new_cache(self, slots: int, most_pending: int | None = None) -> Cache:
         return self.runtime.new_cache(self.network.cache_specs, slots)
 
     def run(self, feeds: Sequence[Feed]) -> Pass:
