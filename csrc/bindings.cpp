@@ -95,7 +95,7 @@ void bind_machine(nb::module_& m) {
           WithoutGil());
 }
 
-void bind_storage(nb::module_& m) {
+void bind_weights(nb::module_& m) {
   m.attr("LAYOUT_VERSION") = kLayoutVersion;
   m.attr("TILE") = kTile;
   m.def("formats", [] {
@@ -117,20 +117,32 @@ void bind_storage(nb::module_& m) {
           },
           nb::arg("shape"), nb::arg("packed").noconvert(), nb::keep_alive<1, 3>())
       .def_ro("shape", &Matrix::shape);
-  nb::class_<CacheShape>(m, "CacheShape").def(nb::init<int, int, int>()).def_prop_ro("bytes", &CacheShape::bytes);
-  nb::class_<Cache>(m, "Cache")
-      .def(nb::init<>())
-      .def(
-          "add_layer",
-          [](Cache& self, const CacheShape& shape, Array<uint8_t> memory) {
-            require_bytes(memory.data(), memory.size(), shape.bytes());
-            self.layers.push_back({shape, reinterpret_cast<Half*>(memory.data())});
-          },
-          nb::arg("shape"), nb::arg("memory").noconvert(), nb::keep_alive<1, 3>())
-      .def("keep", &Cache::keep);
+}
+
+// Binds a kind of cache layer's shape, and the overload of `add_layer` that takes it.
+template <class Layer, class... Sizes>
+void bind_layer(nb::module_& m, nb::class_<Cache>& cache, const char* name) {
+  using LayerShape = decltype(Layer::shape);
+  nb::class_<LayerShape>(m, name).def(nb::init<Sizes...>()).def_prop_ro("bytes", &LayerShape::bytes);
+  cache.def(
+      "add_layer",
+      [](Cache& self, const LayerShape& shape, Array<uint8_t> memory) {
+        require_bytes(memory.data(), memory.size(), shape.bytes());
+        self.layers.push_back(Layer{shape, reinterpret_cast<decltype(Layer::data)>(memory.data())});
+      },
+      nb::arg("shape"), nb::arg("memory").noconvert(), nb::keep_alive<1, 3>());
+}
+
+void bind_cache(nb::module_& m) {
+  nb::class_<Cache> cache(m, "Cache");
+  cache.def(nb::init<>()).def("keep", &Cache::keep).def("settled_bytes", &Cache::settled_bytes);
+  bind_layer<AttentionLayer, int, int, int>(m, cache, "CacheShape");
+  bind_layer<HistoryLayer, int, int, int>(m, cache, "HistoryShape");
+  bind_layer<DeltaLayer, int, int, int, int>(m, cache, "DeltaShape");
 }
 
 void bind_plan(nb::module_& m) {
+  nb::class_<ops::Sight>(m, "Sight").def(nb::init<int, bool, bool>());
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<int>())
       .def("write_ids",
@@ -151,11 +163,11 @@ void bind_plan(nb::module_& m) {
            })
       .def(
           "run",
-          [](Plan& self, Machine& machine, std::vector<std::tuple<Cache*, int, std::vector<int>, int>> sequences) {
+          [](Plan& self, Machine& machine, std::vector<std::tuple<Cache*, int, std::vector<int>, int, int>> sequences) {
             std::vector<Segment> segments;
-            for (auto& [cache, length, parents, rows] : sequences) {
+            for (auto& [cache, length, parents, rows, first] : sequences) {
               require(cache, "a sequence has no cache");
-              segments.push_back({cache, length, std::move(parents), rows});
+              segments.push_back({cache, length, std::move(parents), rows, first});
             }
             std::lock_guard<std::mutex> lock(machine.busy);
             Frame frame{machine, self.registers, segments};
@@ -170,7 +182,20 @@ void bind_plan(nb::module_& m) {
       .def("angles", recorder(ops::angles))
       .def("rotate", recorder(ops::rotate))
       .def("add", recorder(ops::add))
-      .def("silu_gate", recorder(ops::silu_gate))
+      .def("multiply", recorder(ops::multiply))
+      .def("activate", recorder(ops::activate))
+      .def("columns", recorder(ops::columns))
+      .def("concat", recorder(ops::concat))
+      .def("stack", recorder(ops::stack))
+      .def("pick_columns", recorder(ops::pick_columns))
+      .def("keep_top", recorder(ops::keep_top))
+      .def("choose", recorder(ops::choose))
+      .def("as_floats", recorder(ops::as_floats))
+      .def("parent_rows", recorder(ops::parent_rows))
+      .def("convolve", recorder(ops::convolve))
+      .def("delta_rule", recorder(ops::delta_rule))
+      .def("linear_where", recorder(ops::linear_where), nb::keep_alive<1, 3>())
+      .def("experts", recorder(ops::experts), nb::keep_alive<1, 2>())
       .def("gather", recorder(ops::gather));
 }
 
@@ -178,7 +203,8 @@ void bind_plan(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // engines that live until the interpreter exits are no fault
-  bind_storage(m);
+  bind_weights(m);
+  bind_cache(m);
   bind_machine(m);
   bind_plan(m);
 }

@@ -1,36 +1,70 @@
 #include "cache.h"
 
 #include <cstring>
-#include <stdexcept>
 
 namespace tokenleap {
+namespace {
 
-CacheShape::CacheShape(int heads, int head_dim, int slots) : heads(heads), head_dim(head_dim) {
-  if (heads < 1 || heads > 4096 || head_dim < 1 || head_dim > 4096 || slots < 1 || slots > 1 << 26) {
-    throw std::invalid_argument("cache dimensions out of range");
-  }
-  dim = (head_dim + kTile - 1) / kTile * kTile;
-  pages = (slots + kPage - 1) / kPage;
+int within(int value, int low, int high, int multiple = 1) {
+  if (value < low || value > high || value % multiple) throw std::invalid_argument("cache size or slot out of range");
+  return value;
 }
 
-void Cache::keep(int length, const std::vector<int>& path) {
-  std::vector<std::pair<int, int>> moves;
-  for (int i = 0; i < int(path.size()); ++i) {
-    if (length < 0 || length > 1 << 26 || path[i] < i || path[i] > 1 << 26)
-      throw std::invalid_argument("bad cache slot");
-    if (path[i] != i) moves.emplace_back(length + path[i], length + i);
-  }
-  if (moves.empty()) return;
-  for (const CacheLayer& layer : layers) {
-    for (int h = 0; h < layer.shape.heads; ++h) {
-      const HeadCache head = layer.head(h);
-      for (auto [from, to] : moves) {
-        const SlotData source = slot_data(head, from), target = slot_data(head, to);
-        for (int d = 0; d < head.dim; ++d) target.key[d * kTile] = source.key[d * kTile];
-        std::memmove(target.value, source.value, head.dim * sizeof(Half));
-      }
+}  // namespace
+
+CacheShape::CacheShape(int heads, int head_dim, int slots)
+    : heads(within(heads, 1, 4096)),
+      head_dim(within(head_dim, 1, 4096)),
+      dim((head_dim + kTile - 1) / kTile * kTile),
+      pages((within(slots, 1, 1 << 26) + kPage - 1) / kPage) {}
+
+HistoryShape::HistoryShape(int width, int kept, int room)
+    : width(within(width, 1, 1 << 24)), kept(within(kept, 0, 64)), room(within(room, 1, 1 << 20)) {}
+
+DeltaShape::DeltaShape(int heads, int key_dim, int value_dim, int room)
+    : heads(within(heads, 1, 4096)),
+      key_dim(within(key_dim, 1, 4096, 4)),
+      value_dim(within(value_dim, 1, 4096, kTile)),
+      room(within(room, 1, 1 << 20)) {}
+
+void AttentionLayer::keep(int length, const Path& path) const {
+  if (path.back() == int(path.size()) - 1) return;  // a chain is in place already
+  for (int h = 0; h < shape.heads; ++h) {
+    for (int i = 0; i < int(path.size()); ++i) {
+      if (path[i] == i) continue;
+      const SlotData from = slot_data(head(h), length + path[i]), to = slot_data(head(h), length + i);
+      for (int d = 0; d < shape.dim; ++d) to.key[d * kTile] = from.key[d * kTile];
+      std::memmove(to.value, from.value, shape.dim * sizeof(Half));
     }
   }
+}
+
+void HistoryLayer::keep(int, const Path& path) const {
+  within(path.back(), 0, shape.room - 1);
+  for (int back = shape.kept; back > 0; --back) {
+    const int from = int(path.size()) - back;
+    std::memmove(row(-back), row(from < 0 ? from : path[from]), shape.width * sizeof(float));
+  }
+}
+
+void DeltaLayer::keep(int, const Path& path) const {
+  within(path.back(), 0, shape.room - 1);
+  for (int i = 0; i < int(path.size()); ++i) {
+    if (path[i] != i)
+      std::memcpy(entry(i, 0).key, entry(path[i], 0).key, shape.heads * shape.entry_floats() * sizeof(float));
+  }
+  set_owed(int(path.size()));
+}
+
+void Cache::keep(int length, const Path& path) {
+  if (path.empty()) return;
+  within(length, 0, 1 << 26);
+  for (size_t i = 0; i < path.size(); ++i) within(path[i], i ? path[i - 1] + 1 : 0, 1 << 26);
+  for (const auto& layer : layers) std::visit([&](const auto& each) { each.keep(length, path); }, layer);
+}
+
+size_t Cache::settled_bytes(int index) const {
+  return std::visit([](const auto& layer) { return layer.settled_bytes(); }, layers.at(index));
 }
 
 }  // namespace tokenleap

@@ -1,11 +1,16 @@
-// One sequence's keys and values, in memory that the caller owns. The layout is in layouts.h.
+// What one sequence's layers remember, in zeroed memory that the caller owns.
+// Each kind holds committed tokens and pending nodes, and `keep` commits a path of those nodes.
 #pragma once
 
+#include <stdexcept>
+#include <variant>
 #include <vector>
 
 #include "layouts.h"
 
 namespace tokenleap {
+
+using Path = std::vector<int>;
 
 struct CacheShape {
   CacheShape(int heads, int head_dim, int slots);
@@ -19,20 +24,92 @@ struct CacheShape {
   int pages;
 };
 
-struct CacheLayer {
+// Keys and values, laid out as layouts.h says.
+struct AttentionLayer {
   HeadCache head(int index) const {
     return {data + index * shape.head_elements(), shape.heads * shape.head_elements(), shape.pages, shape.dim};
   }
+  void keep(int length, const Path&) const;
+  size_t settled_bytes() const { return shape.bytes(); }
 
   CacheShape shape;
   Half* data;
 };
 
-struct Cache {
-  // Makes the pending nodes of `path`, which ascend, the slots from `length` on.
-  void keep(int length, const std::vector<int>& path);
+struct HistoryShape {
+  HistoryShape(int width, int kept, int room);
 
-  std::vector<CacheLayer> layers;
+  size_t bytes() const { return size_t(kept + room) * width * sizeof(float); }
+
+  int width;
+  int kept;
+  int room;  // for pending nodes
+};
+
+// The inputs of a short convolution: the last `kept` committed rows, then the pending nodes'.
+struct HistoryLayer {
+  float* row(int node) const { return data + size_t(shape.kept + node) * shape.width; }  // committed rows are negative
+  void keep(int length, const Path&) const;
+  size_t settled_bytes() const { return size_t(shape.kept) * shape.width * sizeof(float); }
+
+  HistoryShape shape;
+  float* data;
+};
+
+struct DeltaShape {
+  DeltaShape(int heads, int key_dim, int value_dim, int room);
+
+  size_t entry_floats() const { return key_dim + value_dim + kTile; }
+  size_t floats_before(int node) const { return kTile + heads * (size_t(key_dim) * value_dim + node * entry_floats()); }
+  size_t bytes() const { return floats_before(room) * sizeof(float); }
+
+  int heads;
+  int key_dim;
+  int value_dim;
+  int room;
+};
+
+// The gated delta rule: a count, each head's state as [value_dim / 16][key_dim][16], then a log with an entry for each
+// node and head. A state for every node would be far larger, so `keep` only moves the path's entries to the front of
+// the log, and counts them as owed to the state.
+struct DeltaLayer {
+  struct Entry {
+    float* key;
+    float* value;
+    float* gates;  // decay, strength
+  };
+
+  int owed() const { return data[0] > 0.f && data[0] <= float(shape.room) ? int(data[0]) : 0; }
+  void set_owed(int count) const { data[0] = float(count); }
+  float* state(int head, int column) const {
+    return data + kTile + (size_t(head) * shape.value_dim + column) * shape.key_dim;
+  }
+  Entry entry(int node, int head) const {
+    float* key = data + shape.floats_before(node) + head * shape.entry_floats();
+    return {key, key + shape.key_dim, key + shape.key_dim + shape.value_dim};
+  }
+  void keep(int length, const Path&) const;
+  size_t settled_bytes() const { return shape.floats_before(owed()) * sizeof(float); }
+
+  DeltaShape shape;
+  float* data;
+};
+
+struct Cache {
+  template <class Layer>
+  const Layer& layer(int index) const {
+    const Layer* found = std::get_if<Layer>(&layers.at(index));
+    if (!found) throw std::invalid_argument("the cache layer is of another kind");
+    return *found;
+  }
+
+  // Commits the pending nodes of `path`, which ascend, after `length` tokens.
+  void keep(int length, const Path& path);
+
+  // How much of the start of a layer's memory matters while nothing is pending.
+  size_t settled_bytes(int index) const;
+
+  std::vector<std::variant<AttentionLayer, HistoryLayer, DeltaLayer>> layers;
 };
 
 }  // namespace tokenleap

@@ -62,6 +62,7 @@ struct Segment {
   int length;
   std::vector<int> parents;
   int rows;
+  int first;  // earlier slots hold nothing
 };
 
 // The threads and the kernels that one engine computes with.
@@ -72,11 +73,26 @@ struct Machine {
   Pool pool;
   std::vector<Buffer> scratch;  // one a thread
   Buffer activations;
+  Register temporaries[4];
   std::mutex busy;
 };
 
 struct Frame {
   Register& operator[](int index) const { return registers.at(index); }
+
+  // Requires that the segments are well formed, and add up to `rows` rows.
+  void check_rows(int rows) const {
+    require(!segments.empty(), "the pass has no sequences");
+    for (const Segment& segment : segments) {
+      require(segment.rows >= 0 && segment.rows <= rows, "the sequences do not add up to the rows");
+      require(segment.first >= 0 && segment.first <= segment.length && segment.length <= 1 << 26, "bad cache length");
+      for (size_t i = 0; i < segment.parents.size(); ++i) {
+        require(segment.parents[i] >= -1 && segment.parents[i] < int(i), "bad parent");
+      }
+      rows -= segment.rows;
+    }
+    require(rows == 0, "the sequences do not add up to the rows");
+  }
 
   // Runs body(row) for each row, on the pool where there is enough work to repay it.
   template <class Body>

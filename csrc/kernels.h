@@ -44,6 +44,7 @@ struct Query {
   int dense;
   const int* branch;
   int branch_length;
+  float sink;  // a further logit with no value; -inf for none
 };
 
 // Up to kQueries queries against one head, whose visible slots all lie in [begin, end).
@@ -51,6 +52,7 @@ struct Attention {
   HeadCache cache;
   int head_dim;
   float scale;
+  float cap;  // scores become cap * tanh(score / cap), unless it is 0
   const Query* queries;
   int count;
   int begin;  // a multiple of kPage
@@ -60,6 +62,21 @@ struct Attention {
   float* sums;  // scratch: [count][cache.dim]
 };
 
+// One token of the gated delta rule, on sixteen columns of one head's state.
+struct DeltaStep {
+  const float* from;  // [key_dim][kTile]
+  float* to;          // may be `from`
+  int key_dim;        // a multiple of 4
+  const float* key;
+  const float* value;  // kTile values
+  float decay;
+  float strength;
+  const float* query;  // null if only the state is wanted
+  float* out;          // kTile values
+};
+
+enum class Curve { kSilu, kGelu, kSigmoid, kTanh };
+
 struct Kernels {
   const char* name;
   FormatKernels formats[int(Format::kCount)];
@@ -67,8 +84,8 @@ struct Kernels {
   void (*attend)(const Attention&);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int n, float* out);
   void (*rotate)(const float* x, const float* cos_sin, int pairs, int head_dim, int heads, float* out);
-  void (*add)(const float* a, const float* b, int n, float* out);
-  void (*silu_gate)(const float* gate, const float* up, int n, float* out);
+  void (*curve)(Curve, const float* x, const float* times, int n, float* out);  // `times` may be null
+  void (*delta_step)(const DeltaStep&);
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)
   float (*stream)(const float* x, size_t n);                          // reads memory as fast as it comes
 };

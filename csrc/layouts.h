@@ -35,11 +35,25 @@ struct Codes8 {
   Line whole[8];
 };
 
-// weight = scale * (code - 2^(bits - 1))
-template <class Codes>
+// Four-bit codes that stand for the entries of a table, which fit `kBits` signed bits.
+struct CodesIQ4 : Codes4 {
+  static constexpr int kBits = 8;
+  static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+};
+struct CodesFP4 : Codes4 {  // twice the values of E2M1
+  static constexpr int kBits = 5;
+  static constexpr int8_t kTable[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+};
+
+struct Brain {
+  uint16_t bits;
+};
+
+// weight = scale * (code - 2^(bits - 1)), or scale * table[code]
+template <class Codes, class Scale = Half>
 struct ScaledBlock {
   static constexpr int kInputs = kGroup;
-  Half scale[kTile];
+  Scale scale[kTile];
   Codes codes;
 };
 
@@ -74,9 +88,17 @@ struct HalvedBlock {
   } groups[8];
 };
 
-struct Brain {
-  uint16_t bits;
+// weight = scale * group.scale * table[code]
+struct TabledBlock {
+  static constexpr int kInputs = 8 * kGroup;
+  Half scale[kTile];
+  struct {
+    int8_t scale[kTile];
+    CodesIQ4 codes;
+  } groups[8];
 };
+
+using MicroscaledBlock = ScaledBlock<CodesFP4, Brain>;
 
 // One input's weight for each output, unquantised.
 template <class Element>
@@ -88,20 +110,23 @@ struct FloatBlock {
 static_assert(sizeof(ScaledBlock<Codes4>) == kTile * 18 && sizeof(ScaledBlock<Codes5>) == kTile * 22);
 static_assert(sizeof(ScaledBlock<Codes8>) == kTile * 34 && sizeof(ShiftedBlock) == kTile * 20);
 static_assert(sizeof(NestedBlock<Codes4>) == kTile * 148 && sizeof(NestedBlock<Codes5>) == kTile * 180);
-static_assert(sizeof(HalvedBlock) == kTile * 210);
+static_assert(sizeof(HalvedBlock) == kTile * 210 && sizeof(TabledBlock) == kTile * 138);
 
 // Every weight format: its GGUF name, the bytes of one row's block in a file, and its packed block.
-#define TOKENLEAP_FORMATS(X)        \
-  X(F32, 4, FloatBlock<float>)      \
-  X(F16, 2, FloatBlock<Half>)       \
-  X(BF16, 2, FloatBlock<Brain>)     \
-  X(Q4_0, 18, ScaledBlock<Codes4>)  \
-  X(Q4_1, 20, ShiftedBlock)         \
-  X(Q5_0, 22, ScaledBlock<Codes5>)  \
-  X(Q8_0, 34, ScaledBlock<Codes8>)  \
-  X(Q4_K, 144, NestedBlock<Codes4>) \
-  X(Q5_K, 176, NestedBlock<Codes5>) \
-  X(Q6_K, 210, HalvedBlock)
+#define TOKENLEAP_FORMATS(X)           \
+  X(F32, 4, FloatBlock<float>)         \
+  X(F16, 2, FloatBlock<Half>)          \
+  X(BF16, 2, FloatBlock<Brain>)        \
+  X(Q4_0, 18, ScaledBlock<Codes4>)     \
+  X(Q4_1, 20, ShiftedBlock)            \
+  X(Q5_0, 22, ScaledBlock<Codes5>)     \
+  X(Q8_0, 34, ScaledBlock<Codes8>)     \
+  X(Q4_K, 144, NestedBlock<Codes4>)    \
+  X(Q5_K, 176, NestedBlock<Codes5>)    \
+  X(Q6_K, 210, HalvedBlock)            \
+  X(IQ4_NL, 18, ScaledBlock<CodesIQ4>) \
+  X(IQ4_XS, 136, TabledBlock)          \
+  X(MXFP4, 17, MicroscaledBlock)
 
 // One row's group of inputs, as value = scale * code.
 struct Activation {

@@ -1,29 +1,72 @@
-// The operations that a plan is made of. Integer arguments named after values are register numbers, and an output is
-// never one of the inputs. Each checks its shapes when it runs, so no plan can reach outside a buffer.
+// The operations that a plan is made of; backends/interface.py says what each computes. Integer arguments named after
+// values are register numbers (-1 for an optional one that is absent), and an output is never one of the inputs.
+// Each operation checks its shapes when it runs, so no plan can reach outside a buffer.
 #pragma once
+
+#include <string>
 
 #include "frame.h"
 #include "matrix.h"
 
 namespace tokenleap::ops {
 
-// Several matrices of one format applied to the same rows, which are quantised once.
+// linear.cpp. `linear` takes several matrices of one format, so that the rows are quantised once.
 void linear(Frame&, int x, const std::vector<Matrix>& matrices, const std::vector<int>& outs);
+void linear_where(Frame&, int x, Matrix matrix, int mask, int out);
 void embed(Frame&, Matrix table, int ids, int out);
 
-// Writes the pass's keys and values to the pending slots of each segment's cache.
-void cache_write(Frame&, int k, int v, int layer);
-// Each row attends to the committed slots, its ancestors and itself.
-void attend(Frame&, int q, int layer, float scale, int out);
+// experts.cpp. `matrices` has each expert's gate, up and down in turn.
+void experts(Frame&, const std::vector<Matrix>& matrices, int x, int preference, int weight, int scales, int count,
+             bool normalise, const std::string& activation, int out);
 
-// Normalises each run of the weight's width.
+// attention.cpp
+struct Sight {
+  int window;        // how many positions a row sees, its own included; 0 for all
+  bool from_anchor;  // instead, every row sees the last `window` committed positions
+  bool causal;       // else a row sees all pending nodes, which form a chain
+};
+void cache_write(Frame&, int k, int v, int layer);
+void attend(Frame&, int q, int layer, float scale, float cap, Sight sight, int sinks, int out);
+
+// recurrent.cpp
+void parent_rows(Frame&, int x, int out);
+void convolve(Frame&, int x, int weight, int layer, int out);
+void delta_rule(Frame&, int q, int k, int v, int log_decay, int strength, int layer, bool tiled, int out);
+
+// rowwise.cpp
 void rms_norm(Frame&, int x, int weight, float epsilon, int out);
-// The cosines, then the sines, of position x frequency, each times `gain`.
 void angles(Frame&, int positions, int frequencies, float gain, int out);
 void rotate(Frame&, int x, int angles, int head_dim, int out);
-// `b` may be a single row.
 void add(Frame&, int a, int b, int out);
-void silu_gate(Frame&, int gate, int up, int out);
+void multiply(Frame&, int a, int b, int out);
+void activate(Frame&, int x, const std::string& name, int times, int out);
+
+// select.cpp
 void gather(Frame&, int x, int ids, int out);
+void columns(Frame&, int x, int start, int stop, int out);
+void concat(Frame&, const std::vector<int>& parts, int out);
+void stack(Frame&, const std::vector<int>& parts, int out);
+void pick_columns(Frame&, int x, int sources, int out);
+void keep_top(Frame&, int x, int count, int out);
+void choose(Frame&, int logits, int rules, int out);
+void as_floats(Frame&, int ids, int out);
+
+// What the operations share.
+
+Curve curve_named(const std::string& name);
+
+// The rows [first, end) of an input times a matrix, or some of its tiles, into the same rows of `out`.
+struct RowsTimes {
+  int num_tiles() const { return tiles ? int(tiles->size()) : matrix->shape.tiles(); }
+
+  const Matrix* matrix;
+  int first;
+  int end;
+  const Register* out;
+  const std::vector<int>* tiles = nullptr;
+};
+
+// Runs the products as one job. They share a format, and their row ranges cover `x` and are equal or disjoint.
+void multiply_all(Frame&, const Register& x, const std::vector<RowsTimes>& work);
 
 }  // namespace tokenleap::ops

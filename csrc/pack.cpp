@@ -40,10 +40,27 @@ void place(FloatBlock<Element>& block, int lane, const uint8_t* file) {
   std::memcpy(&block.values[lane], file, sizeof(Element));
 }
 
-// Q4_0: scale, 16 bytes of nibbles
-void place(ScaledBlock<Codes4>& block, int lane, const uint8_t* file) {
+// Q4_0 and IQ4_NL: scale, 16 bytes of nibbles
+template <class Codes>
+void place(ScaledBlock<Codes>& block, int lane, const uint8_t* file) {
   block.scale[lane] = half_at(file);
   put(block.codes, lane, [&](int i) { return split_nibble(file + 2, i); });
+}
+
+// MXFP4: an exponent with a bias of 127, 16 bytes of nibbles. The scale is halved, since the table is doubled.
+void place(MicroscaledBlock& block, int lane, const uint8_t* file) {
+  block.scale[lane].bits = uint16_t(file[0] < 2 ? 0x20 << file[0] : (file[0] - 1) << 7);
+  put(block.codes, lane, [&](int i) { return split_nibble(file + 1, i); });
+}
+
+// IQ4_XS: scale, the top two bits of eight scales, their low nibbles, 16 bytes of nibbles a group
+void place(TabledBlock& block, int lane, const uint8_t* file) {
+  block.scale[lane] = half_at(file);
+  for (int g = 0; g < 8; ++g) {
+    const int low = file[4 + g / 2] >> g % 2 * 4 & 15, high = half_at(file + 2) >> 2 * g & 3;
+    block.groups[g].scale[lane] = int8_t((low | high << 4) - 32);
+    put(block.groups[g].codes, lane, [&](int i) { return split_nibble(file + 8 + 16 * g, i); });
+  }
 }
 
 // Q4_1: scale, base, 16 bytes of nibbles

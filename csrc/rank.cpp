@@ -8,27 +8,6 @@ namespace {
 
 bool before(const Ranked& a, const Ranked& b) { return a.score > b.score || (a.score == b.score && a.token < b.token); }
 
-// The k largest logits above `floor`, in order.
-std::vector<Ranked> largest(const float* logits, int n, size_t k, float floor) {
-  std::vector<Ranked> best;
-  for (int start = 0; start < n; start += 64) {
-    const int end = std::min(n, start + 64);
-    int above = 0;  // a loop that vectorises rules out nearly every stretch
-    for (int i = start; i < end; ++i) above |= logits[i] > floor;
-    for (int i = start; above && i < end; ++i) {
-      if (logits[i] > floor) best.push_back({i, logits[i]});
-    }
-    if (best.size() >= 2 * k) {
-      std::nth_element(best.begin(), best.begin() + (k - 1), best.end(), before);
-      best.resize(k);
-      floor = best.back().score;
-    }
-  }
-  std::sort(best.begin(), best.end(), before);
-  best.resize(std::min(k, best.size()));
-  return best;
-}
-
 // Output number `token` of the SplitMix64 generator seeded with `key`, as a Gumbel variate in (-3.7, 36.8).
 double gumbel(uint64_t key, int token) {
   uint64_t z = key + 0x9e3779b97f4a7c15 * (uint64_t(token) + 1);
@@ -58,6 +37,26 @@ std::vector<Ranked> filtered(const Kernels& kernels, const float* logits, int n,
 }
 
 }  // namespace
+
+std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
+  std::vector<Ranked> best;
+  for (int start = 0; start < n; start += 64) {
+    const int end = std::min(n, start + 64);
+    int above = 0;  // a loop that vectorises rules out nearly every stretch
+    for (int i = start; i < end; ++i) above |= values[i] > floor;
+    for (int i = start; above && i < end; ++i) {
+      if (values[i] > floor) best.push_back({i, values[i]});
+    }
+    if (best.size() >= 2 * k) {
+      std::nth_element(best.begin(), best.begin() + (k - 1), best.end(), before);
+      best.resize(k);
+      floor = best.back().score;
+    }
+  }
+  std::sort(best.begin(), best.end(), before);
+  best.resize(std::min(k, best.size()));
+  return best;
+}
 
 std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, const Filter& filter, uint64_t key,
                          int count) {

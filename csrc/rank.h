@@ -19,6 +19,9 @@ struct Ranked {
   float score;
 };
 
+// The k largest values above `floor`, in order, ties to the lowest index.
+std::vector<Ranked> largest(const float* values, int n, size_t k, float floor);
+
 // The best `count` tokens by logit + temperature x Gumbel noise among those that pass the filter, ties to the lowest
 // id. The noise is a function of `key` and the token alone. Each score returned is the token's share of a softmax over
 // those sums. Empty if the best logit is not finite.

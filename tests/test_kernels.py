@@ -3,12 +3,13 @@
 import gguf
 import numpy as np
 import pytest
+import torch
 from support.gguf_files import FORMATS, Type, encode
 
-from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cache import AttentionSpec
 from tokenleap.backends.cpu import CpuBackend, _native
-from tokenleap.backends.interface import Precision
-from tokenleap.backends.stored import StoredTensor
+from tokenleap.backends.interface import Precision, Sight
+from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 
 
 @pytest.fixture(params=_native.instruction_sets())
@@ -53,13 +54,15 @@ def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, ki
     raw, x = encode(normal(37, 512), kind), normal(45, 512, seed=1)
     matrix = load(tmp_path / "w", raw, kind, (37, 512))
     whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
-    expected = (x if "F" in kind[:2] else rounded_to_8_bits(x)) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    expected = (x if kind in FLOAT_FORMATS else rounded_to_8_bits(x)) @ gguf.dequantize(raw, Type[kind]).T.astype(
+        np.float64
+    )
     np.testing.assert_allclose(whole, expected, atol=2e-4)
     for count in range(1, 20):
         np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in FORMATS if "F" not in kind[:2]])
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in FLOAT_FORMATS])
 @pytest.mark.parametrize("fill", [0x00, 0xFF, 0x80, 0x7F])
 def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, fill):
     raw = encode(normal(16, 256), kind)
@@ -95,11 +98,11 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
         normal(n, kv_heads * head_dim, seed=1),
         normal(n, kv_heads * head_dim, seed=2),
     )
-    segment, _ = runtime.new_cache([CacheSpec(kv_heads, head_dim)], n).extend([0] * n, parents)
+    segment, _ = runtime.new_cache([AttentionSpec(kv_heads, head_dim)], n).extend([0] * n, parents)
 
     def attention(ops, q, k, v):
         ops.remember(None, 0, k, v)
-        return ops.attend(None, 0, q, 0.3)
+        return ops.attend(None, 0, q, 0.3, Sight())
 
     visible = np.eye(n, dtype=bool)
     for node, parent in enumerate(parents):
@@ -111,12 +114,12 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
 
 
 def test_values_beyond_half_precision_stay_finite_and_hidden(runtime):
-    segment, _ = runtime.new_cache([CacheSpec(1, 16)], 2).extend([0, 0], [-1, -1])
+    segment, _ = runtime.new_cache([AttentionSpec(1, 16)], 2).extend([0, 0], [-1, -1])
     x = np.float32([[1e9] * 16, [2] * 16])
 
     def attention(ops, x):
         ops.remember(None, 0, x, x)
-        return ops.attend(None, 0, x, 1.0)
+        return ops.attend(None, 0, x, 1.0, Sight())
 
     np.testing.assert_array_equal(run(runtime, attention, [segment], x=x), [[65504] * 16, [2] * 16])
 
@@ -130,11 +133,12 @@ def test_norm_of_each_head_with_an_awkward_size(runtime):
     )
 
 
-def test_the_gate_is_accurate_over_the_whole_range(runtime, tmp_path):
-    identity = load(tmp_path / "w", np.eye(7, dtype=np.float32), "F32", (7, 7))
-    x = np.linspace(-200, 200, 7 * 999, dtype=np.float32).reshape(-1, 7)
-    gated = run(runtime, lambda ops, x: ops.gated_mlp(x, identity, identity, identity), x=x)
-    np.testing.assert_allclose(gated, x.astype(float) ** 2 / (1 + np.exp(-x.astype(float))), rtol=2e-6, atol=1e-30)
+@pytest.mark.parametrize("name", ["silu", "gelu", "sigmoid", "tanh", "softplus", "softmax"])
+def test_activations_are_accurate_over_the_whole_range(runtime, name):
+    x = np.linspace(-14, 14, 7 * 999, dtype=np.float32).reshape(-1, 7) ** 3 / 10
+    options = {"gelu": {"approximate": "tanh"}, "softmax": {"dim": -1}}.get(name, {})
+    expected = getattr(torch.nn.functional, name)(torch.tensor(x).double(), **options)
+    np.testing.assert_allclose(run(runtime, lambda ops, x: ops.activate(x, name), x=x), expected, rtol=2e-6, atol=3e-7)
 
 
 def test_a_plan_cannot_reach_outside_its_buffers(runtime, tmp_path):
@@ -143,6 +147,6 @@ def test_a_plan_cannot_reach_outside_its_buffers(runtime, tmp_path):
         run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=[4])
     with pytest.raises(ValueError, match="widths"):
         run(runtime, lambda ops, x: ops.linear(x, matrix), x=normal(1, 16))
-    segment, _ = runtime.new_cache([CacheSpec(1, 16)], 64).extend([0] * 65, list(range(-1, 64)))
+    segment, _ = runtime.new_cache([AttentionSpec(1, 16)], 64).extend([0] * 65, list(range(-1, 64)))
     with pytest.raises(ValueError, match="full"):
-        run(runtime, lambda ops, x: ops.attend(None, 0, x, 1.0), [segment], x=normal(65, 16))
+        run(runtime, lambda ops, x: ops.attend(None, 0, x, 1.0, Sight()), [segment], x=normal(65, 16))

@@ -109,6 +109,10 @@ ALWAYS_INLINE Bytes field(Bytes x, int from, int to, int mask) {
   };
   return {move(x.a), move(x.b)};
 }
+ALWAYS_INLINE Bytes look_up(const uint8_t* table, Bytes x) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load16(table));
+  return {_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
+}
 ALWAYS_INLINE Bytes operator|(Bytes x, Bytes y) { return {x.a | y.a, x.b | y.b}; }
 
 ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) {

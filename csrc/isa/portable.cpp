@@ -94,6 +94,12 @@ inline Bytes field(Bytes x, int from, int to, int mask) {
   }
   return x;
 }
+inline Bytes look_up(const uint8_t* table, Bytes x) {  // of bytes below 16
+  for (auto& output : x.bytes) {
+    for (uint8_t& byte : output) byte = table[byte];
+  }
+  return x;
+}
 inline Bytes operator|(Bytes a, Bytes b) {
   for (int i = 0; i < kTile * 4; ++i) a.bytes[i / 4][i % 4] |= b.bytes[i / 4][i % 4];
   return a;

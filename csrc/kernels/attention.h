@@ -43,13 +43,16 @@ NEVER_INLINE void score_page(const Attention& a, int first_query, const Half* ke
 }
 
 // Turns one query's scores for the `span` slots from `begin` into unnormalised weights, and returns their sum.
-inline float soften(const Query& query, int begin, int span, float* scores) {
+inline float soften(const Query& query, int begin, int span, float cap, float* scores) {
+  for (int i = 0; cap != 0.f && i < span; i += kTile) {
+    store(scores + i, splat(cap) * hyperbolic_tangent(load(scores + i) / splat(cap)));
+  }
   const int dense = query.dense - begin;
   for (int i = 0; i < query.branch_length; ++i) scores[dense + i] = scores[query.branch[i] - begin];
   for (int i = 0; i < query.first - begin; ++i) scores[i] = kHidden;
   for (int i = dense + query.branch_length; i < span; ++i) scores[i] = kHidden;
 
-  Floats peaks = splat(kHidden), total = splat(0.f);
+  Floats peaks = splat(query.sink), total = splat(0.f);
   for (int i = 0; i < span; i += kTile) peaks = max(peaks, load(scores + i));
   const Floats peak = splat(max_lanes(peaks));
   for (int i = 0; i < span; i += kTile) {
@@ -63,7 +66,7 @@ inline float soften(const Query& query, int begin, int span, float* scores) {
     scores[dense + i] = 0.f;
     scores[query.branch[i] - begin] = weight;
   }
-  return sum_lanes(total);
+  return sum_lanes(total) + max_lanes(exponential(splat(query.sink) - peak));
 }
 
 // Adds a page's first `slots` values, D runs of sixteen dimensions of them, to the sums of Q queries.
@@ -120,7 +123,7 @@ void attend(const Attention& a) {
   });
   float totals[kQueries];
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;
-  for (int i = 0; i < a.count; ++i) totals[i] = soften(a.queries[i], a.begin, span, scores_at(i, a.begin));
+  for (int i = 0; i < a.count; ++i) totals[i] = soften(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
   for (int i = 0; i < a.count * dim; ++i) a.sums[i] = 0.f;
   sweep(to_values, next_head, [&](auto count, int first, const Half* values, size_t next, int slot) {
     mix_page<count>(a, values, next, smaller(kPage, a.end - slot), scores_at(first, slot), a.sums + first * dim);

@@ -21,15 +21,46 @@ void rotate(const float* __restrict x, const float* __restrict cos_sin, int pair
   }
 }
 
-void add(const float* a, const float* b, int n, float* out) {
-  for (int i = 0; i < n; ++i) out[i] = a[i] + b[i];
+void curve(Curve kind, const float* x, const float* times, int n, float* out) {
+  const auto map = [&](const auto& function) {
+    for (int i = 0; i < n; i += kTile) {
+      const Floats y = function(load_some(x + i, n - i));
+      store_some(out + i, times ? y * load_some(times + i, n - i) : y, n - i);
+    }
+  };
+  switch (kind) {
+    case Curve::kSilu:
+      return map([](Floats v) { return times_sigmoid(v, v); });
+    case Curve::kGelu:  // the tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u)
+      return map(
+          [](Floats v) { return times_sigmoid(v, v * multiply_add(v * v, splat(0.0713548163f), splat(1.59576912f))); });
+    case Curve::kSigmoid:
+      return map([](Floats v) { return times_sigmoid(splat(1.f), v); });
+    case Curve::kTanh:
+      return map([](Floats v) { return hyperbolic_tangent(v); });
+  }
 }
 
-void silu_gate(const float* gate, const float* up, int n, float* out) {
-  for (int i = 0; i < n; i += kTile) {
-    const Floats g = load_some(gate + i, n - i);
-    store_some(out + i, g / (splat(1.f) + exponential(splat(0.f) - g)) * load_some(up + i, n - i), n - i);
+void delta_step(const DeltaStep& s) {
+  const auto total = [](const Floats* sums) { return sums[0] + sums[1] + (sums[2] + sums[3]); };
+  Floats recalled[4], read[4];
+  unrolled<4>([&](auto j) { recalled[j] = read[j] = splat(0.f); });
+  for (int i = 0; i < s.key_dim; i += 4) {
+    unrolled<4>([&](auto j) LAMBDA_INLINE {
+      recalled[j] = multiply_add(load(s.from + (i + j) * kTile), splat(s.key[i + j]), recalled[j]);
+    });
   }
+  const Floats decay = splat(s.decay), change = (load(s.value) - decay * total(recalled)) * splat(s.strength);
+  const float *from = s.from, *key = s.key, *query = s.query;
+  float* to = s.to;
+  for (int i = 0, n = s.key_dim; i < n; i += 4) {
+    unrolled<4>([&](auto j) LAMBDA_INLINE {
+      const Floats row = multiply_add(splat(key[i + j]), change, load(from + (i + j) * kTile) * decay);
+      store(to + (i + j) * kTile, row);
+      if (query) read[j] = multiply_add(row, splat(query[i + j]), read[j]);
+    });
+  }
+  if (query) store(s.out, total(read));
 }
 
 float exp_sum(const float* x, int n, float shift, float scale) {

@@ -49,14 +49,40 @@ struct Parts<Codes8> : WholeGroup {
   }
 };
 
+// A table's entries are offset to be unsigned, and split like whole bytes if they need it.
+template <class Codes>
+struct TableParts : WholeGroup {
+  static constexpr int kParts = kNarrowDots && Codes::kBits == 8 ? 2 : 1, kOffset = 1 << (Codes::kBits - 1);
+  static constexpr float weight(int part) { return part ? 16.f : 1.f; }
+  static constexpr int offset(int part) { return kParts == 2 ? 8 * part : kOffset; }
+  struct Entries {
+    uint8_t of[kParts][16];
+  };
+  static constexpr Entries kEntries = [] {
+    Entries entries{};
+    for (int i = 0; i < 16 * kParts; ++i) {
+      const int entry = Codes::kTable[i % 16] + kOffset;
+      entries.of[i / 16][i % 16] = uint8_t(kParts == 2 ? entry >> i / 16 * 4 & 15 : entry);
+    }
+    return entries;
+  }();
+  static ALWAYS_INLINE Bytes codes(const Codes& c, int part, int step) {
+    return look_up(kEntries.of[part], nibble(c.low[step / 2], step % 2));
+  }
+};
+template <>
+struct Parts<CodesIQ4> : TableParts<CodesIQ4> {};
+template <>
+struct Parts<CodesFP4> : TableParts<CodesFP4> {};
+
 // weight = scale(part) * (code - offset(part)), summed over the parts, + base()
 template <class Block>
 struct Group;
 
-template <class Codes>
-struct Group<ScaledBlock<Codes>> : Parts<Codes> {
+template <class Codes, class Scale>
+struct Group<ScaledBlock<Codes, Scale>> : Parts<Codes> {
   static constexpr bool kHasBase = false;
-  const ScaledBlock<Codes>& block;
+  const ScaledBlock<Codes, Scale>& block;
   int index;
   const Codes& packed() const { return block.codes; }
   ALWAYS_INLINE Floats scale(int part) const { return load(block.scale) * splat(Parts<Codes>::weight(part)); }
@@ -91,6 +117,17 @@ struct Group<HalvedBlock> : Parts<Codes6> {
   int index;
   const Codes6& packed() const { return block.groups[index].codes; }
   ALWAYS_INLINE Floats scale(int part) const { return load(block.scale) * load(block.groups[index].scale[part]); }
+};
+
+template <>
+struct Group<TabledBlock> : Parts<CodesIQ4> {
+  static constexpr bool kHasBase = false;
+  const TabledBlock& block;
+  int index;
+  const CodesIQ4& packed() const { return block.groups[index].codes; }
+  ALWAYS_INLINE Floats scale(int part) const {
+    return load(block.scale) * load(block.groups[index].scale) * splat(weight(part));
+  }
 };
 
 template <class Block>

@@ -56,6 +56,13 @@ ALWAYS_INLINE Floats exponential(Floats x) {
   return series * power_of_two(n);
 }
 
+ALWAYS_INLINE Floats times_sigmoid(Floats factor, Floats x) {
+  return factor / (splat(1.f) + exponential(splat(0.f) - x));
+}
+
+// Absolute error under 3e-7.
+ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) { return times_sigmoid(splat(2.f), x + x) - splat(1.f); }
+
 // Asks for `Size` bytes that start `distance` past `here`. They need not exist.
 template <int Size>
 ALWAYS_INLINE void prefetch(const void* here, size_t distance) {

@@ -1,46 +1,52 @@
 #include <algorithm>
+#include <climits>
+#include <cmath>
 
 #include "../ops.h"
 
 namespace tokenleap::ops {
 namespace {
 
-// The layer's shape, once it is known that all segments share it and account for `rows` rows that fit their caches.
+// The layer's shape, once it is known that all segments share it and account for `rows` rows.
 const CacheShape& checked_shape(const Frame& frame, int layer, int rows) {
-  require(!frame.segments.empty(), "attention: no sequences");
-  const CacheShape& shape = frame.segments[0].cache->layers.at(layer).shape;
+  frame.check_rows(rows);
+  const CacheShape& shape = frame.segments[0].cache->layer<AttentionLayer>(layer).shape;
   for (const Segment& segment : frame.segments) {
-    const CacheShape& own = segment.cache->layers.at(layer).shape;
-    const int nodes = int(segment.parents.size());
+    const CacheShape& own = segment.cache->layer<AttentionLayer>(layer).shape;
     require(own.heads == shape.heads && own.head_dim == shape.head_dim, "attention: caches differ in shape");
-    require(segment.rows >= 0 && segment.rows <= nodes, "attention: more rows than nodes");
-    require(segment.length >= 0 && segment.length <= own.pages * kPage - nodes, "attention: the cache is full");
-    for (int i = 0; i < nodes; ++i)
-      require(segment.parents[i] >= -1 && segment.parents[i] < i, "attention: bad parent");
-    rows -= segment.rows;
   }
-  require(rows == 0, "attention: the sequences do not add up to the rows");
   return shape;
 }
 
 // What one row sees: a Query's fields, with `branch` as an index into a list that all rows share.
 struct View {
+  int first;
   int dense;
   int branch;
   int branch_length;
   int end;
 };
 
-void add_views(const Segment& segment, std::vector<View>& views, std::vector<int>& branches) {
+void add_views(const Segment& segment, const Sight& sight, std::vector<View>& views, std::vector<int>& branches) {
   const int nodes = int(segment.parents.size());
+  require(!sight.causal || segment.rows <= nodes, "attention: more rows than nodes");
   int trunk = 0;  // the leading nodes form a chain, so their slots are their positions
   while (trunk < nodes && segment.parents[trunk] == trunk - 1) ++trunk;
   for (int node = nodes - segment.rows; node < nodes; ++node) {
-    const int start = int(branches.size());
-    int at = node;
+    const int last = sight.causal ? node : nodes - 1, start = int(branches.size());
+    int at = last;
     for (; at >= trunk; at = segment.parents[at]) branches.push_back(segment.length + at);
     std::reverse(branches.begin() + start, branches.end());
-    views.push_back({segment.length + at + 1, start, int(branches.size()) - start, segment.length + node + 1});
+    View view{segment.first, segment.length + at + 1, start, int(branches.size()) - start, segment.length + last + 1};
+
+    const int position = sight.causal ? view.dense + view.branch_length - 1 : segment.length + node;
+    if (sight.window)
+      view.first = std::max(view.first, (sight.from_anchor ? segment.length : position + 1) - sight.window);
+    require(view.first < view.dense + view.branch_length, "attention: a row sees nothing");
+    if (const int passed = view.first - view.dense; passed > 0) {  // the window starts inside the branch
+      view.branch += passed, view.branch_length -= passed, view.dense = view.first;
+    }
+    views.push_back(view);
   }
 }
 
@@ -58,11 +64,13 @@ void cache_write(Frame& frame, int k_register, int v_register, int layer) {
   const Register &k = frame[k_register], &v = frame[v_register];
   const CacheShape& shape = checked_shape(frame, layer, k.rows);
   require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "cache_write: bad shape");
+  for (const Segment& segment : frame.segments)
+    require(segment.rows <= int(segment.parents.size()), "cache_write: more rows than nodes");
   frame.machine.pool.run(shape.heads, [&](int head, int) {
     const int column = head * shape.head_dim;
     int row = 0;
     for (const Segment& segment : frame.segments) {
-      const HeadCache cache = segment.cache->layers[layer].head(head);
+      const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
       const int end = segment.length + int(segment.parents.size());
       for (int slot = end - segment.rows; slot < end; ++slot, ++row) {
         frame.machine.kernels.store(cache, slot, k.row(row) + column, v.row(row) + column, shape.head_dim);
@@ -71,11 +79,15 @@ void cache_write(Frame& frame, int k_register, int v_register, int layer) {
   });
 }
 
-void attend(Frame& frame, int q_register, int layer, float scale, int out_register) {
+void attend(Frame& frame, int q_register, int layer, float scale, float cap, Sight sight, int sinks_register,
+            int out_register) {
   const Register& q = frame[q_register];
   const CacheShape& shape = checked_shape(frame, layer, q.rows);
   const int group = q.width / (shape.heads * shape.head_dim);
   require(group > 0 && q.width == group * shape.heads * shape.head_dim, "attend: bad shape");
+  const Register* sinks = sinks_register < 0 ? nullptr : &frame[sinks_register];
+  require(sight.window >= 0 && (!sinks || (sinks->rows == 1 && sinks->width == group * shape.heads)),
+          "attend: bad sinks or window");
   const Register& out = frame[out_register].resize(q.rows, q.width);
   Machine& machine = frame.machine;
 
@@ -87,10 +99,15 @@ void attend(Frame& frame, int q_register, int layer, float scale, int out_regist
   int longest = 0;
   for (const Segment& segment : frame.segments) {
     const int first = int(views.size()) * group, end = first + segment.rows * group;
-    add_views(segment, views, branches);
-    longest = std::max(longest, segment.length + int(segment.parents.size()));
+    add_views(segment, sight, views, branches);
+    const int written = segment.length + int(segment.parents.size());
+    for (int row = first / group; row < end / group; ++row) {
+      const int seen = written - views[row].first;
+      require(seen <= segment.cache->layer<AttentionLayer>(layer).shape.pages * kPage, "attention: the cache is full");
+      longest = std::max(longest, seen + kPage);
+    }
     for (int head = 0; head < shape.heads; ++head) {
-      const HeadCache cache = segment.cache->layers[layer].head(head);
+      const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
       for (int i = first; i < end; i += per_task) tasks.push_back({cache, head, i, std::min(per_task, end - i)});
     }
   }
@@ -101,18 +118,23 @@ void attend(Frame& frame, int q_register, int layer, float scale, int out_regist
   machine.pool.run(int(tasks.size()), [&](int index, int thread) {
     const Task& task = tasks[index];
     Query queries[kQueries];
-    int end = 0;
+    int begin = INT_MAX, end = 0;
     for (int i = 0; i < task.count; ++i) {
-      const int row = (task.first + i) / group,
-                column = (task.head * group + (task.first + i) % group) * shape.head_dim;
+      const int row = (task.first + i) / group, head = task.head * group + (task.first + i) % group;
       const View& view = views[row];
-      queries[i] = {q.row(row) + column, out.row(row) + column,         0,
-                    view.dense,          branches.data() + view.branch, view.branch_length};
+      queries[i] = {q.row(row) + head * shape.head_dim,
+                    out.row(row) + head * shape.head_dim,
+                    view.first,
+                    view.dense,
+                    branches.data() + view.branch,
+                    view.branch_length,
+                    sinks ? sinks->data[head] : -INFINITY};
+      begin = std::min(begin, view.first / kPage * kPage);
       end = std::max(end, view.end);
     }
     float* scratch = machine.scratch[thread].reserve<float>(scratch_floats);
-    machine.kernels.attend(
-        {task.cache, shape.head_dim, scale, queries, task.count, 0, end, scratch, stride, scratch + per_task * stride});
+    machine.kernels.attend({task.cache, shape.head_dim, scale, cap, queries, task.count, begin, end, scratch, stride,
+                            scratch + per_task * stride});
   });
 }
 

@@ -1,45 +1,85 @@
 #include <algorithm>
+#include <cmath>
 
 #include "../ops.h"
 
 namespace tokenleap::ops {
 
-void linear(Frame& frame, int x_register, const std::vector<Matrix>& matrices, const std::vector<int>& outs) {
-  require(!matrices.empty() && matrices.size() == outs.size(), "linear: one output a matrix");
-  const Register& x = frame[x_register];
-  const FormatInfo* info = matrices[0].shape.info;
-  int tiles = 0;
-  for (size_t m = 0; m < matrices.size(); ++m) {
-    require(matrices[m].shape.inputs == x.width && matrices[m].shape.info == info, "linear: widths or formats differ");
-    frame[outs[m]].resize(x.rows, matrices[m].shape.outputs);
-    tiles += matrices[m].shape.tiles();
+void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>& work) {
+  struct Panel {
+    const RowsTimes* owner;
+    int first;
+    int rows;
+  };
+  if (work.empty()) return;
+  const FormatInfo* info = work[0].matrix->shape.info;
+  const size_t groups = x.width / kGroup;
+  const int most = groups * kPanel * sizeof(Activation) > 256 << 10 ? kPanel / 2 : kPanel;  // half of a small L2
+  std::vector<Panel> panels;
+  std::vector<Panel> panel_of(x.rows);
+  for (const RowsTimes& each : work) {
+    require(each.matrix->shape.inputs == x.width && each.matrix->shape.info == info,
+            "linear: widths or formats differ");
+    for (int first = each.first; first < each.end; first += most) {
+      panels.push_back({&each, first, std::min(most, each.end - first)});
+      std::fill_n(panel_of.begin() + first, panels.back().rows, panels.back());
+    }
   }
-  if (x.rows == 0) return;
 
   Machine& machine = frame.machine;
   const FormatKernels& kernels = machine.kernels.formats[int(info->format)];
-  const size_t groups = x.width / kGroup;
-  const int panel = groups * kPanel * sizeof(Activation) > 256 << 10 ? kPanel / 2 : kPanel;  // half of a small L2
   Activation* activations = machine.activations.reserve<Activation>(x.rows * groups);
   if (kernels.quantize_row) {
-    // Four rows fill whole cache lines, so threads share none.
+    // Four rows fill whole cache lines, so threads seldom share one.
     frame.for_rows((x.rows + 3) / 4, 4 * x.width, [&](int four) {
       for (int row = 4 * four; row < std::min(x.rows, 4 * four + 4); ++row) {
-        const int first = row / panel * panel;
-        kernels.quantize_row(x.row(row), x.width, activations + first * groups + (row - first),
-                             std::min(panel, x.rows - first));
+        const Panel& panel = panel_of[row];
+        kernels.quantize_row(x.row(row), x.width, activations + panel.first * groups + (row - panel.first), panel.rows);
       }
     });
   }
 
-  for (int first = 0; first < x.rows; first += panel) {
-    machine.pool.run(tiles, [&](int tile, int) {
-      size_t m = 0;
-      while (tile >= matrices[m].shape.tiles()) tile -= matrices[m++].shape.tiles();
-      const Register& out = frame[outs[m]];
-      kernels.multiply({matrices[m].tile(tile), x.width, std::min(panel, x.rows - first), activations + first * groups,
-                        x.row(first), x.stride, out.row(first) + tile * kTile, out.stride});
-    });
+  std::vector<int> starts = {0};  // a task is one tile of one panel
+  for (const Panel& panel : panels) starts.push_back(starts.back() + panel.owner->num_tiles());
+  machine.pool.run(starts.back(), [&](int task, int) {
+    const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
+    const auto& [owner, first, rows] = panels[index];
+    const int tile = owner->tiles ? (*owner->tiles)[task - starts[index]] : task - starts[index];
+    kernels.multiply({owner->matrix->tile(tile), x.width, rows, activations + first * groups, x.row(first), x.stride,
+                      owner->out->row(first) + tile * kTile, owner->out->stride});
+  });
+}
+
+void linear(Frame& frame, int x_register, const std::vector<Matrix>& matrices, const std::vector<int>& outs) {
+  require(matrices.size() == outs.size(), "linear: one output a matrix");
+  const Register& x = frame[x_register];
+  std::vector<RowsTimes> work;
+  for (size_t m = 0; m < matrices.size(); ++m) {
+    work.push_back({&matrices[m], 0, x.rows, &frame[outs[m]].resize(x.rows, matrices[m].shape.outputs)});
+  }
+  multiply_all(frame, x, work);
+}
+
+void linear_where(Frame& frame, int x_register, Matrix matrix, int mask_register, int out_register) {
+  const Register &x = frame[x_register], &mask = frame[mask_register];
+  const int outputs = matrix.shape.outputs;
+  require(mask.width > 0 && (mask.rows == x.rows || mask.rows == 1), "linear_where: bad shape");
+  const int run = (outputs + mask.width - 1) / mask.width;
+  const Register& out = frame[out_register].resize(x.rows, outputs);
+  std::vector<int> tiles;
+  for (int i = 0; i * run < outputs; ++i) {
+    bool wanted = false;
+    for (int row = 0; row < mask.rows; ++row) wanted |= mask.row(row)[i] > -INFINITY;
+    for (int tile = i * run / kTile; wanted && tile * kTile < std::min((i + 1) * run, outputs); ++tile) {
+      if (tiles.empty() || tiles.back() < tile) tiles.push_back(tile);
+    }
+  }
+  multiply_all(frame, x, {{&matrix, 0, x.rows, &out, &tiles}});
+  for (int row = 0; row < x.rows; ++row) {
+    for (int i = 0; i * run < outputs; ++i) {
+      if (mask.row(mask.rows == 1 ? 0 : row)[i] > -INFINITY) continue;
+      std::fill(out.row(row) + i * run, out.row(row) + std::min((i + 1) * run, outputs), -INFINITY);
+    }
   }
 }
 

@@ -1,9 +1,49 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "../ops.h"
 
 namespace tokenleap::ops {
+namespace {
+
+template <class Operation>
+void combine(Frame& frame, int a_register, int b_register, int out_register, Operation operation) {
+  const Register &a = frame[a_register], &b = frame[b_register];
+  require(b.width > 0 && a.width % b.width == 0 && (a.rows == b.rows || b.rows == 1), "elementwise: bad shape");
+  const Register& out = frame[out_register].resize(a.rows, a.width);
+  const int run = a.width / b.width;
+  frame.for_rows(a.rows, a.width, [&](int row) {
+    const float *x = a.row(row), *y = b.row(b.rows == 1 ? 0 : row);
+    float* z = out.row(row);
+    if (run == 1) return void(std::transform(x, x + a.width, y, z, operation));
+    for (int i = 0; i < b.width; ++i) {
+      std::transform(x + i * run, x + (i + 1) * run, z + i * run,
+                     [&, shared = y[i]](float v) { return operation(v, shared); });
+    }
+  });
+}
+
+void softplus(const float* x, int n, float* out) {
+  for (int i = 0; i < n; ++i) out[i] = x[i] > 20.f ? x[i] : std::log1p(std::exp(x[i]));
+}
+
+void softmax(const float* x, int n, float* out) {
+  const float peak = *std::max_element(x, x + n);
+  float total = 0.f;
+  for (int i = 0; i < n; ++i) total += out[i] = std::exp(x[i] - peak);
+  for (int i = 0; i < n; ++i) out[i] /= total;
+}
+
+}  // namespace
+
+Curve curve_named(const std::string& name) {
+  if (name == "silu") return Curve::kSilu;
+  if (name == "gelu") return Curve::kGelu;
+  if (name == "sigmoid") return Curve::kSigmoid;
+  require(name == "tanh", "no such activation");
+  return Curve::kTanh;
+}
 
 void rms_norm(Frame& frame, int x_register, int weight_register, float epsilon, int out_register) {
   const Register &x = frame[x_register], &weight = frame[weight_register];
@@ -42,32 +82,23 @@ void rotate(Frame& frame, int x_register, int angles_register, int head_dim, int
   });
 }
 
-void add(Frame& frame, int a_register, int b_register, int out_register) {
-  const Register &a = frame[a_register], &b = frame[b_register];
-  require(a.width == b.width && (a.rows == b.rows || b.rows == 1), "add: bad shape");
-  const Register& out = frame[out_register].resize(a.rows, a.width);
-  frame.for_rows(a.rows, a.width, [&](int row) {
-    frame.machine.kernels.add(a.row(row), b.row(b.rows == 1 ? 0 : row), a.width, out.row(row));
-  });
-}
+void add(Frame& frame, int a, int b, int out) { combine(frame, a, b, out, std::plus<float>()); }
 
-void silu_gate(Frame& frame, int gate_register, int up_register, int out_register) {
-  const Register &gate = frame[gate_register], &up = frame[up_register];
-  require(gate.width == up.width && gate.rows == up.rows, "silu_gate: bad shape");
-  const Register& out = frame[out_register].resize(gate.rows, gate.width);
-  frame.for_rows(gate.rows, gate.width, [&](int row) {
-    frame.machine.kernels.silu_gate(gate.row(row), up.row(row), gate.width, out.row(row));
-  });
-}
+void multiply(Frame& frame, int a, int b, int out) { combine(frame, a, b, out, std::multiplies<float>()); }
 
-void gather(Frame& frame, int x_register, int ids_register, int out_register) {
-  const Register& x = frame[x_register];
-  const std::vector<int32_t>& ids = frame[ids_register].ids;
-  const Register& out = frame[out_register].resize(ids.size(), x.width);
-  for (int row = 0; row < out.rows; ++row) {
-    require(ids[row] >= 0 && ids[row] < x.rows, "gather: no such row");
-    std::copy_n(x.row(ids[row]), x.width, out.row(row));
+void activate(Frame& frame, int x_register, const std::string& name, int times_register, int out_register) {
+  const Register &x = frame[x_register], *times = times_register < 0 ? nullptr : &frame[times_register];
+  require(!times || (times->width == x.width && times->rows == x.rows), "activate: bad shape");
+  const Register& out = frame[out_register].resize(x.rows, x.width);
+  if (name == "softplus" || name == "softmax") {  // only ever applied to short rows
+    require(!times && x.width > 0, "activate: this function takes no factor");
+    for (int row = 0; row < x.rows; ++row) (name == "softplus" ? softplus : softmax)(x.row(row), x.width, out.row(row));
+    return;
   }
+  const Curve curve = curve_named(name);
+  frame.for_rows(x.rows, x.width, [&](int row) {
+    frame.machine.kernels.curve(curve, x.row(row), times ? times->row(row) : nullptr, x.width, out.row(row));
+  });
 }
 
 }  // namespace tokenleap::ops

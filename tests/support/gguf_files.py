@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 Type = gguf.GGMLQuantizationType
-FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 # Where a block keeps its half-precision scales.
 _SCALES = {
     "Q4_K": (0, 2),

@@ -1,6 +1,7 @@
 """Where networks are computed. `interface` says what a backend provides."""
 
 import re
+from importlib.util import find_spec
 
 from tokenleap.backends.interface import Backend
 from tokenleap.errors import OptionError
@@ -13,7 +14,14 @@ def check_device(option: str, device: object) -> str:
 
 
 def backend_for(device: str) -> Backend:
-    check_device("device", device)
-    from tokenleap.backends.cpu import CpuBackend
+    if check_device("device", device) == "cpu":
+        from tokenleap.backends.cpu import CpuBackend
 
-    return CpuBackend()
+        return CpuBackend()
+    if find_spec("torch") is None:
+        raise OptionError(
+            f'the device {device} needs PyTorch; in tokenleap\'s source folder, run: pip install ".[torch]"'
+        )
+    from tokenleap.backends.pytorch import TorchBackend
+
+    return TorchBackend(device)

@@ -2,24 +2,69 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+_MOST_SNAPSHOTS = 3
 
 
 @dataclass(frozen=True)
-class CacheSpec:
-    """What one attention layer stores."""
+class AttentionSpec:
+    """Keys and values: of every token, or of a ring that holds `window` of them."""
 
     heads: int
     head_dim: int
+    window: int = 0
+
+    def slots(self, in_all: int, most_pending: int) -> int:
+        return min(in_all, self.window + most_pending) if self.window else in_all
 
     def bytes_read(self, length: int) -> int:
         """By a pass that follows `length` tokens."""
-        return 4 * self.heads * self.head_dim * length
+        return 4 * self.heads * self.head_dim * min(length, self.window or length)
+
+
+@dataclass(frozen=True)
+class HistorySpec:
+    """The last `kept` inputs of a short convolution."""
+
+    width: int
+    kept: int
+
+    def bytes_read(self, length: int) -> int:
+        return 4 * self.width * self.kept
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """The state of the gated delta rule."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    def bytes_read(self, length: int) -> int:
+        return 4 * self.heads * self.key_dim * self.value_dim
+
+
+CacheSpec: TypeAlias = AttentionSpec | HistorySpec | DeltaSpec
+
+
+def forgets(spec: CacheSpec, slots: int, most_pending: int) -> bool:
+    """Whether the layer overwrites what an earlier length of the text would need."""
+    return not isinstance(spec, AttentionSpec) or spec.slots(slots, most_pending) < slots
 
 
 class Storage(Protocol):
+    forgetful: bool  # whether any layer `forgets`
+
     def keep(self, length: int, path: Sequence[int]) -> None:
-        """Makes the pending nodes of `path` the slots from `length` on."""
+        """Commits the pending nodes of `path` after `length` tokens."""
+
+    def save(self) -> Any:
+        """A copy of the layers that forget. Nothing may be pending."""
+
+    def restore(self, saved: Any | None) -> None:
+        """None stands for the start of a text."""
 
 
 class Segment(NamedTuple):
@@ -29,6 +74,7 @@ class Segment(NamedTuple):
     length: int
     parents: list[int]
     rows: int
+    first: int = 0
 
 
 class Cache:
@@ -39,7 +85,9 @@ class Cache:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.needs_snapshots = False
+        self.needs_snapshots = storage.forgetful
+        self.first = 0  # a draft may leave earlier slots unfilled
+        self._snapshots: dict[int, Any] = {}  # by length
         self.tokens: list[int] = []
         self._pending: list[int] = []
         self._parents: list[int] = []
@@ -56,7 +104,7 @@ class Cache:
             positions.append(len(self.tokens) if parent < 0 else positions[parent] + 1)
         self._pending += tokens
         self._parents += parents
-        return Segment(self.storage, len(self.tokens), self._parents, len(tokens)), positions[first:]
+        return Segment(self.storage, len(self.tokens), self._parents, len(tokens), self.first), positions[first:]
 
     def keep(self, path: Sequence[int]) -> None:
         """Commits a chain of pending nodes, and drops the rest."""
@@ -75,12 +123,26 @@ class Cache:
 
     def snapshot(self) -> None:
         """Lets `reuse` return to the present length, in layers that cannot simply be cut back."""
+        if len(self._snapshots) == _MOST_SNAPSHOTS:
+            del self._snapshots[min(self._snapshots)]
+        self._snapshots[len(self.tokens)] = self.storage.save()
 
     def reuse(self, tokens: Sequence[int]) -> int:
         """Cuts the cache back to a start of `tokens`, as long a one as it can, and returns its length."""
         self.keep([])
-        del self.tokens[common_prefix(self.tokens, tokens) :]
-        return len(self.tokens)
+        length = common_prefix(self.tokens, tokens)
+        if self.needs_snapshots and length < len(self.tokens):
+            self._snapshots = {at: saved for at, saved in self._snapshots.items() if at <= length}
+            length = max(self._snapshots, default=0)
+            self.storage.restore(self._snapshots.get(length))
+        del self.tokens[length:]
+        return length
+
+    def resume(self, length: int, first: int) -> None:
+        """For a draft's attention layers: goes on from position `length`, with nothing of use before `first`."""
+        self.keep([])
+        self.tokens = [0] * length
+        self.first = min(first, length)
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -1,7 +1,7 @@
 """A tensor as it lies in a checkpoint file, read only when asked."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,28 @@ class StoredTensor:
     @property
     def num_rows(self) -> int:
         return math.prod(self.shape[:-1])
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        """Some consecutive rows, as a matrix of their own."""
+        if self.row_order is not None:
+            return self.reordered(np.arange(start, stop))
+        row_bytes = self.num_bytes // self.num_rows
+        shape = (stop - start, self.shape[-1])
+        return StoredTensor(self.path, self.offset + start * row_bytes, (stop - start) * row_bytes, self.format, shape)
+
+    def reordered(self, order: NDArray[np.intp]) -> "StoredTensor":
+        """The rows that `order` lists, as a matrix of their own. A vector's rows are its values."""
+        whole = self if len(self.shape) > 1 else replace(self, shape=(self.shape[0], 1))
+        num_bytes = whole.num_bytes // whole.num_rows * len(order)
+        order = order if self.row_order is None else self.row_order[order]
+        return replace(whole, num_bytes=num_bytes, shape=(len(order), whole.shape[-1]), row_order=order)
+
+    def read_ints(self) -> NDArray[np.int64]:
+        if self.format not in ("I32", "I64"):
+            return self.read_floats().reshape(-1).astype(np.int64)
+        return (
+            self.read_rows(0, self.num_rows).view("<i4" if self.format == "I32" else "<i8").reshape(-1).astype(np.int64)
+        )
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         """The rows' bytes, [rows, bytes a row]."""

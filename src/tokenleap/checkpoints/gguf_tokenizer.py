@@ -42,7 +42,7 @@ _SPLITTINGS = {
 
 def build_core(metadata: Settings) -> Tokenizer:
     """`metadata` holds the keys under `tokenizer.ggml.`."""
-    builders = {"gpt2": _byte_level, "llama": _sentence_piece}
+    builders = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma}
     build = builders[metadata.text("model", among=builders)]
     tokens = metadata.texts("tokens")
     kinds = metadata.counts("token_type", [1] * len(tokens))
@@ -88,6 +88,10 @@ def _sentence_piece(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     return _with_marked_spaces(vocabulary, merges, metadata.flag("add_space_prefix", True))
+
+
+def _gemma(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer:
+    return _with_marked_spaces(vocabulary, _listed_merges(metadata), metadata.flag("add_space_prefix", False))
 
 
 def _with_marked_spaces(vocabulary: dict[str, int], merges: list[tuple[str, str]], space_first: bool) -> Tokenizer:

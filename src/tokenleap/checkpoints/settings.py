@@ -64,6 +64,13 @@ class Settings:
             self.refuse(key, "expected a list of text")
         return value
 
+    def overlaid(self, values: Mapping[str, Any]) -> "Settings":
+        """With these values on top. None changes nothing."""
+        return Settings(self.values | Settings(values, "").values, self.origin)
+
+    def with_defaults(self, values: Mapping[str, Any]) -> "Settings":
+        return Settings(values, self.origin).overlaid(self.values)
+
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})
         if not isinstance(value, dict):

@@ -56,7 +56,7 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
         "sizes": asdict(network.sizes),
         "vocabulary": network.vocab_size,
         "context": network.max_context,
-        "cache_bytes_per_token": sum(spec.bytes_read(1) for spec in network.cache_specs),
+        "cache_bytes_per_token": sum(spec.bytes_read(1) - spec.bytes_read(0) for spec in network.cache_specs),
         "end_tokens": [tokenizer.decode([token]) for token in sorted(tokenizer.end_tokens)],
         "chat_template": template is not None,
         "sampling": {name: value for name, value in sampling.items() if name != "seed"},

@@ -18,9 +18,6 @@ from tokenleap.engine.tree import Policy
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model, load_model
 
-# On a CPU a longer chunk is no faster, and Ctrl-C waits for the end of a pass.
-_DEFAULT_BATCH = 64
-
 
 class Engine:
     """Cheap to make, since weights are shared. Use each engine from one thread at a time.
@@ -40,7 +37,7 @@ class Engine:
             target,
             target.backend.runtime(chosen.threads),
             self._context + policy.most_expanded,
-            int(chosen.batch or _DEFAULT_BATCH),
+            int(chosen.batch or target.backend.batch),
             float(chosen.min_confidence),
             float(chosen.tree_temperature),
             chosen.draft_device,

@@ -105,8 +105,8 @@ class Scheduler:
         record = self._records[drafter.name]
         if drafter.trained_for_target and record.tries >= _FAIR_TRIAL and record.hits < _HOPELESS_RATE * record.tries:
             raise DraftError(
-                f"only {record.hits} of its {record.tries} guesses were right. It was probably made for another model or "
-                "fine-tune, or converted with the wrong captured layers, mask token or row layout"
+                f"only {record.hits} of its {record.tries} guesses were right. It was probably made for another model "
+                "or fine-tune, or converted with the wrong captured layers, mask token or row layout"
             )
 
     def _calibrated(self, greedy: bool, drafter: str, confidence: float) -> float:

@@ -1,11 +1,26 @@
 """The parts that networks share. Each takes its weights when it is built, and is then called with `Ops`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
-from tokenleap.backends.cache import CacheSpec
-from tokenleap.backends.interface import Context, Ops, Tensor
+import numpy as np
+
+from tokenleap.backends.cache import AttentionSpec, CacheSpec
+from tokenleap.backends.interface import Context, Ops, Sight, Tensor
 from tokenleap.checkpoints.settings import Settings
 from tokenleap.models.parameters import Parameters
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
+_EVERYTHING = Sight()
+
+FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
+
+
+class Mixer(Protocol):
+    """The part of a layer that looks at other tokens."""
+
+    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,8 @@ class Sizes:
     kv_heads: int
     head_dim: int
     epsilon: float
+    activation: str
+    centred_norms: bool  # a norm multiplies by 1 + its stored weight
 
     @classmethod
     def of(cls, config: Settings) -> "Sizes":
@@ -25,9 +42,25 @@ class Sizes:
         kv_heads = config.count("num_key_value_heads", heads)
         if heads % kv_heads:
             config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
-        head_dim = config.count("head_dim", hidden // heads, high=4096)
-        layers = config.count("num_hidden_layers", high=4096)
-        return cls(hidden, layers, heads, kv_heads, head_dim, config.number("rms_norm_eps", 1e-6))
+        key = "hidden_activation" if "hidden_activation" in config else "hidden_act"
+        return cls(
+            hidden,
+            config.count("num_hidden_layers", high=4096),
+            heads,
+            kv_heads,
+            config.count("head_dim", hidden // heads, high=4096),
+            config.number("rms_norm_eps", 1e-6),
+            _ACTIVATIONS[config.text(key, "silu", among=_ACTIVATIONS)],
+            config.flag("centred_norms", False),
+        )
+
+
+def layer_kinds(config: Settings, default: list[str], *allowed: str) -> list[str]:
+    """`layer_types`, each of which is `full_attention` or one of `allowed`."""
+    kinds = config.texts("layer_types", default)
+    if len(kinds) != len(default) or not set(kinds) <= {"full_attention", *allowed}:
+        config.refuse("layer_types", f"expected {len(default)} of {', '.join(['full_attention', *allowed])}")
+    return kinds
 
 
 class Linear:
@@ -42,35 +75,100 @@ class Linear:
 
 
 class Norm:
-    def __init__(self, params: Parameters, size: int, epsilon: float) -> None:
-        self.weight = params.vector("weight", size)
-        self.epsilon = epsilon
+    """Over the hidden size unless `size` says otherwise. With a `gain`, that takes the place of stored weights."""
+
+    def __init__(self, params: Parameters, sizes: Sizes, size: int | None = None, gain: float | None = None) -> None:
+        size = size or sizes.hidden
+        values = params.floats("weight", size) + sizes.centred_norms if gain is None else np.full(size, gain)
+        self.weight = params.weights.vector(values.astype(np.float32))
+        self.epsilon = sizes.epsilon
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.norm(x, self.weight, self.epsilon)
 
 
 class GatedMlp:
-    def __init__(self, params: Parameters, hidden: int, width: int) -> None:
-        self.gate = params.matrix("gate_proj.weight", width, hidden)
-        self.up = params.matrix("up_proj.weight", width, hidden)
-        self.down = params.matrix("down_proj.weight", hidden, width)
+    def __init__(self, params: Parameters, sizes: Sizes, width: int) -> None:
+        self.gate = Linear(params / "gate_proj", width, sizes.hidden)
+        self.up = Linear(params / "up_proj", width, sizes.hidden)
+        self.down = Linear(params / "down_proj", sizes.hidden, width)
+        self.activation = sizes.activation
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.gated_mlp(x, self.gate, self.up, self.down)
+        return self.down(ops, ops.activate(self.gate(ops, x), self.activation, self.up(ops, x)))
+
+
+@dataclass(frozen=True)
+class AttentionStyle:
+    sight: Sight = _EVERYTHING
+    scale: float | None = None  # by default 1 / sqrt(head_dim)
+    cap: float = 0.0
+    head_norms: bool = False  # on queries and keys
+    value_norm: bool = False
+    value_scale: float = 1.0
+    keys_are_values: bool = False  # there is no value projection
+    gated: bool = False  # each head's query is followed by a gate for its output
 
 
 class Attention:
-    def __init__(self, params: Parameters, sizes: Sizes, cache_layer: int) -> None:
-        self.spec = CacheSpec(sizes.kv_heads, sizes.head_dim)
-        self.cache_layer = cache_layer
-        self.q = Linear(params / "q_proj", sizes.heads * sizes.head_dim, sizes.hidden)
-        self.k = Linear(params / "k_proj", sizes.kv_heads * sizes.head_dim, sizes.hidden)
-        self.v = Linear(params / "v_proj", sizes.kv_heads * sizes.head_dim, sizes.hidden)
-        self.o = Linear(params / "o_proj", sizes.hidden, sizes.heads * sizes.head_dim)
+    """Adds its layer to `specs`, or with `reads` has no keys of its own and attends to that layer's."""
+
+    def __init__(
+        self, params: Parameters, sizes: Sizes, style: AttentionStyle, specs: list[CacheSpec], reads: int | None = None
+    ) -> None:
+        self.style, self.head_dim = style, sizes.head_dim
+        width, kv_width = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
+        self.q = Linear(params / "q_proj", width * (1 + style.gated), sizes.hidden)
+        if style.gated:
+            columns = np.arange(2 * width, dtype=np.float32).reshape(sizes.heads, 2, -1)
+            self.query_columns, self.gate_columns = (params.weights.vector(columns[:, half]) for half in (0, 1))
+        self.q_norm = Norm(params / "q_norm", sizes, sizes.head_dim) if style.head_norms else None
+        self.own_keys = reads is None
+        self.cache_layer = len(specs) if reads is None else reads
+        if self.own_keys:
+            specs.append(AttentionSpec(sizes.kv_heads, sizes.head_dim, style.sight.window))
+            self.k = Linear(params / "k_proj", kv_width, sizes.hidden)
+            self.v = None if style.keys_are_values else Linear(params / "v_proj", kv_width, sizes.hidden)
+            self.k_norm = Norm(params / "k_norm", sizes, sizes.head_dim) if style.head_norms else None
+            self.v_norm = Norm(params, sizes, sizes.head_dim, gain=1) if style.value_norm else None
+        self.sinks = params.vector("attention_sink_bias", sizes.heads) if "attention_sink_bias" in params else None
+        self.o = Linear(params / "o_proj", sizes.hidden, width)
+
+    def remember(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> None:
+        k = self.k(ops, x)
+        v = self.v(ops, x) if self.v else k
+        v = self.v_norm(ops, v) if self.v_norm else v
+        v = v if self.style.value_scale == 1 else ops.multiply(v, self.style.value_scale)
+        k = self.k_norm(ops, k) if self.k_norm else k
+        ops.remember(context, self.cache_layer, ops.rotate(k, angles, self.head_dim), v)
 
     def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
-        head_dim = self.spec.head_dim
-        q, k, v = self.q(ops, x), self.k(ops, x), self.v(ops, x)
-        ops.remember(context, self.cache_layer, ops.rotate(k, angles, head_dim), v)
-        return self.o(ops, ops.attend(context, self.cache_layer, ops.rotate(q, angles, head_dim), head_dim**-0.5))
+        style = self.style
+        q = projected = self.q(ops, x)
+        if self.own_keys:
+            self.remember(ops, context, x, angles)
+        q = ops.pick_columns(q, self.query_columns) if style.gated else q
+        q = ops.rotate(self.q_norm(ops, q) if self.q_norm else q, angles, self.head_dim)
+        out = ops.attend(
+            context, self.cache_layer, q, style.scale or self.head_dim**-0.5, style.sight, style.cap, self.sinks
+        )
+        if style.gated:
+            out = ops.activate(ops.pick_columns(projected, self.gate_columns), "sigmoid", out)
+        return self.o(ops, out)
+
+
+class Layer:
+    """The usual layer, with a norm before each of its two parts."""
+
+    def __init__(self, params: Parameters, sizes: Sizes, mixer: Mixer, mlp: FeedForward) -> None:
+        self.mixer_norm = Norm(params / "input_layernorm", sizes)
+        self.mlp_norm = Norm(params / "post_attention_layernorm", sizes)
+        self.mixer, self.mlp = mixer, mlp
+
+    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
+        x = ops.add(x, self.mixer(ops, context, self.mixer_norm(ops, x), angles))
+        return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
+
+
+def soft_cap(ops: Ops, x: Tensor, cap: float) -> Tensor:
+    return ops.multiply(ops.activate(ops.multiply(x, 1 / cap), "tanh"), cap) if cap else x

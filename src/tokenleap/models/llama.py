@@ -1,71 +1,48 @@
-"""The Llama family."""
+"""Llama, and the families that differ from it by a setting: Mistral, Qwen2, Qwen3 and Qwen3's mixture of experts."""
 
 from dataclasses import replace
 
-import numpy as np
-
-from tokenleap.backends.interface import Context, Ops, Tensor
+from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.interface import Sight
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.settings import Settings
-from tokenleap.models import gguf_layout
-from tokenleap.models.layers import Attention, GatedMlp, Norm, Sizes
+from tokenleap.models import layouts
+from tokenleap.models.experts import RoutedMlp
+from tokenleap.models.layers import Attention, AttentionStyle, FeedForward, GatedMlp, Layer, Sizes, layer_kinds
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rotary import Rotary, rope_settings
 
 
-class Layer:
-    def __init__(self, params: Parameters, sizes: Sizes, mlp_width: int, index: int) -> None:
-        self.attention_norm = Norm(params / "input_layernorm", sizes.hidden, sizes.epsilon)
-        self.attention = Attention(params / "self_attn", sizes, index)
-        self.mlp_norm = Norm(params / "post_attention_layernorm", sizes.hidden, sizes.epsilon)
-        self.mlp = GatedMlp(params / "mlp", sizes.hidden, mlp_width)
-
-    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
-        x = ops.add(x, self.attention(ops, context, self.attention_norm(ops, x), angles))
-        return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
-
-
-class Llama:
-    def __init__(self, config: Settings, params: Parameters) -> None:
-        config.text("hidden_act", "silu", among=["silu"])
-        self.sizes = sizes = Sizes.of(config)
-        self.vocab_size = config.count("vocab_size")
-        self.max_context = config.count("max_position_embeddings", 2048)
-        self.embedding = params.matrix("model.embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary")
-        self.rotary = Rotary(params, rope_settings(config), sizes.head_dim)
-        width = config.count("intermediate_size")
-        self.layers = [Layer(params / "model.layers" / i, sizes, width, i) for i in range(sizes.layers)]
-        self.norm = Norm(params / "model.norm", sizes.hidden, sizes.epsilon)
-        if config.flag("tie_word_embeddings", False):
-            self.head = self.embedding
-        else:
-            self.head = params.matrix("lm_head.weight", self.vocab_size, sizes.hidden, "vocabulary")
-        self.cache_specs = [layer.attention.spec for layer in self.layers]
-        params.skip("lm_head.weight", "*.rotary_emb.inv_freq")
-
-    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        angles = self.rotary(ops, positions)
-        states = [ops.embed(self.embedding, tokens)]
-        for layer in self.layers:
-            states.append(layer(ops, context, states[-1], angles))
-        return states
-
-    def logits(self, ops: Ops, normed: Tensor) -> Tensor:
-        return ops.linear(normed, self.head)
+def build_layer(config: Settings, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
+    sizes = Sizes.of(config)
+    style = AttentionStyle(Sight(_window(config, index)), head_norms=config.text("model_type").startswith("qwen3"))
+    attention = Attention(params / "self_attn", sizes, style, specs)
+    sparse = (index + 1) % config.count("decoder_sparse_step", 1) == 0 and index not in config.counts(
+        "mlp_only_layers", []
+    )
+    mlp: FeedForward
+    if config.get("num_experts") and sparse:
+        mlp = RoutedMlp(params / "mlp", sizes, config)
+    else:
+        mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size"))
+    return Layer(params, sizes, attention, mlp)
 
 
-def from_gguf(checkpoint: Checkpoint) -> Checkpoint:
-    checkpoint = gguf_layout.translate(checkpoint)
-    sizes = Sizes.of(checkpoint.settings)
-    # GGUF orders a head's query and key rows so that rotary pairs are neighbours.
-    tensors = dict(checkpoint.tensors)
-    for name, tensor in checkpoint.tensors.items():
-        if (
-            name.endswith(("q_proj.weight", "k_proj.weight"))
-            and tensor.num_rows % sizes.head_dim == 0 == sizes.head_dim % 2
-        ):
-            order = np.arange(tensor.num_rows).reshape(-1, sizes.head_dim // 2, 2).transpose(0, 2, 1).reshape(-1)
-            tensors[name] = replace(tensor, row_order=order)
-            if (bias := name.replace("weight", "bias")) in tensors and tensors[bias].shape == order.shape:
-                tensors[bias] = replace(tensors[bias], shape=(len(order), 1), row_order=order)
-    return replace(checkpoint, tensors=tensors)
+def _window(config: Settings, index: int) -> int:
+    family, layers = config.text("model_type"), config.count("num_hidden_layers")
+    window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window", family == "mistral") else 0
+    first = config.count("max_window_layers", 28, low=0) if family in ("qwen2", "qwen3") else 0
+    usual = ["sliding_attention" if window and i >= first else "full_attention" for i in range(layers)]
+    return window if layer_kinds(config, usual, "sliding_attention")[index] == "sliding_attention" else 0
+
+
+def standardise(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.is_gguf:
+        return layouts.text_model(checkpoint)
+    family = {"qwen3moe": "qwen3_moe"}.get(checkpoint.architecture, checkpoint.architecture)
+    sliding = bool(layouts.own_settings(checkpoint).get("attention.sliding_window"))
+    config = {"model_type": family, "norm_topk_prob": True, "use_sliding_window": sliding}
+    checkpoint = layouts.from_gguf(checkpoint, config=config)
+    if family != "llama":
+        return checkpoint
+    head_dim = Sizes.of(checkpoint.settings).head_dim
+    return replace(checkpoint, tensors=layouts.rotary_pairs_apart(checkpoint.tensors, head_dim, head_dim))

@@ -9,8 +9,9 @@ from tokenleap.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from tokenleap.checkpoints.text import load_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import check_choice
+from tokenleap.models.decoder import Network
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.registry import Network, family_of
+from tokenleap.models.registry import family_of
 
 QUANTS = ("q8_0", "q4_0", "none")
 
@@ -45,18 +46,24 @@ def build_model(checkpoint: Checkpoint, backend: Backend, precision: Precision) 
     network, params = _wire(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)
-    read = sum(matrix.nbytes for matrix in params.matrices if matrix is network.head or matrix is not network.embedding)
-    return Model(checkpoint.name, precision.body, read, checkpoint, backend, network, tokenizer, template)
+    return Model(
+        checkpoint.name, precision.body, params.bytes_per_pass, checkpoint, backend, network, tokenizer, template
+    )
 
 
 def outline(checkpoint: Checkpoint) -> Network:
     """The network with its shapes checked and its matrices unread. It cannot run."""
-    return _wire(checkpoint, backend_for("cpu").weights(Precision("none", "none")))[0]
+    return _wire(checkpoint, unread_weights())[0]
+
+
+def unread_weights() -> Weights:
+    """For checking a network's shapes: they are never finished."""
+    return backend_for("cpu").weights(Precision("none", "none"))
 
 
 def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
     family = family_of(checkpoint.settings)
-    standard = family.from_gguf(checkpoint) if checkpoint.is_gguf else checkpoint
+    standard = family.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
     network = family.build(standard.settings, params)
     params.check_all_used()

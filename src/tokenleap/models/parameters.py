@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from tokenleap.backends.interface import Floats, Matrix, Role, Vector, Weights
-from tokenleap.backends.stored import StoredTensor
+from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
 
 
@@ -15,7 +15,7 @@ class Parameters:
     def __init__(self, tensors: Mapping[str, StoredTensor], weights: Weights, origin: str) -> None:
         self.weights = weights
         self.origin = origin
-        self.matrices: list[Matrix] = []  # all that have been handed out
+        self.usage: dict[Matrix, float] = {}  # the share of each matrix that a one-row pass reads
         self._tensors = tensors
         self._unused = set(tensors)
         self._prefix = ""
@@ -39,18 +39,26 @@ class Parameters:
     def take(self, name: str, *shape: int) -> StoredTensor:
         found = self.shape(name)
         name = self._prefix + name
-        if [n for n in found if n != 1] != [n for n in shape if n != 1]:
+        uneven = found[-1] != shape[-1] and self._tensors[name].format not in (*FLOAT_FORMATS, "I32", "I64")
+        if uneven or [n for n in found if n != 1] != [n for n in shape if n != 1]:
             raise CheckpointError(
                 f"{self.origin}: {name} has the shape {list(found)}, but the config implies {list(shape)}"
             )
         self._unused.discard(name)
         return self._tensors[name]
 
+    @property
+    def bytes_per_pass(self) -> int:
+        return round(sum(matrix.nbytes * share for matrix, share in self.usage.items()))
+
     def matrix(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Matrix:
-        self.matrices.append(
-            self.weights.matrix(replace(self.take(name, outputs, inputs), shape=(outputs, inputs)), role)
-        )
-        return self.matrices[-1]
+        return self.adopt(replace(self.take(name, outputs, inputs), shape=(outputs, inputs)), role)
+
+    def adopt(self, tensor: StoredTensor, role: Role = "body") -> Matrix:
+        """For a part of a tensor that has been taken."""
+        matrix = self.weights.matrix(tensor, role)
+        self.usage[matrix] = 1
+        return matrix
 
     def floats(self, name: str, *shape: int) -> Floats:
         return self.take(name, *shape).read_floats().reshape(shape)

@@ -1,52 +1,62 @@
 """The target architectures. A new one is a file in this folder and a line in `FAMILIES`."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from tokenleap.backends.cache import CacheSpec
-from tokenleap.backends.interface import Context, Matrix, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.settings import Settings
 from tokenleap.errors import CheckpointError
-from tokenleap.models import llama
-from tokenleap.models.layers import Norm, Sizes
+from tokenleap.models import gemma4, glm4, llama, qwen3_5
+from tokenleap.models.decoder import Decoder, LayerBuilder, Network
 from tokenleap.models.parameters import Parameters
 
 
-class Network(Protocol):
-    sizes: Sizes
-    vocab_size: int
-    max_context: int
-    embedding: Matrix
-    norm: Norm
-    head: Matrix
-
-    @property
-    def cache_specs(self) -> Sequence[CacheSpec]: ...
-
-    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        """The residual stream as it enters the first layer and as it leaves each."""
-
-    def logits(self, ops: Ops, normed: Tensor) -> Tensor: ...
-
-
 class Family(NamedTuple):
-    model_types: tuple[str, ...]
-    gguf_architectures: tuple[str, ...]
+    model_types: str  # separated by spaces
+    gguf_architectures: str
+    standardise: Callable[[Checkpoint], Checkpoint]  # to transformers' keys and names, for the text model alone
     build: Callable[[Settings, Parameters], Network]
-    from_gguf: Callable[[Checkpoint], Checkpoint]
+    mtp_layer: LayerBuilder | None = None  # if it can have a multi-token prediction head
 
 
 FAMILIES = [
-    Family(("llama",), ("llama",), llama.Llama, llama.from_gguf),
+    Family(
+        "llama mistral qwen2 qwen3 qwen3_moe",
+        "llama qwen2 qwen3 qwen3moe",
+        llama.standardise,
+        partial(Decoder, llama.build_layer),
+    ),
+    Family(
+        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
+        "qwen35 qwen35moe",
+        qwen3_5.standardise,
+        partial(Decoder, qwen3_5.build_layer),
+        qwen3_5.build_layer,
+    ),
+    Family("glm4_moe", "glm4moe", glm4.standardise, partial(Decoder, glm4.build_layer), glm4.build_layer),
+    Family("gemma4 gemma4_text gemma4_unified gemma4_unified_text", "gemma4", gemma4.standardise, gemma4.Gemma4),
 ]
 
 
-def family_of(settings: Settings) -> Family:
+def architecture_of(settings: Settings) -> str:
     """`settings` is a config.json or a GGUF file's metadata."""
-    is_gguf = "general.architecture" in settings
-    known = {name: f for f in FAMILIES for name in (f.gguf_architectures if is_gguf else f.model_types)}
-    name = settings.text("general.architecture" if is_gguf else "model_type")
+    return settings.text("general.architecture" if "general.architecture" in settings else "model_type", "")
+
+
+def is_draft(settings: Settings) -> bool:
+    """Whether the checkpoint says that it is of no use without a target."""
+    said = f"{architecture_of(settings)} {settings.get('architectures')} {settings.get('speculators_model_type')}"
+    return "dflash_config" in settings or any(
+        word in said.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp")
+    )
+
+
+def family_of(settings: Settings) -> Family:
+    if is_draft(settings):
+        raise CheckpointError(f"{settings.origin} belongs to a draft, not a model; give it as the draft of its target")
+    is_gguf, name = "general.architecture" in settings, architecture_of(settings)
+    known = {each: f for f in FAMILIES for each in (f.gguf_architectures if is_gguf else f.model_types).split()}
     if name not in known:
         raise CheckpointError(
             f"{settings.origin}: the architecture {name!r:.80} is not supported; these are: {', '.join(known)}"

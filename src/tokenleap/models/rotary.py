@@ -23,11 +23,12 @@ def rope_settings(config: Settings) -> Settings:
 
 class Rotary:
     def __init__(self, params: Parameters, rope: Settings, head_dim: int) -> None:
-        dims = int(head_dim * rope.number("partial_rotary_factor", 1.0)) // 2 * 2
+        kind = rope.text("rope_type" if "rope_type" in rope else "type", "default", among=_SCALINGS)
+        share = 1.0 if kind == "proportional" else rope.number("partial_rotary_factor", 1.0)
+        dims = int(head_dim * share) // 2 * 2
         if not 0 < dims <= head_dim:
             rope.refuse("partial_rotary_factor", f"a head has {head_dim} dimensions")
         plain = rope.number("rope_theta", 10000.0) ** -(np.arange(0, dims, 2) / dims)
-        kind = rope.text("rope_type" if "rope_type" in rope else "type", "default", among=_SCALINGS)
         frequencies, self._gain = _SCALINGS[kind](plain, rope)
         if "rope_freqs.weight" in params:  # GGUF stores some scalings as a divisor for each frequency
             frequencies = frequencies / params.floats("rope_freqs.weight", dims // 2)
@@ -72,9 +73,16 @@ def _yarn(plain: _Frequencies, rope: Settings) -> tuple[_Frequencies, float]:
     return _blend(plain, factor, kept), rope.number("attention_factor", gain)
 
 
+def _proportional(plain: _Frequencies, rope: Settings) -> tuple[_Frequencies, float]:
+    """Pairs span the whole head, and the slow ones stand still."""
+    turning = np.arange(len(plain)) < int(len(plain) * rope.number("partial_rotary_factor", 1.0))
+    return plain * turning / rope.number("factor", 1.0), 1.0
+
+
 _SCALINGS: dict[str, Callable[[_Frequencies, Settings], tuple[_Frequencies, float]]] = {
     "default": lambda plain, rope: (plain, 1.0),
     "linear": lambda plain, rope: (plain / rope.number("factor"), 1.0),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

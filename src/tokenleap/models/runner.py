@@ -1,11 +1,13 @@
 """Runs a network's passes over any number of sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tokenleap.backends.cache import Cache
-from tokenleap.backends.interface import Array, Context, Ops, Runtime, Tensor
-from tokenleap.models.registry import Network
+from tokenleap.backends.interface import Array, Context, Floats, Ops, Program, Runtime, Tensor
+from tokenleap.models.decoder import Network
+
+NORMED = -1  # names the last state after the final norm, where an index into what `Network.forward` returns is wanted
 
 
 class Feed(NamedTuple):
@@ -36,29 +38,36 @@ class Runner:
         self._capture = sorted(set(capture))
 
         def one_pass(
-            ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor
+            ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, mask: Tensor | None = None
         ) -> dict[str, Tensor]:
             states = network.forward(ops, context, tokens, positions)
-            logits = network.logits(ops, network.norm(ops, ops.gather(states[-1], wanted)))
+            states.append(network.norm(ops, states[-1]))
+            logits = network.logits(ops, ops.gather(states[NORMED], wanted), mask)
             return {"logits": logits} | {str(index): states[index] for index in capture}
 
         self._program = runtime.compile(one_pass)
 
     def new_cache(self, slots: int, most_pending: int | None = None) -> Cache:
-        return self.runtime.new_cache(self.network.cache_specs, slots)
+        return self.runtime.new_cache(self.network.cache_specs, slots, most_pending)
 
-    def run(self, feeds: Sequence[Feed]) -> Pass:
-        segments, tokens, positions, wanted = [], [], [], []
-        for feed in feeds:
-            segment, own_positions = feed.cache.extend(feed.tokens, feed.parents)
-            segments.append(segment)
-            tokens += feed.tokens
-            positions += own_positions
-            wanted += list(range(len(tokens) - feed.num_logits, len(tokens)))
-        try:
-            out = self._program(segments, tokens=tokens, positions=positions, wanted=wanted)
-        except BaseException:
-            for feed in feeds:  # the new nodes may not have been written
-                feed.cache.keep([])
-            raise
+    def run(self, feeds: Sequence[Feed], **mask: Floats) -> Pass:
+        """A runner is given a `mask` for the head always or never."""
+        out = run_feeds(self._program, feeds, **mask)
         return Pass(out["logits"], {index: out[str(index)] for index in self._capture})
+
+
+def run_feeds(program: Program, feeds: Sequence[Feed], **others: Array) -> Mapping[str, Array]:
+    """Calls a program that takes `tokens`, `positions` and the rows `wanted`."""
+    segments, tokens, positions, wanted = [], [], [], []
+    for feed in feeds:
+        segment, own_positions = feed.cache.extend(feed.tokens, feed.parents)
+        segments.append(segment)
+        tokens += feed.tokens
+        positions += own_positions
+        wanted += list(range(len(tokens) - feed.num_logits, len(tokens)))
+    try:
+        return program(segments, tokens=tokens, positions=positions, wanted=wanted, **others)
+    except BaseException:
+        for feed in feeds:  # the new nodes may not have been written
+            feed.cache.keep([])
+        raise

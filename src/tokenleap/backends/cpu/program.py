@@ -8,6 +8,8 @@ from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.recorder import Instruction, Recorder, Value
 from tokenleap.backends.interface import Floats, PassFunction
 
+_STATEFUL = ("cache_write", "convolve", "delta_rule")
+
 
 class CpuProgram:
     """Records its function on the first call. Row counts are not part of the plan, so one plan serves every pass."""
@@ -33,6 +35,7 @@ class CpuProgram:
         recorder = Recorder()
         inputs = {name: Value() for name in input_names}
         outputs = self._function(recorder, None, **inputs)
+        recorder.instructions = _needed(recorder.instructions, outputs.values())
         registers = _assign_registers(recorder.instructions, [*inputs.values(), *recorder.constants, *outputs.values()])
 
         def resolve(argument: Any) -> Any:
@@ -49,6 +52,16 @@ class CpuProgram:
         self._outputs = {name: registers[value] for name, value in outputs.items()}
         self._plan = plan
         return plan
+
+
+def _needed(instructions: Sequence[Instruction], outputs: Iterable[Value]) -> list[Instruction]:
+    """Without those whose result nothing uses, so a network may describe more than a pass asks for."""
+    wanted, kept = set(outputs), []
+    for instruction in reversed(instructions):
+        if instruction.name in _STATEFUL or not wanted.isdisjoint(instruction.values(results=True)):
+            wanted.update(instruction.values())
+            kept.append(instruction)
+    return kept[::-1]
 
 
 def _assign_registers(instructions: Sequence[Instruction], lasting: Sequence[Value]) -> dict[Value, int]:

@@ -1,10 +1,16 @@
 """`Ops` for the CPU: nothing is computed, each call appends to a list of the native plan's instructions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.weights import CpuMatrix
-from tokenleap.backends.interface import Context, Floats
+from tokenleap.backends.interface import Context, Experts, Floats, Sight
+
+_ABSENT = -1  # in place of an optional register
 
 
 class Value:
@@ -18,8 +24,13 @@ class Instruction:
     name: str
     arguments: list[Any]
 
-    def values(self) -> list[Value]:
-        flat = [item for entry in self.arguments for item in (entry if isinstance(entry, list) else [entry])]
+    def values(self, *, results: bool = False) -> list[Value]:
+        """The results are the last argument."""
+        flat = [
+            item
+            for entry in self.arguments[-1 if results else 0 :]
+            for item in (entry if isinstance(entry, list) else [entry])
+        ]
         return [item for item in flat if isinstance(item, Value)]
 
 
@@ -43,22 +54,21 @@ class Recorder:
                     break
         else:
             self.instructions.append(Instruction("linear", [x, [weight.native], [out]]))
-        return out if bias is None else self.add(out, self._constant(bias))
+        return out if bias is None else self.add(out, self.constant(bias))
 
-    def gated_mlp(self, x: Value, gate: CpuMatrix, up: CpuMatrix, down: CpuMatrix) -> Value:
-        return self.linear(self._emit("silu_gate", self.linear(x, gate), self.linear(x, up)), down)
+    def linear_where(self, x: Value, weight: CpuMatrix, mask: Value) -> Value:
+        return self._emit("linear_where", x, weight.native, mask)
 
-    def add(self, a: Value, b: Value) -> Value:
-        return self._emit("add", a, b)
-
-    def gather(self, x: Value, rows: Value) -> Value:
-        return self._emit("gather", x, rows)
+    def experts(self, x: Value, experts: Experts, preference: Value, weight: Value) -> Value:
+        matrices = [matrix.native for three in experts.matrices for matrix in three]
+        rule = self.constant(experts.scales), experts.count, experts.normalise, experts.activation
+        return self._emit("experts", matrices, x, preference, weight, *rule)
 
     def norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
-        return self._emit("rms_norm", x, self._constant(weight), epsilon)
+        return self._emit("rms_norm", x, self.constant(weight), epsilon)
 
     def angles(self, positions: Value, frequencies: Floats, gain: float) -> Value:
-        return self._emit("angles", positions, self._constant(frequencies), gain)
+        return self._emit("angles", positions, self.constant(frequencies), gain)
 
     def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:
         return self._emit("rotate", x, angles, head_dim)
@@ -66,15 +76,73 @@ class Recorder:
     def remember(self, context: Context, layer: int, k: Value, v: Value) -> None:
         self.instructions.append(Instruction("cache_write", [k, v, layer]))
 
-    def attend(self, context: Context, layer: int, q: Value, scale: float) -> Value:
-        return self._emit("attend", q, layer, scale)
+    def attend(
+        self,
+        context: Context,
+        layer: int,
+        q: Value,
+        scale: float,
+        sight: Sight,
+        cap: float = 0,
+        sinks: Floats | None = None,
+    ) -> Value:
+        return self._emit(
+            "attend", q, layer, scale, cap, _native.Sight(*sight), _ABSENT if sinks is None else self.constant(sinks)
+        )
+
+    def parent_rows(self, context: Context, x: Value) -> Value:
+        return self._emit("parent_rows", x)
+
+    def convolve(self, context: Context, layer: int, x: Value, weight: Floats) -> Value:
+        return self._emit("convolve", x, self.constant(weight), layer)
+
+    def delta_rule(
+        self, context: Context, layer: int, q: Value, k: Value, v: Value, log_decay: Value, strength: Value, tiled: bool
+    ) -> Value:
+        return self._emit("delta_rule", q, k, v, log_decay, strength, layer, tiled)
+
+    def constant(self, vector: Floats) -> Value:
+        value = Value()
+        self.constants[value] = vector
+        return value
+
+    def add(self, a: Value, b: Value | float) -> Value:
+        return self._emit("add", a, self._operand(b))
+
+    def multiply(self, a: Value, b: Value | float) -> Value:
+        return self._emit("multiply", a, self._operand(b))
+
+    def activate(self, x: Value, name: str, times: Value | None = None) -> Value:
+        return self._emit("activate", x, name, times or _ABSENT)
+
+    def gather(self, x: Value, rows: Value) -> Value:
+        return self._emit("gather", x, rows)
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        return self._emit("columns", x, start, stop)
+
+    def concat(self, parts: Sequence[Value]) -> Value:
+        return self._emit("concat", list(parts))
+
+    def stack(self, parts: Sequence[Value]) -> Value:
+        return self._emit("stack", list(parts))
+
+    def as_floats(self, ids: Value) -> Value:
+        return self._emit("as_floats", ids)
+
+    def pick_columns(self, x: Value, sources: Floats) -> Value:
+        return self._emit("pick_columns", x, self.constant(sources))
+
+    def keep_top(self, x: Value, count: int) -> Value:
+        return self._emit("keep_top", x, count)
+
+    def choose(self, logits: Value, rules: Value) -> Value:
+        return self._emit("choose", logits, rules)
+
+    def _operand(self, b: Value | float) -> Value:
+        return b if isinstance(b, Value) else self.constant(np.full((1, 1), b, np.float32))
 
     def _emit(self, name: str, *arguments: object) -> Value:
         out = Value()
         self.instructions.append(Instruction(name, [*arguments, out]))
         return out
-
-    def _constant(self, values: Floats) -> Value:
-        value = Value()
-        self.constants[value] = values
-        return value

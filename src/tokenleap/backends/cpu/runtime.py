@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tokenleap.backends.cache import Cache, CacheSpec
-from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.machine import allocate, new_machine
 from tokenleap.backends.cpu.program import CpuProgram
+from tokenleap.backends.cpu.storage import CpuStorage
 from tokenleap.backends.interface import Choice, Floats, PassFunction
 from tokenleap.errors import OptionError
 
@@ -23,15 +23,14 @@ class CpuRuntime:
     def compile(self, function: PassFunction) -> CpuProgram:
         return CpuProgram(self._machine, function)
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int) -> Cache:
-        storage = _native.Cache()
+    def new_cache(self, specs: Sequence[CacheSpec], slots: int, most_pending: int | None = None) -> Cache:
         try:
-            for spec in specs:
-                shape = _native.CacheShape(spec.heads, spec.head_dim, slots)
-                storage.add_layer(shape, allocate(shape.bytes))
+            return Cache(CpuStorage(specs, slots, most_pending or slots))
         except MemoryError:
             raise OptionError(f"not enough memory for a cache of {slots:,} tokens; lower context") from None
-        return Cache(storage)
+
+    def join(self, arrays: Sequence[Floats], axis: int) -> Floats:
+        return np.concatenate(arrays, axis)
 
     def to_numpy(self, array: Floats) -> Floats:
         return array

@@ -63,7 +63,7 @@ class CpuWeights:
     def _format_for(self, tensor: StoredTensor, role: Role) -> str:
         if tensor.format not in FLOAT_FORMATS:
             return tensor.format if tensor.format in _native.formats() else "Q8_0"
-        quant = self._precision.body if role == "body" else self._precision.vocabulary
+        quant = {"body": self._precision.body, "vocabulary": self._precision.vocabulary, "exact": "none"}[role]
         return tensor.format if quant == "none" or tensor.shape[-1] % _GROUP else quant.upper()
 
     def _warn_of_widening(self, label: str) -> None:

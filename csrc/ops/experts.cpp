@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <cmath>
+
+#include "../ops.h"
+#include "../rank.h"
+
+namespace tokenleap::ops {
+
+// Rows are grouped by expert, so that an expert's weights are read once a pass. A row adds up its experts in its own
+// order of preference, whatever the other rows chose.
+void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, int preference_register,
+             int weight_register, int scales_register, int count, bool normalise, const std::string& activation,
+             int out_register) {
+  const Register &x = frame[x_register], &preference = frame[preference_register], &weight = frame[weight_register];
+  const Register& scales = frame[scales_register];
+  const int total = int(matrices.size() / 3);
+  require(count > 0 && count <= total && preference.rows == x.rows && weight.rows == x.rows && scales.rows == 1 &&
+              preference.width == total && weight.width == total && scales.width == total,
+          "experts: bad shape");
+  const int width = matrices[0].shape.outputs;
+  for (size_t m = 0; m < matrices.size(); ++m) {
+    require(matrices[m].shape.outputs == (m % 3 == 2 ? x.width : width), "experts: they differ in shape");
+  }
+
+  std::vector<std::vector<Ranked>> chosen(x.rows);
+  std::vector<int> next(total + 1);  // where each expert's rows begin, and later where they end
+  for (int row = 0; row < x.rows; ++row) {
+    chosen[row] = largest(preference.row(row), total, count, -INFINITY);
+    for (const Ranked& expert : chosen[row]) ++next[expert.token + 1];
+  }
+  for (int e = 0; e < total; ++e) next[e + 1] += next[e];
+
+  auto& [grouped, gate, up, down] = frame.machine.temporaries;
+  grouped.resize(next[total], x.width), down.resize(next[total], x.width);
+  gate.resize(next[total], width), up.resize(next[total], width);
+  const auto products = [&](int kind, const Register& out) {
+    std::vector<RowsTimes> work;
+    for (int e = 0, first = 0; e < total; first = next[e++]) {
+      if (next[e] > first) work.push_back({&matrices[3 * e + kind], first, next[e], &out});
+    }
+    return work;
+  };
+  for (int row = 0; row < x.rows; ++row) {
+    float sum = 1e-20f;
+    for (const Ranked& expert : chosen[row]) sum += weight.row(row)[expert.token];
+    for (Ranked& expert : chosen[row]) {  // from here on: its row in `grouped`, and its share of the result
+      const int e = expert.token;
+      expert = {next[e]++, weight.row(row)[e] / (normalise ? sum : 1.f) * scales.data[e]};
+      std::copy_n(x.row(row), x.width, grouped.row(expert.token));
+    }
+  }
+
+  multiply_all(frame, grouped, products(0, gate));
+  multiply_all(frame, grouped, products(1, up));
+  const Curve curve = curve_named(activation);
+  const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
+  frame.for_rows(gates.rows, width, [&](int row) {
+    frame.machine.kernels.curve(curve, gates.row(row), ups.row(row), width, gates.row(row));
+  });
+  multiply_all(frame, gate, products(2, down));
+
+  const Register& out = frame[out_register].resize(x.rows, x.width);
+  frame.for_rows(x.rows, count * x.width, [&](int row) {
+    float* sum = out.row(row);
+    std::fill_n(sum, x.width, 0.f);
+    for (const Ranked expert : chosen[row]) {
+      const float* result = results.row(expert.token);
+      for (int i = 0; i < x.width; ++i) sum[i] += expert.score * result[i];
+    }
+  });
+}
+
+}  // namespace tokenleap::ops

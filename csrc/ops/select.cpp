@@ -1,0 +1,97 @@
+// Operations that move or pick values, and compute none.
+#include <algorithm>
+#include <cmath>
+
+#include "../half.h"
+#include "../ops.h"
+#include "../rank.h"
+
+namespace tokenleap::ops {
+
+void gather(Frame& frame, int x_register, int ids_register, int out_register) {
+  const Register& x = frame[x_register];
+  const std::vector<int32_t>& ids = frame[ids_register].ids;
+  const Register& out = frame[out_register].resize(ids.size(), x.width);
+  for (int row = 0; row < out.rows; ++row) {
+    require(ids[row] >= 0 && ids[row] < x.rows, "gather: no such row");
+    std::copy_n(x.row(ids[row]), x.width, out.row(row));
+  }
+}
+
+void columns(Frame& frame, int x_register, int start, int stop, int out_register) {
+  const Register& x = frame[x_register];
+  require(0 <= start && start <= stop && stop <= x.width, "columns: out of range");
+  const Register& out = frame[out_register].resize(x.rows, stop - start);
+  for (int row = 0; row < x.rows; ++row) std::copy_n(x.row(row) + start, out.width, out.row(row));
+}
+
+void concat(Frame& frame, const std::vector<int>& parts, int out_register) {
+  const int rows = frame[parts.at(0)].rows;
+  size_t width = 0;
+  for (int part : parts) {
+    require(frame[part].rows == rows, "concat: rows differ");
+    width += frame[part].width;
+  }
+  const Register& out = frame[out_register].resize(rows, width);
+  for (int row = 0; row < rows; ++row) {
+    float* to = out.row(row);
+    for (int part : parts) to = std::copy_n(frame[part].row(row), frame[part].width, to);
+  }
+}
+
+void stack(Frame& frame, const std::vector<int>& parts, int out_register) {
+  const int width = frame[parts.at(0)].width;
+  size_t rows = 0;
+  for (int part : parts) {
+    require(frame[part].width == width, "stack: widths differ");
+    rows += frame[part].rows;
+  }
+  const Register& out = frame[out_register].resize(rows, width);
+  float* to = out.data;
+  for (int part : parts) to = std::copy_n(frame[part].data, frame[part].rows * out.stride, to);
+}
+
+void pick_columns(Frame& frame, int x_register, int sources_register, int out_register) {
+  const Register &x = frame[x_register], &sources = frame[sources_register];
+  require(sources.rows == 1, "pick_columns: bad shape");
+  const Register& out = frame[out_register].resize(x.rows, sources.width);
+  frame.for_rows(x.rows, out.width, [&](int row) {
+    for (int i = 0; i < out.width; ++i) {
+      const float source = sources.data[i];
+      out.row(row)[i] = source >= 0.f && source < float(x.width) ? x.row(row)[int(source)] : -INFINITY;
+    }
+  });
+}
+
+void keep_top(Frame& frame, int x_register, int count, int out_register) {
+  const Register& x = frame[x_register];
+  require(count > 0, "keep_top: nothing to keep");
+  const Register& out = frame[out_register].resize(x.rows, x.width);
+  for (int row = 0; row < x.rows; ++row) {
+    std::fill_n(out.row(row), x.width, -INFINITY);
+    for (Ranked entry : largest(x.row(row), x.width, count, -INFINITY)) out.row(row)[entry.token] = entry.score;
+  }
+}
+
+void choose(Frame& frame, int logits_register, int rules_register, int out_register) {
+  const Register& logits = frame[logits_register];
+  const std::vector<int32_t>& rules = frame[rules_register].ids;
+  require(rules.size() == size_t(logits.rows) * 6, "choose: a rule is six integers");
+  std::vector<int32_t>& tokens = frame[out_register].ids;
+  tokens.clear();
+  for (int row = 0; row < logits.rows; ++row) {
+    const int32_t* rule = &rules[6 * row];
+    const Filter filter{bits_as<float>(rule[0]), rule[1], bits_as<float>(rule[2]), bits_as<float>(rule[3])};
+    const uint64_t key = uint32_t(rule[4]) | uint64_t(uint32_t(rule[5])) << 32;
+    const std::vector<Ranked> best = rank(frame.machine.kernels, logits.row(row), logits.width, filter, key, 1);
+    tokens.push_back(best.empty() ? 0 : best[0].token);
+  }
+}
+
+void as_floats(Frame& frame, int ids_register, int out_register) {
+  const std::vector<int32_t>& ids = frame[ids_register].ids;
+  const Register& out = frame[out_register].resize(ids.size(), 1);
+  for (int row = 0; row < out.rows; ++row) *out.row(row) = float(ids[row]);
+}
+
+}  // namespace tokenleap::ops

@@ -1,0 +1,46 @@
+"""The memory behind one sequence's cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenleap.backends.cache import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec, forgets
+from tokenleap.backends.cpu import _native
+from tokenleap.backends.cpu.machine import allocate
+
+
+class CpuStorage(_native.Cache):
+    def __init__(self, specs: Sequence[CacheSpec], slots: int, most_pending: int) -> None:
+        super().__init__()
+        self._forgetting: dict[int, NDArray[np.uint8]] = {}
+        self._recurrent = [index for index, spec in enumerate(specs) if not isinstance(spec, AttentionSpec)]
+        for index, spec in enumerate(specs):
+            shape = _shape(spec, slots, most_pending)
+            memory = allocate(shape.bytes)
+            self.add_layer(shape, memory)
+            if forgets(spec, slots, most_pending):
+                self._forgetting[index] = memory
+        self.forgetful = bool(self._forgetting)
+
+    def save(self) -> dict[int, NDArray[np.uint8]]:
+        return {index: memory[: self.settled_bytes(index)].copy() for index, memory in self._forgetting.items()}
+
+    def restore(self, saved: dict[int, NDArray[np.uint8]] | None) -> None:
+        if saved is None:
+            for index in self._recurrent:
+                self._forgetting[index][: self.settled_bytes(index)] = 0
+        for index, copy in (saved or {}).items():
+            self._forgetting[index][: len(copy)] = copy
+
+
+def _shape(
+    spec: CacheSpec, slots: int, most_pending: int
+) -> _native.CacheShape | _native.HistoryShape | _native.DeltaShape:
+    match spec:
+        case AttentionSpec():
+            return _native.CacheShape(spec.heads, spec.head_dim, spec.slots(slots, most_pending))
+        case HistorySpec():
+            return _native.HistoryShape(spec.width, spec.kept, most_pending)
+        case DeltaSpec():
+            return _native.DeltaShape(spec.heads, spec.key_dim, spec.value_dim, most_pending)

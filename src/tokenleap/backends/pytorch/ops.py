@@ -1,0 +1,205 @@
+"""`Ops` in torch. Values between operations are float32; products run in the weights' type."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenleap.backends.interface import Experts, Sight
+from tokenleap.backends.pytorch.context import PassContext
+from tokenleap.backends.pytorch.sampling import choose
+from tokenleap.backends.pytorch.storage import DeltaState, History, KeysAndValues
+from tokenleap.backends.pytorch.weights import TorchMatrix
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "softplus": functional.softplus,
+    "softmax": partial(torch.softmax, dim=-1),
+}
+
+
+class TorchOps:
+    def __init__(self, context: PassContext) -> None:
+        self._context = context
+
+    def embed(self, table: TorchMatrix, ids: Tensor) -> Tensor:
+        return table.values[ids].float()
+
+    def linear(self, x: Tensor, weight: TorchMatrix, bias: Tensor | None = None) -> Tensor:
+        out = functional.linear(x.to(weight.dtype), weight.values).float()
+        return out if bias is None else out + bias
+
+    def linear_where(self, x: Tensor, weight: TorchMatrix, mask: Tensor) -> Tensor:
+        out = self.linear(x, weight)
+        off = _spread(mask == -math.inf, -(-out.shape[1] // mask.shape[1]))
+        return out.masked_fill(off[:, : out.shape[1]], -math.inf)
+
+    def experts(self, x: Tensor, experts: Experts, preference: Tensor, weight: Tensor) -> Tensor:
+        self._context.capturable = False
+        chosen = preference.topk(experts.count).indices
+        shares = weight.gather(1, chosen)
+        if experts.normalise:
+            shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+        shares = shares * experts.scales[chosen]
+        out, on_host = torch.zeros_like(x), chosen.cpu()
+        for expert in sorted(set(on_host.flatten().tolist())):
+            rows, ranks = (index.to(x.device) for index in torch.where(on_host == expert))
+            gate, up, down = experts.matrices[expert]
+            inner = self.activate(self.linear(x[rows], gate), experts.activation, self.linear(x[rows], up))
+            out = out.index_add(0, rows, self.linear(inner, down) * shares[rows, ranks, None])
+        return out
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
+
+    def angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        turned = positions[:, None].float() * frequencies
+        return torch.cat([turned.cos(), turned.sin()], 1) * gain
+
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, -1)
+        a, b, rest = x.unflatten(1, (-1, head_dim)).tensor_split([cos.shape[-1], angles.shape[-1]], -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
+
+    def remember(self, context: PassContext, layer: int, k: Tensor, v: Tensor) -> None:
+        for sequence, pair in context.split(k, v):
+            ring = sequence.layer(layer, KeysAndValues)
+            new = torch.stack(pair).unflatten(2, (ring.committed.shape[1], -1)).transpose(1, 2).clamp(-65504, 65504)
+            ring.committed.index_copy_(2, sequence.slots() % ring.capacity, new.to(ring.committed.dtype))
+
+    def attend(
+        self,
+        context: PassContext,
+        layer: int,
+        q: Tensor,
+        scale: float,
+        sight: Sight,
+        cap: float = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        outs = []
+        for sequence, (rows,) in context.split(q):
+            ring = sequence.layer(layer, KeysAndValues)
+            mask = sequence.mask(sight, ring.capacity)
+            held = ring.committed[:, :, : mask.shape[1]]
+            keys, values = held.float() if held.device.type == "cpu" else held
+            # A cached head's queries are stacked, [kv heads, group * rows, head_dim], so its keys are not copied.
+            heads = rows.unflatten(1, (-1, keys.shape[2])).transpose(0, 1)
+            queries = heads.reshape(len(keys), -1, keys.shape[2]).to(keys.dtype)
+            mask = mask.repeat(len(heads) // len(keys), 1)
+            if cap or sinks is not None:
+                scores = (queries @ keys.mT).float() * scale
+                scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~mask, -math.inf)
+                total = scores.logsumexp(-1, keepdim=True)
+                if sinks is not None:
+                    total = total.logaddexp(_spread(sinks.view(len(keys), -1), len(rows))[..., None])
+                out = (scores - total).exp().to(values.dtype) @ values
+            else:
+                out = functional.scaled_dot_product_attention(
+                    queries[None], keys[None], values[None], mask, scale=scale
+                )
+            outs.append(out.reshape(heads.shape).transpose(0, 1).flatten(1).float())
+        return torch.cat(outs)
+
+    def parent_rows(self, context: PassContext, x: Tensor) -> Tensor:
+        context.capturable = False
+        outs = []
+        for sequence, (rows,) in context.split(x):
+            first = sequence.first_node
+            index = [max(parent - first + 1, 0) for parent in sequence.segment.parents[first:]]
+            outs.append(functional.pad(rows, (0, 0, 1, 0))[index])
+        return torch.cat(outs)
+
+    def convolve(self, context: PassContext, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        context.capturable = False
+        outs = []
+        for sequence, (rows,) in context.split(x):
+            history, parents = sequence.layer(layer, History), sequence.segment.parents
+            history.pending = torch.cat([history.pending[: sequence.first_node], rows])
+            inputs, kept = torch.cat([history.committed, history.pending]), len(history.committed)
+            nodes, total = list(range(sequence.first_node, len(parents))), torch.zeros_like(rows)
+            for factors in weight.view(kept + 1, -1).flip(0):
+                total = total + factors * inputs[[kept + node for node in nodes]]
+                nodes = [parents[node] if node >= 0 else node - 1 for node in nodes]
+            outs.append(total)
+        return torch.cat(outs)
+
+    def delta_rule(
+        self,
+        context: PassContext,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        strength: Tensor,
+        tiled: bool,
+    ) -> Tensor:
+        context.capturable = False
+        outs = []
+        for sequence, (queries, keys, values, decays, strengths) in context.split(q, k, v, log_decay.exp(), strength):
+            cache, parents, first = sequence.layer(layer, DeltaState), sequence.segment.parents, sequence.first_node
+            heads, key_dim, _ = cache.committed.shape
+            key_heads = keys.shape[1] // key_dim
+            shared = [head % key_heads if tiled else head * key_heads // heads for head in range(heads)]
+            queries, keys = (t.unflatten(1, (key_heads, key_dim))[:, shared] for t in (queries, keys))
+            cache.pending[first:] = zip(keys, values.unflatten(1, (heads, -1)), decays, strengths, strict=True)
+            states, last_child = {-1: cache.committed}, {parent: node for node, parent in enumerate(parents)}
+            for node, parent in enumerate(parents):
+                states[node] = cache.after(states.pop(parent) if last_child[parent] == node else states[parent], node)
+                if node >= first:
+                    outs.append(torch.einsum("hk,hkv->hv", queries[node - first], states[node]).flatten())
+        return torch.stack(outs)
+
+    def constant(self, vector: Tensor) -> Tensor:
+        return vector[None]
+
+    def add(self, a: Tensor, b: Tensor | float) -> Tensor:
+        return a + _as_wide(b, a)
+
+    def multiply(self, a: Tensor, b: Tensor | float) -> Tensor:
+        return a * _as_wide(b, a)
+
+    def activate(self, x: Tensor, name: str, times: Tensor | None = None) -> Tensor:
+        out = _ACTIVATIONS[name](x)
+        return out if times is None else out * times
+
+    def gather(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop]
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
+
+    def as_floats(self, ids: Tensor) -> Tensor:
+        return ids[:, None].float()
+
+    def pick_columns(self, x: Tensor, sources: Tensor) -> Tensor:
+        return functional.pad(x, (1, 0), value=-math.inf)[:, sources.long() + 1]
+
+    def keep_top(self, x: Tensor, count: int) -> Tensor:
+        top = x.topk(min(count, x.shape[1]))
+        return torch.full_like(x, -math.inf).scatter(1, top.indices, top.values)
+
+    def choose(self, logits: Tensor, rules: Tensor) -> Tensor:
+        return choose(logits, rules.view(-1, 6))
+
+
+def _spread(x: Tensor, run: int) -> Tensor:
+    """Each column `run` times."""
+    return x[..., None].expand(-1, -1, run).flatten(1)
+
+
+def _as_wide(b: Tensor | float, a: Tensor) -> Tensor | float:
+    return _spread(b, a.shape[1] // b.shape[1]) if isinstance(b, Tensor) and 1 < b.shape[1] < a.shape[1] else b

@@ -1,0 +1,87 @@
+"""One sequence's cache as tensors that never move, so that a captured graph can go on using them."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from tokenleap.backends.cache import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec, forgets
+
+
+class KeysAndValues:
+    """A ring: slot s lies at index s % capacity."""
+
+    def __init__(self, spec: AttentionSpec, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.capacity = capacity
+        shape = (2, spec.heads, capacity, spec.head_dim)
+        if device.type == "cpu":  # as on the native backend: half precision, and memory that is touched as it fills
+            self.committed = torch.from_numpy(np.zeros(shape, np.float16))
+        else:
+            self.committed = torch.zeros(shape, dtype=dtype, device=device)
+
+    def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
+        if path[-1] != len(path) - 1:
+            targets = (length + torch.arange(len(path), device=index.device)) % self.capacity
+            self.committed[:, :, targets] = self.committed[:, :, (length + index) % self.capacity]
+
+
+class History:
+    def __init__(self, spec: HistorySpec, device: torch.device) -> None:
+        self.committed = torch.zeros(spec.kept, spec.width, device=device)
+        self.pending = self.committed[:0]
+
+    def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
+        self.committed.copy_(torch.cat([self.committed, self.pending[index]])[len(path) :])
+
+
+class DeltaState:
+    def __init__(self, spec: DeltaSpec, device: torch.device) -> None:
+        self.committed = torch.zeros(spec.heads, spec.key_dim, spec.value_dim, device=device)
+        self.pending: list[tuple[torch.Tensor, ...]] = []  # each node's key, value, decay and strength, by head
+
+    def after(self, state: torch.Tensor, node: int) -> torch.Tensor:
+        key, value, decay, strength = self.pending[node]
+        state = state * decay[:, None, None]
+        change = (value - torch.einsum("hk,hkv->hv", key, state)) * strength[:, None]
+        return state + key[:, :, None] * change[:, None, :]
+
+    def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
+        for node in path:
+            self.committed.copy_(self.after(self.committed, node))
+
+
+Layer: TypeAlias = KeysAndValues | History | DeltaState
+
+
+class TorchStorage:
+    def __init__(
+        self, specs: Sequence[CacheSpec], slots: int, most_pending: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        def layer(spec: CacheSpec) -> Layer:
+            if isinstance(spec, AttentionSpec):
+                return KeysAndValues(spec, spec.slots(slots, most_pending), device, dtype)
+            return History(spec, device) if isinstance(spec, HistorySpec) else DeltaState(spec, device)
+
+        self.layers = [layer(spec) for spec in specs]
+        self._device = device
+        self._forgetting = [
+            own for own, spec in zip(self.layers, specs, strict=True) if forgets(spec, slots, most_pending)
+        ]
+        self.forgetful = bool(self._forgetting)
+
+    def keep(self, length: int, path: Sequence[int]) -> None:
+        if path:
+            index = torch.tensor(path).to(self._device, non_blocking=self._device.type == "cuda")
+            for layer in self.layers:
+                layer.keep(length, path, index)
+
+    def save(self) -> list[torch.Tensor]:
+        return [layer.committed.clone() for layer in self._forgetting]
+
+    def restore(self, saved: list[torch.Tensor] | None) -> None:
+        for index, layer in enumerate(self._forgetting):
+            if saved is None:
+                layer.committed.zero_()
+            else:
+                layer.committed.copy_(saved[index])

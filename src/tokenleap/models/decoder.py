@@ -1,0 +1,59 @@
+"""A stack of layers between an embedding and a head. Most families differ only in how they build a layer."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.interface import Context, Ops, Tensor
+from tokenleap.checkpoints.settings import Settings
+from tokenleap.models.layers import Layer, Norm, Sizes, soft_cap
+from tokenleap.models.parameters import Parameters
+from tokenleap.models.rotary import Rotary, rope_settings
+
+# Takes the config, the layer's weights, its index, and the cache layers so far, to which it adds its own.
+LayerBuilder: TypeAlias = Callable[[Settings, Parameters, int, list[CacheSpec]], Layer]
+
+
+class Network:
+    """What every target has."""
+
+    def __init__(self, config: Settings, params: Parameters) -> None:
+        self.sizes = sizes = Sizes.of(config)
+        self.vocab_size = config.count("vocab_size")
+        self.max_context = config.count("max_position_embeddings", 2048)
+        self.cache_specs: list[CacheSpec] = []
+        self.embedding = self.head = params.matrix(
+            "model.embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary"
+        )
+        if not config.flag("tie_word_embeddings", False):
+            self.head = params.matrix("lm_head.weight", self.vocab_size, sizes.hidden, "vocabulary")
+            params.usage[self.embedding] = 0
+        self.norm = Norm(params / "model.norm", sizes)
+        self._logit_cap = config.number("final_logit_softcapping", 0.0)
+        params.skip("lm_head.weight", "*.rotary_emb.inv_freq", "mtp.*")
+
+    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        """The residual stream as it enters the first layer and as it leaves each."""
+        raise NotImplementedError
+
+    def logits(self, ops: Ops, normed: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`mask` is for `Ops.linear_where`. A cap would undo it, so a capped head ignores it."""
+        if mask is None or self._logit_cap:
+            return soft_cap(ops, ops.linear(normed, self.head), self._logit_cap)
+        return ops.linear_where(normed, self.head, mask)
+
+
+class Decoder(Network):
+    def __init__(self, build_layer: LayerBuilder, config: Settings, params: Parameters) -> None:
+        super().__init__(config, params)
+        self.rotary = Rotary(params, rope_settings(config), self.sizes.head_dim)
+        self.layers = [
+            build_layer(config, params / "model.layers" / i, i, self.cache_specs) for i in range(self.sizes.layers)
+        ]
+
+    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        angles = self.rotary(ops, positions)
+        states = [ops.embed(self.embedding, tokens)]
+        for layer in self.layers:
+            states.append(layer(ops, context, states[-1], angles))
+        return states

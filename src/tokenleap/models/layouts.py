@@ -1,0 +1,178 @@
+"""Restates checkpoints in the one layout that networks read: transformers' keys and names for a bare text model.
+
+A multi-token prediction head goes under `mtp.`, with Qwen's names.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
+from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.checkpoints.settings import Settings
+
+_KEYS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+_ROPE_KEYS = {
+    "freq_base": "rope_theta",
+    "scaling.factor": "factor",
+    "scaling.original_context_length": "original_max_position_embeddings",
+    "scaling.yarn_beta_fast": "beta_fast",
+    "scaling.yarn_beta_slow": "beta_slow",
+    "scaling.yarn_attn_factor": "attention_factor",
+}
+_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
+}
+# The parts of a head that is stored as a further layer, by GLM's names and by GGUF's.
+_MTP_NAMES = {
+    **dict.fromkeys(["eh_proj", "nextn.eh_proj"], "mtp.fc"),
+    **dict.fromkeys(["enorm", "nextn.enorm"], "mtp.pre_fc_norm_embedding"),
+    **dict.fromkeys(["hnorm", "nextn.hnorm"], "mtp.pre_fc_norm_hidden"),
+    **dict.fromkeys(["shared_head.norm", "nextn.shared_head_norm"], "mtp.norm"),
+    **dict.fromkeys(["shared_head.head", "nextn.shared_head_head"], "mtp.lm_head"),
+    **dict.fromkeys(["embed_tokens", "nextn.embed_tokens"], "mtp.embed_tokens"),
+}
+_OTHER_SENSES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+
+Tensors: TypeAlias = Mapping[str, StoredTensor]
+
+
+def own_settings(checkpoint: Checkpoint) -> Settings:
+    """The metadata under the file's architecture."""
+    return checkpoint.settings.under(checkpoint.architecture + ".")
+
+
+def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
+    """For a safetensors checkpoint, multimodal or not."""
+    outer = checkpoint.settings
+    config = outer.section("text_config") if "text_config" in outer else outer
+    config = config.overlaid({"tie_word_embeddings": outer.get("tie_word_embeddings")})
+    config = config.with_defaults(defaults | {"num_experts": config.get("num_local_experts")})
+    tensors = {
+        name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1): tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not _OTHER_SENSES.match(name)
+    }
+    if "num_nextn_predict_layers" in config or "num_mtp_layers" in config:
+        tensors = _with_mtp_apart(tensors, config.count("num_hidden_layers"))
+    return replace(checkpoint, settings=config, tensors=tensors)
+
+
+def marked_layers(own: Settings, key: str, kind: str) -> list[str] | None:
+    """`layer_types`, from a GGUF key that has a flag for each layer."""
+    if key not in own:
+        return None
+    if not isinstance(own.get(key), list):
+        own.refuse(key, "expected a flag for each layer")
+    return [kind if marked else "full_attention" for marked in own.get(key)[: _target_layers(own)]]
+
+
+def rotary_pairs_apart(tensors: Tensors, head_dim: int, rotary_dims: int) -> dict[str, StoredTensor]:
+    """Reorders queries and keys whose rotary pairs are neighbours, so that they are half of `rotary_dims` apart."""
+    head = np.concatenate(
+        [np.arange(0, rotary_dims, 2), np.arange(1, rotary_dims, 2), np.arange(rotary_dims, head_dim)]
+    )
+    reordered = dict(tensors)
+    for name, tensor in tensors.items():
+        movable = len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS
+        if re.search(r"\.[qk]_(proj|norm)\.", name) and tensor.shape[0] % head_dim == 0 and movable:
+            reordered[name] = tensor.reordered((np.arange(0, tensor.shape[0], head_dim)[:, None] + head).reshape(-1))
+    return reordered
+
+
+def from_gguf(
+    checkpoint: Checkpoint,
+    *,
+    config: Mapping[str, Any] | None = None,
+    names: Mapping[str, str] | None = None,
+    layer_names: Mapping[str, str] | None = None,
+) -> Checkpoint:
+    """The arguments add to, or override, what all architectures share.
+
+    A key of `names` or `layer_names` is a whole name, or one without its `.weight` or `.bias`.
+    """
+    names, layer_names = {**_NAMES, **(names or {})}, {**_LAYER_NAMES, **(layer_names or {})}
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        tensors[f"model.layers.{layer[1]}.{_rename(layer[2], layer_names)}" if layer else _rename(name, names)] = tensor
+
+    own = own_settings(checkpoint)
+    values = {theirs: own.get(key) for key, theirs in _KEYS.items()}
+    values["num_hidden_layers"] = _target_layers(own)
+    if _target_layers(own) < own.count("block_count"):
+        tensors = _with_mtp_apart(tensors, _target_layers(own))
+    values["tie_word_embeddings"] = "lm_head.weight" not in tensors
+    if embedding := tensors.get("model.embed_tokens.weight"):
+        values["vocab_size"] = embedding.shape[0]
+    values["rope_parameters"] = _rope(own)
+    return replace(checkpoint, settings=Settings(values, own.origin).overlaid(config or {}), tensors=tensors)
+
+
+def _target_layers(own: Settings) -> int:
+    """GGUF counts a head's layers among the blocks. In Gemma's assistant they are all there is."""
+    blocks = own.count("block_count")
+    return blocks - own.count("nextn_predict_layers", 0, low=0, high=blocks) or blocks
+
+
+def _with_mtp_apart(tensors: Tensors, layers: int) -> dict[str, StoredTensor]:
+    renamed = {}
+    for name, tensor in tensors.items():
+        if (layer := re.fullmatch(r"model\.layers\.(\d{1,9})\.(.+)", name)) and (extra := int(layer[1]) - layers) >= 0:
+            name = _rename(layer[2], _MTP_NAMES)
+            if extra or name == layer[2]:
+                name = f"mtp.layers.{extra}.{layer[2]}"
+        renamed[name] = tensor
+    return renamed
+
+
+def _rename(name: str, table: Mapping[str, str]) -> str:
+    stem, _, kind = name.rpartition(".")
+    return table.get(name) or (f"{table[stem]}.{kind}" if stem in table else name)
+
+
+def _rope(own: Settings) -> dict[str, Any]:
+    rope = own.under("rope.")
+    values = {theirs: rope.get(key) for key, theirs in _ROPE_KEYS.items() if key in rope}
+    kind = rope.text("scaling.type", "linear" if rope.get("scaling.factor") else "none")
+    values["rope_type"] = "default" if kind == "none" else kind
+    if "dimension_count" in rope:
+        head_dim = own.get("attention.key_length") or own.count("embedding_length") // own.count("attention.head_count")
+        # The half guards against rounding down when the count is worked out again.
+        values["partial_rotary_factor"] = (rope.count("dimension_count") + 0.5) / own.count(
+            "attention.key_length", head_dim
+        )
+    return values
