@@ -4,7 +4,9 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from json import loads
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -33,6 +35,12 @@ def run(
     max_tokens: Annotated[int | None, Option(help="Default: up to the end of the context.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
     think: Annotated[bool | None, Option("--think/--no-think", help="Switch a template's reasoning on or off.")] = None,
+    schema: Annotated[
+        str | None, Option(help="Answer in JSON that fits this JSON Schema: a file, or the schema itself.")
+    ] = None,
+    prediction: Annotated[
+        Path | None, Option(help="A file that the answer should largely repeat, to draft from.")
+    ] = None,
     show_drafts: Annotated[
         bool, Option("--show-drafts", help="Colour the text by the drafter that supplied it.")
     ] = False,
@@ -50,11 +58,15 @@ def run(
     if prompt is not None and not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty")
 
+    rules: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "think": think}
+    rules["schema"] = None if schema is None else _schema(schema)
+    rules["prediction"] = None if prediction is None else _file_text("--prediction", prediction)
+
     engine = engine_flags.load(model)
     sampling = sampling_flags.over(engine.sampling)
 
     def answer(request: "Prompt") -> str:
-        with engine.begin(request, max_tokens=max_tokens, sampling=sampling, stop=stop, think=think) as generation:
+        with engine.begin(request, sampling=sampling, **rules) as generation:
             _print_answer(generation, as_json=json, coloured=show_drafts)
         return generation.text
 
@@ -63,6 +75,26 @@ def run(
         _chat(answer, opening, raw)
     else:
         answer(prompt if raw else [*opening, {"role": "user", "content": prompt}])
+
+
+def _file_text(flag: str, path: Path) -> str:
+    from tokenleap.files import decode_text
+
+    try:
+        return decode_text(path.read_bytes())
+    except ValueError as error:
+        raise OptionError(f"{flag} {path}: {error}") from None
+
+
+def _schema(given: str) -> Any:
+    text = given if given.lstrip().startswith("{") else _file_text("--schema", Path(given))
+    try:
+        schema = loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"--schema is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise OptionError(f"--schema must be a JSON Schema object, not {text.strip():.80}")
+    return schema
 
 
 def _piped_prompt(raw: bool) -> str:

@@ -1,21 +1,26 @@
 """The engine that callers hold: a target, its drafters, and the caches of one conversation."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenleap.checkpoints.checkpoint import Source
 from tokenleap.checks import check_int
 from tokenleap.drafters.loading import start_drafters
 from tokenleap.drafters.protocol import Host
+from tokenleap.engine.batch import MOST_PARALLEL, Batch
 from tokenleap.engine.generation import Generation
+from tokenleap.engine.intake import Intake
 from tokenleap.engine.loop import Loop
 from tokenleap.engine.options import Options
-from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt, resume_points
+from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Result
-from tokenleap.engine.sampling import Sampling, published_sampling
+from tokenleap.engine.rules import Rules
+from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.tree import Policy
-from tokenleap.errors import OptionError
+from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model, load_model
 
 
@@ -31,7 +36,6 @@ class Engine:
         chosen = Options.of(options | {"draft": draft})
         self._target = target
         self._context = chosen.context_for(target)
-        self._sampling = published_sampling(target.checkpoint.published_sampling())
         policy = Policy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
         host = Host(
             target,
@@ -45,6 +49,7 @@ class Engine:
         )
         self._loop = Loop(host, start_drafters(chosen.draft, chosen.draft_quant, host), policy)
         self._slot = self._loop.new_slot()
+        self._intake = Intake(target, self._context, self._slot.cache.needs_snapshots)
         self._generation: Generation | None = None
 
     @classmethod
@@ -63,7 +68,7 @@ class Engine:
     @property
     def sampling(self) -> Sampling:
         """What a request without `sampling` gets: the defaults, overlaid with the model's published settings."""
-        return self._sampling
+        return self._intake.sampling
 
     def begin(
         self,
@@ -73,13 +78,17 @@ class Engine:
         sampling: Sampling | None = None,
         stop: str | Sequence[str] | None = None,
         think: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
+        prediction: str | None = None,
     ) -> Generation:
         """Starts a request, and closes the one before it.
 
         A string is raw text, a list of messages goes through the chat template, and a list of ints is token ids.
         `think` switches a template's reasoning on or off; None leaves it as the template has it.
+        `schema` makes the answer JSON that fits this JSON Schema, with no reasoning unless `think` asks for it.
+        `prediction` is text that the answer is likely to repeat much of. It changes only the speed.
         """
-        request = self._request(prompt, max_tokens, sampling, stop, think)
+        request = self._request(prompt, max_tokens, sampling, stop, think, schema, prediction)
         self._close()
         self._loop.admit(request, self._slot)
         self._generation = Generation(self._loop, request)
@@ -93,12 +102,60 @@ class Engine:
         sampling: Sampling | None = None,
         stop: str | Sequence[str] | None = None,
         think: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
+        prediction: str | None = None,
     ) -> Result:
         """`begin`, run to the end."""
-        generation = self.begin(prompt, max_tokens=max_tokens, sampling=sampling, stop=stop, think=think)
+        generation = self.begin(
+            prompt,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=stop,
+            think=think,
+            schema=schema,
+            prediction=prediction,
+        )
         while generation.finish_reason is None:
             generation.step()
         return Result(generation.text, generation.tokens, generation.finish_reason, generation.stats)
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
+        parallel: int = 8,
+    ) -> list[Result]:
+        """What `generate` gives for each prompt, with up to `parallel` of them sharing each pass.
+
+        `sampling` is one for all the prompts, or a list with one for each.
+        """
+        if not isinstance(prompts, list | tuple):
+            raise PromptError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        samplings: Sequence[Any] = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise OptionError(f"sampling has {len(samplings)} entries for {len(prompts)} prompts")
+        parallel = check_int("parallel", parallel, 1, MOST_PARALLEL)
+        requests = [
+            self._request(prompt, max_tokens, each, stop, think, schema, None)
+            for prompt, each in zip(prompts, samplings, strict=True)
+        ]
+        self._close()
+        batch = Batch(self._loop, SlotPool(self._loop, parallel, math.inf), parallel)
+        batch.waiting += requests
+        try:
+            while batch:
+                for request in batch.step():
+                    if request.error:
+                        raise request.error
+        finally:
+            for request in list(batch.running):
+                batch.remove(request)
+        return [_result(request) for request in requests]
 
     def reset(self) -> None:
         """Forgets the prefix cache and all that was learnt from earlier text."""
@@ -112,20 +169,27 @@ class Engine:
         sampling: Sampling | None,
         stop: str | Sequence[str] | None,
         think: bool | None,
+        schema: Mapping[str, Any] | None,
+        prediction: str | None,
     ) -> Request:
-        if not isinstance(sampling, Sampling | None):
-            raise OptionError(f"sampling must be a Sampling, not {sampling!r:.80}")
-        limit = self._context if max_tokens is None else check_int("max_tokens", max_tokens, 1)
-        if not isinstance(think, bool | None):
-            raise OptionError(f"think must be True, False or None, not {think!r:.80}")
-        variables = {} if think is None else {"enable_thinking": think}
-        tokens = encode_prompt(self._target, prompt, self._context, **variables)
-        limit = min(limit, self._context - len(tokens))
-        request = Request(self._target.tokenizer, tokens, limit, sampling or self._sampling, checked_stops(stop))
-        if self._slot.cache.needs_snapshots:
-            request.snapshots = resume_points(self._target, prompt, tokens, **variables)
-        return request
+        encoded = self._intake.encode(prompt, False if schema is not None and think is None else think)
+        grammar = None
+        if schema is not None:
+            rules, reasoning = Rules(self._target.tokenizer), encoded.reasoning
+            grammar = rules.source(rules.json(schema), reasoning if reasoning and (think or reasoning.begun) else None)
+        return self._intake.request(encoded, max_tokens, sampling, stop, grammar=grammar, prediction=prediction)
 
     def _close(self) -> None:
         if self._generation:
             self._generation.close()
+
+
+def parts_of(engine: Engine) -> tuple[Intake, Loop]:
+    """For the server, which runs the loop itself."""
+    return engine._intake, engine._loop
+
+
+def _result(request: Request) -> Result:
+    assert request.finish_reason is not None
+    step = request.take_step()
+    return Result(step.text, step.tokens, request.finish_reason, request.stats)

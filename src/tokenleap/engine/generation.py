@@ -43,6 +43,8 @@ class Generation:
         try:
             while not request.finish_reason:
                 self._loop.step([request])
+                if request.error:
+                    raise request.error
                 if request.decoding:
                     break
         except BaseException:

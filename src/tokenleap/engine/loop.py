@@ -8,6 +8,7 @@ from tokenleap.drafters.protocol import ROOT, Drafter, Host
 from tokenleap.engine.request import Request, Slot
 from tokenleap.engine.results import DrafterStats
 from tokenleap.engine.scheduler import Clock, Scheduler
+from tokenleap.engine.scores import score
 from tokenleap.engine.tree import Policy, Tree
 from tokenleap.errors import CheckpointError
 from tokenleap.models.runner import Feed, Pass, Runner
@@ -33,7 +34,8 @@ class Loop:
         request.stats.cached_tokens = slot.cache.reuse(request.text[:-1])  # the last token's logits are needed
         for drafter, state in zip(self.drafters, slot.states, strict=True):
             drafter.begin(state, request.text, request.stats.cached_tokens)
-            request.stats.by_drafter[drafter.name] = DrafterStats()
+        if self.drafters:  # with none, decoding is plain even under a grammar or a prediction
+            request.stats.by_drafter = {each.name: DrafterStats() for each in (*self.drafters, *request.drafters)}
 
     def release(self, request: Request) -> None:
         for drafter, state in zip(self.drafters, request.slot.states, strict=True):
@@ -50,7 +52,10 @@ class Loop:
             slot.cache.reuse([])
 
     def step(self, requests: Sequence[Request]) -> None:
-        """One target pass: a round for each request that is decoding, and a chunk of prefill for the others."""
+        """One target pass: a round for each request that is decoding, and a chunk of prefill for the others.
+
+        What goes wrong for one request after the pass becomes its `error`, and the others go on.
+        """
         started = self._clock()
         decoding = [request for request in requests if request.decoding]
         chunks = self._prefill_chunks([request for request in requests if not request.decoding])
@@ -62,15 +67,17 @@ class Loop:
 
         row = 0
         for tree, nodes in zip(plan.trees, plan.nodes, strict=True):
-            self._commit(tree.request, result, row, self._walk(tree, nodes, result.logits, row))
+            with tree.request.containing_failure():
+                self._commit(tree.request, result, row, self._walk(tree, nodes, result.logits, row))
             row += len(nodes)
         logits_row = row
         for request, feed in chunks:
-            self._commit(request, result, row, range(len(feed.tokens)))
-            if len(feed.cache.tokens) in request.snapshots:
-                feed.cache.snapshot()
-            if feed.num_logits:
-                request.emit(self._pick(result.logits, logits_row, request), None)
+            with request.containing_failure():
+                self._commit(request, result, row, range(len(feed.tokens)))
+                if len(feed.cache.tokens) in request.snapshots:
+                    feed.cache.snapshot()
+                if feed.num_logits:
+                    request.emit(self._next_token(result.logits, logits_row, request), None)
             row, logits_row = row + len(feed.tokens), logits_row + feed.num_logits
 
         ended = self._clock()
@@ -83,8 +90,9 @@ class Loop:
             request.stats.prefill_seconds += ended - started
 
     def _prefill_chunks(self, requests: Sequence[Request]) -> list[tuple[Request, Feed]]:
+        """The prompt that is nearest its end goes first, so that a short one does not wait for a long one."""
         chunks, room = [], self.host.batch
-        for request in requests:
+        for request in sorted(requests, key=lambda request: len(request.text) - len(request.slot.cache.tokens)):
             cache = request.slot.cache
             pause = next((length for length in request.snapshots if length > len(cache.tokens)), None)
             if tokens := request.text[len(cache.tokens) : pause][:room]:
@@ -105,14 +113,20 @@ class Loop:
         path, node = [], ROOT
         while node in rows and not request.finish_reason:
             path.append(rows[node])
-            token = self._pick(logits, first_row + rows[node], request)
+            token = self._next_token(logits, first_row + rows[node], request)
             self._scheduler.learn_outcome(tree, node, token)
             node = tree.children[node].get(token, -1)
             request.emit(token, tree.drafters[node] if node in rows else None)
         return path
 
+    def _next_token(self, logits: Array, row: int, request: Request) -> int:
+        token = self._pick(logits, row, request)
+        if request.num_likeliest is not None and token not in request.end_tokens:
+            request.scores.append(score(self.host.runtime.to_numpy(logits[[row]])[0], token, request.num_likeliest))
+        return token
+
     def _pick(self, logits: Array, row: int, request: Request) -> int:
-        best = self.host.runtime.rank(logits, row, request.sampler.choice(request.text, []), 1)
+        best = self.host.runtime.rank(logits, row, request.choice(), 1)
         if not best:
             raise CheckpointError(
                 f"{self.host.target.name} gave logits that are not finite; its weights may be damaged"

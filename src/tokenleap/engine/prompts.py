@@ -14,6 +14,10 @@ from tokenleap.models.loading import Model
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
 
+class ContextError(PromptError):
+    """The prompt leaves no room for an answer."""
+
+
 def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variables: Any) -> list[int]:
     items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if not isinstance(items, str | list | tuple):
@@ -32,7 +36,7 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variabl
     if not tokens:
         raise PromptError("the prompt is empty")
     if len(tokens) >= context:
-        raise PromptError(
+        raise ContextError(
             f"the prompt has {len(tokens):,} tokens, and a context of {context:,} must also hold the answer; "
             "shorten it or raise context"
         )

@@ -1,13 +1,21 @@
-"""One request's text and stop rules, and the caches that it occupies."""
+"""One request's text and rules, and the caches that it occupies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenleap.backends.cache import Cache
+from tokenleap.backends.interface import Choice, Floats
 from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.drafters.forced import ForcedDrafter
+from tokenleap.drafters.prediction import PredictionDrafter
+from tokenleap.drafters.protocol import Drafter
+from tokenleap.engine.grammar import Grammar
 from tokenleap.engine.results import FinishReason, Stats, Step
 from tokenleap.engine.sampling import Sampler, Sampling
+from tokenleap.engine.scores import Score
 from tokenleap.engine.text_stream import Span, TextStream
 
 
@@ -25,15 +33,35 @@ class Request:
     slot: Slot
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], max_tokens: int, sampling: Sampling, stops: Sequence[str]
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        max_tokens: int,
+        sampling: Sampling,
+        stops: Sequence[str],
+        *,
+        answer: int = 0,
+        bias: Mapping[int, float] | None = None,
+        grammar: Grammar | None = None,
+        prediction: Sequence[int] = (),
     ) -> None:
         self.text = list(prompt)
-        self.sampler = Sampler(sampling, len(prompt))
+        self.sampler = Sampler(sampling, len(prompt), answer, bias)
+        self.grammar = grammar
         self.stats = Stats(len(prompt), self.sampler.seed)
         self.end_tokens = tokenizer.end_tokens
         self.max_tokens = max_tokens
         self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
         self.snapshots: list[int] = []  # lengths at which prefill pauses for the cache to take one
+        self.num_likeliest: int | None = None  # unless None, each token is scored along with this many others
+        self.scores: list[Score] = []
+        self.drafting = True
+        self.drafters: list[Drafter] = []  # its own, which take no passes and keep nothing in the slot
+        if prediction:
+            self.drafters.append(PredictionDrafter(prediction, len(prompt)))
+        if grammar:
+            self.drafters.append(ForcedDrafter(grammar.forced_after))
         self._tokenizer = tokenizer
         self._stream = TextStream(stops)
         self._new_tokens: list[int] = []
@@ -47,19 +75,44 @@ class Request:
     def remaining(self) -> int:
         return self.max_tokens - self.stats.generated
 
+    @property
+    def over(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def choice(self) -> Choice:
+        """How the target picks the next token."""
+        choice = self.sampler.choice(self.text, [])
+        return _masked(choice, self.grammar.mask) if self.grammar else choice
+
+    def choice_after(self, drafted: list[int]) -> Choice:
+        """The same for a drafter, further on."""
+        choice = self.sampler.choice(self.text, drafted)
+        return _masked(choice, partial(self.grammar.mask_after, drafted)) if self.grammar else choice
+
+    @contextmanager
+    def containing_failure(self) -> Iterator[None]:
+        """An error in the block ends this request, and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+
     def emit(self, token: int, drafter: str | None) -> None:
         """Takes the target's next token, which may end the request."""
         if token in self.end_tokens:
             self._new_spans += self._stream.push(b"", last=True)
             self.finish_reason = "stop"
             return
+        if self.grammar:
+            self.grammar.advance(token)
+        complete = self.grammar is not None and self.grammar.complete
         self.text.append(token)
         self._new_tokens.append(token)
         self.stats.generated += 1
         if drafter:
             self.stats.by_drafter[drafter].accepted += 1
-        self._new_spans += self._stream.push(self._tokenizer.piece(token), drafter, last=not self.remaining)
-        if self._stream.stopped:
+        self._new_spans += self._stream.push(self._tokenizer.piece(token), drafter, last=complete or not self.remaining)
+        if self._stream.stopped or complete:
             self.finish_reason = "stop"
         elif not self.remaining:
             self.finish_reason = "length"
@@ -69,3 +122,12 @@ class Request:
         step = Step(self._new_tokens, self._new_spans, self.finish_reason is not None)
         self._new_tokens, self._new_spans = [], []
         return step
+
+
+def _masked(choice: Choice, mask: Callable[[Floats], None]) -> Choice:
+    def adjust(logits: Floats) -> None:
+        if choice.adjust:
+            choice.adjust(logits)
+        mask(logits)
+
+    return choice._replace(adjust=adjust)

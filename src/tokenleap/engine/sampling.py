@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -62,7 +62,9 @@ def published_sampling(settings: Settings) -> Sampling:
 class Sampler:
     """One request's rule for every position, drafted or not."""
 
-    def __init__(self, sampling: Sampling, num_prompt_tokens: int, answer: int = 0) -> None:
+    def __init__(
+        self, sampling: Sampling, num_prompt_tokens: int, answer: int = 0, bias: Mapping[int, float] | None = None
+    ) -> None:
         self.sampling = s = sampling
         self.seed = secrets.randbelow(2**31) if s.seed is None else int(s.seed)
         self.greedy = s.temperature < 1e-6
@@ -70,16 +72,18 @@ class Sampler:
             0.0 if self.greedy else float(s.temperature), int(s.top_k), float(s.top_p), float(s.min_p)
         )
         self._stream = _scramble(_scramble(self.seed & _MASK) ^ answer)
-        self._penalised = s.repeat_penalty != 1 or s.presence_penalty != 0 or s.frequency_penalty != 0
+        self._adjusted = bool(s.repeat_penalty != 1 or s.presence_penalty or s.frequency_penalty or bias)
+        self._biased = np.array(list(bias or {}), np.intp)
+        self._biases = np.array(list((bias or {}).values()), np.float32)
         self._counts: Counter[int] = Counter()  # of the output's tokens
         self._counted = num_prompt_tokens
 
     def choice(self, text: Sequence[int], drafted: Sequence[int]) -> Choice:
         """For the token that follows the request's `text` and then `drafted`."""
         key = 0 if self.greedy else _scramble(self._stream ^ (len(text) + len(drafted)))
-        return Choice(self._filter, key, partial(self._penalise, text, drafted) if self._penalised else None)
+        return Choice(self._filter, key, partial(self._adjust, text, drafted) if self._adjusted else None)
 
-    def _penalise(self, text: Sequence[int], drafted: Sequence[int], logits: Floats) -> None:
+    def _adjust(self, text: Sequence[int], drafted: Sequence[int], logits: Floats) -> None:
         s = self.sampling
         if s.repeat_penalty != 1:
             recent = [token for token in {*[*text[-REPEAT_WINDOW:], *drafted][-REPEAT_WINDOW:]} if token < len(logits)]
@@ -93,6 +97,8 @@ class Sampler:
             tokens, times = (np.fromiter(column, np.intp, len(counts)) for column in (counts, counts.values()))
             known = tokens < len(logits)  # a draft may have fewer rows
             logits[tokens[known]] -= s.presence_penalty + s.frequency_penalty * times[known]
+        known = self._biased < len(logits)
+        logits[self._biased[known]] += self._biases[known]
 
 
 def _scramble(word: int) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from tokenleap.drafters.forced import ForcedDrafter
+from tokenleap.drafters.prediction import PredictionDrafter
 from tokenleap.drafters.protocol import ROOT, Drafter, Stage
 from tokenleap.engine.calibration import Calibration
 from tokenleap.engine.costs import CostCurve, Costs
@@ -49,6 +51,7 @@ class Scheduler:
         self._clock = clock
         self._costs = Costs()
         self._records = {drafter.name: _Record() for drafter in drafters}
+        self._records |= {kind.name: _Record() for kind in (PredictionDrafter, ForcedDrafter)}
 
     def forget(self) -> None:
         self._records = {
@@ -67,6 +70,8 @@ class Scheduler:
         if self._policy.schedule == "auto" and not prefill_rows and curve.in_doubt(len(trees)):
             return no_drafts
         outlook = Outlook(trees, curve, prefill_rows)
+        for tree in trees:
+            self._draft_alone(tree, tree.request.drafters)
         for index, drafter in enumerate(self._drafters):
             if self._records[drafter.name].dismissed:
                 continue
@@ -76,6 +81,8 @@ class Scheduler:
             except DraftError as error:
                 log.warning("going on without the %s drafter: %s", drafter.name, error)
                 self._records[drafter.name].dismissed = True
+        for tree in trees:  # what the others proposed may leave the grammar no choice again
+            self._draft_alone(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
 
         ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
         if self._policy.schedule == "auto":
@@ -110,9 +117,18 @@ class Scheduler:
             )
 
     def _calibrated(self, greedy: bool, drafter: str, confidence: float) -> float:
+        if drafter == ForcedDrafter.name:
+            return confidence
         if self._policy.schedule != "auto":  # a fixed schedule makes the same proposals whatever came before
             return min(confidence, 0.995)
         return self._records[drafter].calibrations[greedy].chance(confidence)
+
+    def _draft_alone(self, tree: Tree, drafters: Sequence[Drafter]) -> None:
+        for drafter in drafters if tree.max_depth else ():
+            started = self._clock()
+            for _ in drafter.propose([tree], [None]):
+                pass
+            tree.request.stats.by_drafter[drafter.name].seconds += self._clock() - started
 
     def _draft(self, drafter: Drafter, states: list[object], outlook: Outlook) -> None:
         record, context = self._records[drafter.name], _mean_context(outlook.trees)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Choice
+from tokenleap.drafters.forced import path_to
 from tokenleap.drafters.protocol import ROOT
 from tokenleap.engine.request import Request
 
@@ -46,7 +47,7 @@ class Tree:
         self.children: list[dict[int, int]] = [{}]  # token -> node
         self.offers: list[dict[str, dict[int, float]]] = [{}]  # drafter -> child's token -> confidence
         # The target supplies the last token itself, so proposing it would only waste a row.
-        self.max_depth = min(policy.max_draft, request.remaining - 1) if request.decoding else 0
+        self.max_depth = min(policy.max_draft, request.remaining - 1) if request.decoding and request.drafting else 0
         self._policy = policy
         self._calibrate = calibrate
 
@@ -56,6 +57,9 @@ class Tree:
 
     def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
         if self.depths[parent] >= self.max_depth or not 0 <= token < self._policy.vocab_size or not confidence >= 0:
+            return None
+        grammar = self.request.grammar
+        if grammar and token not in self.children[parent] and not grammar.allows(path_to(self, parent), token):
             return None
         self.offers[parent].setdefault(drafter, {})[token] = min(confidence, 1.0)
         node = self.children[parent].get(token)
@@ -75,11 +79,7 @@ class Tree:
         return node
 
     def choice(self, node: int) -> Choice:
-        drafted = []
-        while node != ROOT:
-            drafted.append(self.tokens[node])
-            node = self.parents[node]
-        return self.request.sampler.choice(self.text, drafted[::-1])
+        return self.request.choice_after(path_to(self, node))
 
     def frontier(self, expanded: Mapping[int, object]) -> list[int]:
         nodes = [ROOT, *self.candidates()]

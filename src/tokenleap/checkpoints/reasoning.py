@@ -1,0 +1,22 @@
+"""How a model sets its reasoning apart from its answer."""
+
+from typing import NamedTuple
+
+_MARKERS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]"))
+
+
+class Reasoning(NamedTuple):
+    opener: str
+    closer: str
+    begun: bool  # the prompt holds the opener, so the answer starts as reasoning
+
+
+def reasoning_after(template_source: str, prompt_end: str) -> Reasoning | None:
+    """None if the template knows no reasoning, or has closed it for this answer."""
+    prompt_end = prompt_end.rstrip()
+    for opener, closer in _MARKERS:
+        if prompt_end.endswith(opener):
+            return Reasoning(opener, closer, begun=True)
+        if closer in template_source:
+            return None if prompt_end.endswith(closer) else Reasoning(opener, closer, begun=False)
+    return None

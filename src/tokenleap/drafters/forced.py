@@ -1,0 +1,41 @@
+"""Drafts what a grammar leaves no choice about. Such tokens cost nothing to find, and are always right."""
+
+from collections.abc import Callable, Sequence
+
+from tokenleap.drafters.protocol import ROOT, Drafter, Job, Stages
+
+
+class ForcedDrafter(Drafter):
+    """Belongs to one request. `forced_after` gives the tokens that must follow the output and some drafted ones."""
+
+    name = "grammar"
+
+    def __init__(self, forced_after: Callable[[list[int]], list[int]]) -> None:
+        self._forced_after = forced_after
+
+    def propose(self, jobs: Sequence[Job], states: Sequence[object]) -> Stages:
+        (job,) = jobs
+        seen: dict[int, None] = {}
+        while nodes := job.frontier(seen):
+            for node in nodes:
+                if node not in seen:
+                    self._extend(job, node, seen)
+        yield from ()
+
+    def _extend(self, job: Job, node: int, seen: dict[int, None]) -> None:
+        seen[node] = None
+        for token in self._forced_after(path_to(job, node)):
+            seen[node] = None
+            child = job.offer(self.name, node, token, 1.0)
+            if child is None:
+                return
+            node = child
+
+
+def path_to(job: Job, node: int) -> list[int]:
+    """The drafted tokens from the root down to `node`."""
+    tokens = []
+    while node != ROOT:
+        tokens.append(job.tokens[node])
+        node = job.parents[node]
+    return tokens[::-1]

@@ -1,0 +1,80 @@
+"""Turns what a caller asks for into requests for the loop. It touches no cache, so any thread may use it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from llguidance import LLTokenizer
+
+from tokenleap.checkpoints.reasoning import Reasoning, reasoning_after
+from tokenleap.checks import check_int
+from tokenleap.engine.grammar import Grammar, grammar_vocabulary
+from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt, resume_points
+from tokenleap.engine.request import Request
+from tokenleap.engine.sampling import Sampling, published_sampling
+from tokenleap.errors import OptionError
+from tokenleap.models.loading import Model
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    snapshots: list[int]
+    reasoning: Reasoning | None
+
+
+class Intake:
+    def __init__(self, target: Model, context: int, needs_snapshots: bool) -> None:
+        self.target = target
+        self.context = context
+        self.sampling = published_sampling(target.checkpoint.published_sampling())
+        self._needs_snapshots = needs_snapshots
+
+    def encode(self, prompt: Prompt, think: bool | None = None, **variables: Any) -> Encoded:
+        """`variables` go to the chat template."""
+        if not isinstance(think, bool | None):
+            raise OptionError(f"think must be True, False or None, not {think!r:.80}")
+        if think is not None:
+            variables["enable_thinking"] = think
+        target = self.target
+        tokens = encode_prompt(target, prompt, self.context, **variables)
+        snapshots = resume_points(target, prompt, tokens, **variables) if self._needs_snapshots else []
+        reasoning = None
+        if target.template and isinstance(prompt[0], Mapping):
+            reasoning = reasoning_after(target.template.source, target.tokenizer.decode(tokens[-24:]))
+        return Encoded(tokens, snapshots, reasoning)
+
+    def request(
+        self,
+        prompt: Encoded,
+        max_tokens: int | None,
+        sampling: Sampling | None,
+        stop: str | Sequence[str] | None,
+        *,
+        grammar: str | None = None,
+        prediction: str | None = None,
+        answer: int = 0,
+        bias: Mapping[int, float] | None = None,
+    ) -> Request:
+        if not isinstance(sampling, Sampling | None):
+            raise OptionError(f"sampling must be a Sampling, not {sampling!r:.80}")
+        if not isinstance(prediction, str | None):
+            raise OptionError(f"prediction must be a string, not {prediction!r:.80}")
+        limit = self.context if max_tokens is None else check_int("max_tokens", max_tokens, 1)
+        tokenizer = self.target.tokenizer
+        request = Request(
+            tokenizer,
+            prompt.tokens,
+            min(limit, self.context - len(prompt.tokens)),
+            sampling or self.sampling,
+            checked_stops(stop),
+            answer=answer,
+            bias=bias,
+            grammar=None if grammar is None else Grammar(self._vocabulary, grammar),
+            prediction=tokenizer.encode_literal(prediction) if prediction else (),
+        )
+        request.snapshots = prompt.snapshots
+        return request
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        return grammar_vocabulary(self.target.tokenizer, self.target.network.vocab_size)
