@@ -23,8 +23,10 @@ set_source_files_properties(csrc/isa/portable.cpp PROPERTIES COMPILE_OPTIONS "-O
 # Only these files are built for more than the baseline; dispatch.cpp picks among them at run time.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   target_compile_definitions(_native PRIVATE TOKENLEAP_X86)
-  target_sources(_native PRIVATE csrc/isa/avx2.cpp)
+  target_sources(_native PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
   set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tokenleap/backends/cpu)

@@ -17,6 +17,13 @@
 
 namespace tokenleap {
 
-extern const Kernels kPortable, kAvx2;
+// What a set's `dot_add` can take as weights.
+enum class Dot {
+  kNarrow,    // unsigned codes of up to six bits: its sums are 16 bits wide
+  kUnsigned,  // unsigned bytes
+  kSigned,    // signed bytes
+};
+
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kNeon;
 
 }  // namespace tokenleap

@@ -8,7 +8,8 @@ namespace {
 
 // The most rows whose sums fit the registers, and the best number to take at a time when there are more.
 constexpr int kFewRows = 1, kRowsAtOnce = 1;
-constexpr bool kNarrowDots = false;  // whether `Dots` overflows on 8-bit codes
+constexpr int kSums = 4;  // how many `Floats` attention may keep in registers: 4, 8 or 16
+constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {
   float lane[kTile];
@@ -104,6 +105,7 @@ inline Bytes operator|(Bytes a, Bytes b) {
   for (int i = 0; i < kTile * 4; ++i) a.bytes[i / 4][i % 4] |= b.bytes[i / 4][i % 4];
   return a;
 }
+inline Bytes whole_bytes(const Line& line) { return line; }  // less 128 if `kDot` is signed
 
 // The word that makes `dots_from` start at -offset * (sum of the codes). Lane i holds the inputs i and i + 16.
 inline int32_t dots_start(Floats codes, int offset) { return -offset * whole(sum_lanes(codes)); }

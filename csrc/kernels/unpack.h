@@ -3,6 +3,8 @@
 // A group is multiplied in one or two *parts*. A part is an integer sum over some steps with one float scale, short
 // enough to fit the instruction set's `Dots` once the codes' offset is taken off.
 
+constexpr bool kNarrowDots = kDot == Dot::kNarrow, kSignedDots = kDot == Dot::kSigned;
+
 ALWAYS_INLINE Bytes nibble(const Line& line, int which) { return field(load(line), 4 * which, 0, 0x0f); }
 
 template <class Codes>
@@ -43,16 +45,17 @@ template <>
 struct Parts<Codes8> : WholeGroup {
   static constexpr int kParts = kNarrowDots ? 2 : 1;
   static constexpr float weight(int part) { return part ? 16.f : 1.f; }
-  static constexpr int offset(int part) { return kNarrowDots ? 8 * part : 128; }
+  static constexpr int offset(int part) { return kNarrowDots ? 8 * part : kSignedDots ? 0 : 128; }
   static ALWAYS_INLINE Bytes codes(const Codes8& c, int part, int step) {
-    return kNarrowDots ? nibble(c.whole[step], part) : load(c.whole[step]);
+    return kNarrowDots ? nibble(c.whole[step], part) : whole_bytes(c.whole[step]);
   }
 };
 
-// A table's entries are offset to be unsigned, and split like whole bytes if they need it.
+// A table's entries are offset to be unsigned, and split like whole bytes, if the set needs that.
 template <class Codes>
 struct TableParts : WholeGroup {
-  static constexpr int kParts = kNarrowDots && Codes::kBits == 8 ? 2 : 1, kOffset = 1 << (Codes::kBits - 1);
+  static constexpr int kParts = kNarrowDots && Codes::kBits == 8 ? 2 : 1;
+  static constexpr int kOffset = kSignedDots ? 0 : 1 << (Codes::kBits - 1);
   static constexpr float weight(int part) { return part ? 16.f : 1.f; }
   static constexpr int offset(int part) { return kParts == 2 ? 8 * part : kOffset; }
   struct Entries {
@@ -150,7 +153,10 @@ void read_quantized_row(const void* tile, int lane, int inputs, float* out) {
         const int step = G::first_step(part) + s;
         Line line;
         store(line, G::codes(group.packed(), part, step));
-        for (int i = 0; i < 4; ++i) out[4 * step + i] += lanes[lane] * float(line.bytes[lane][i] - G::offset(part));
+        for (int i = 0; i < 4; ++i) {
+          const int code = kSignedDots ? int8_t(line.bytes[lane][i]) : line.bytes[lane][i];
+          out[4 * step + i] += lanes[lane] * float(code - G::offset(part));
+        }
       });
     });
   }

@@ -1,0 +1,101 @@
+// Sixteen lanes as two 256-bit registers: all of the vocabulary that AVX2 and AVX-VNNI share.
+#pragma once
+
+#include "x86.h"
+
+namespace tokenleap {
+namespace {
+
+// Copies are spelt out, since GCC would make them in 16-byte pieces, which stall the wider loads that follow.
+#define REGISTER_PAIR(Name, Register)                                                            \
+  struct Name {                                                                                  \
+    Name() = default;                                                                            \
+    ALWAYS_INLINE Name(Register a, Register b) : a(a), b(b) {}                                   \
+    ALWAYS_INLINE Name(const Name& other) : a(other.a), b(other.b) {}                            \
+    ALWAYS_INLINE Name& operator=(const Name& other) { return a = other.a, b = other.b, *this; } \
+    Register a, b;                                                                               \
+  }
+
+REGISTER_PAIR(Floats, __m256);
+REGISTER_PAIR(Bytes, __m256i);
+REGISTER_PAIR(Dots, __m256i);
+
+ALWAYS_INLINE __m256i broadcast4(const void* p) {
+  float word;
+  std::memcpy(&word, p, sizeof word);
+  return _mm256_castps_si256(_mm256_set1_ps(word));
+}
+
+ALWAYS_INLINE Floats splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
+ALWAYS_INLINE Floats load(const float* p) { return {_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
+ALWAYS_INLINE Floats load(const Half* p) { return {_mm256_cvtph_ps(load16(p)), _mm256_cvtph_ps(load16(p + 8))}; }
+ALWAYS_INLINE Floats load(const Brain* p) {
+  const auto widen = [](const Brain* q) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(q)), 16));
+  };
+  return {widen(p), widen(p + 8)};
+}
+ALWAYS_INLINE Floats load(const int8_t* p) {
+  const auto widen = [](const int8_t* q) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(q))); };
+  return {widen(p), widen(p + 8)};
+}
+ALWAYS_INLINE void store(float* p, Floats x) {
+  _mm256_storeu_ps(p, x.a);
+  _mm256_storeu_ps(p + 8, x.b);
+}
+ALWAYS_INLINE void store(Half* p, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x.a, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p + 8), _mm256_cvtps_ph(x.b, _MM_FROUND_TO_NEAREST_INT));
+}
+ALWAYS_INLINE void store(int8_t* p, Floats x) {
+  const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(x.a), _mm256_cvtps_epi32(x.b));
+  const __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm_shuffle_epi32(bytes, 0xd8));
+}
+
+ALWAYS_INLINE Floats operator+(Floats x, Floats y) { return {x.a + y.a, x.b + y.b}; }
+ALWAYS_INLINE Floats operator-(Floats x, Floats y) { return {x.a - y.a, x.b - y.b}; }
+ALWAYS_INLINE Floats operator*(Floats x, Floats y) { return {x.a * y.a, x.b * y.b}; }
+ALWAYS_INLINE Floats operator/(Floats x, Floats y) { return {x.a / y.a, x.b / y.b}; }
+ALWAYS_INLINE Floats multiply_add(Floats x, Floats y, Floats z) {
+  return {_mm256_fmadd_ps(x.a, y.a, z.a), _mm256_fmadd_ps(x.b, y.b, z.b)};
+}
+ALWAYS_INLINE Floats max(Floats x, Floats y) { return {_mm256_max_ps(x.a, y.a), _mm256_max_ps(x.b, y.b)}; }
+ALWAYS_INLINE Floats min(Floats x, Floats y) { return {_mm256_min_ps(x.a, y.a), _mm256_min_ps(x.b, y.b)}; }
+ALWAYS_INLINE Floats round_nearest(Floats x) {
+  return {_mm256_round_ps(x.a, kNearest), _mm256_round_ps(x.b, kNearest)};
+}
+ALWAYS_INLINE Floats power_of_two(Floats n) {
+  const auto raise = [](__m256 x) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(x), _mm256_set1_epi32(127)), 23));
+  };
+  return {raise(n.a), raise(n.b)};
+}
+
+ALWAYS_INLINE float sum_lanes(Floats x) { return sum_of(x.a + x.b); }
+ALWAYS_INLINE float max_lanes(Floats x) { return max_of(_mm256_max_ps(x.a, x.b)); }
+
+ALWAYS_INLINE Bytes load(const Line& line) { return {load32(line.bytes[0]), load32(line.bytes[8])}; }
+ALWAYS_INLINE void store(Line& line, Bytes x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(line.bytes[0]), x.a);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(line.bytes[8]), x.b);
+}
+ALWAYS_INLINE Bytes field(Bytes x, int from, int to, int mask) {
+  const auto move = [&](__m256i v) LAMBDA_INLINE {
+    if (from > to) v = _mm256_srli_epi16(v, from - to);
+    if (from < to) v = _mm256_slli_epi16(v, to - from);
+    return _mm256_and_si256(v, _mm256_set1_epi8(char(mask)));
+  };
+  return {move(x.a), move(x.b)};
+}
+ALWAYS_INLINE Bytes look_up(const uint8_t* table, Bytes x) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load16(table));
+  return {_mm256_shuffle_epi8(entries, x.a), _mm256_shuffle_epi8(entries, x.b)};
+}
+ALWAYS_INLINE Bytes operator|(Bytes x, Bytes y) { return {x.a | y.a, x.b | y.b}; }
+ALWAYS_INLINE Bytes whole_bytes(const Line& line) { return load(line); }
+
+ALWAYS_INLINE Dots dots_from(const int32_t* start) { return {broadcast4(start), broadcast4(start)}; }
+
+}  // namespace
+}  // namespace tokenleap
