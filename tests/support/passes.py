@@ -6,9 +6,9 @@ from tokenleap.models.runner import Feed, Runner
 
 
 class Sequence:
-    def __init__(self, model, threads=1, capture=(), slots=1100):
+    def __init__(self, model, threads=1, capture=(), slots=1100, most_pending=None):
         self.runner = Runner(model.network, model.backend.runtime(threads), capture)
-        self.cache = self.runner.new_cache(slots)
+        self.cache = self.runner.new_cache(slots, most_pending)
 
     def pend(self, tokens, parents):
         result = self.runner.run([Feed(self.cache, tokens, parents, len(tokens))])

@@ -142,7 +142,7 @@ class Gemma4(Network):
         if config.get("use_bidirectional_attention") == "all":
             config.refuse("use_bidirectional_attention", "such a model does not generate text")
         sizes, kinds = self.sizes, kinds_of(config)
-        self.window = config.count("sliding_window", 512)
+        self.window = config.count("sliding_window")
         self.rotaries = {kind: rotary_of(config, params, kind) for kind in dict.fromkeys(kinds)}
         first_shared = sizes.layers - config.count("num_kv_shared_layers", 0, low=0, high=sizes.layers)
         if set(kinds[:first_shared]) != set(kinds):
@@ -167,6 +167,15 @@ class Gemma4(Network):
             self.own_projection = Linear(params / "model.per_layer_model_projection", joined, sizes.hidden)
             self.own_norm = Norm(params / "model.per_layer_projection_norm", sizes, self.own_width)
 
+        # A multimodal checkpoint names the tokens that must not come up in text.
+        penalties = np.zeros(self.vocab_size, np.float32)
+        penalties[config.counts("suppress_tokens", [], high=self.vocab_size - 1)] = -np.inf
+        self.penalties = params.weights.vector(penalties) if penalties.any() else None
+
+    def logits(self, ops: Ops, normed: Tensor, mask: Tensor | None = None) -> Tensor:
+        logits = super().logits(ops, normed, mask)
+        return logits if self.penalties is None else ops.add(logits, ops.constant(self.penalties))
+
     def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
         angles = {kind: rotary(ops, positions) for kind, rotary in self.rotaries.items()}
         raw, width = ops.embed(self.embedding, tokens), self.own_width
@@ -182,7 +191,14 @@ class Gemma4(Network):
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
-        return layouts.text_model(checkpoint, **DEFAULTS, hidden_size_per_layer_input=256)
+        unified = "unified" in checkpoint.architecture
+        return layouts.text_model(
+            checkpoint,
+            **DEFAULTS,
+            hidden_size_per_layer_input=0 if unified else 256,
+            sliding_window=1024 if unified else 512,
+            suppress_tokens=checkpoint.published_sampling().get("suppress_tokens"),
+        )
     own = layouts.own_settings(checkpoint)
     kinds = layouts.marked_layers(own, "attention.sliding_window_pattern", SLIDING) or [FULL]
     kv_heads = dict(zip(kinds, own.counts("attention.head_count_kv", low=1) * len(kinds), strict=False))
@@ -200,6 +216,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         "use_double_wide_mlp": widths[-1] != widths[0],
         "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
         "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input"),
+        "suppress_tokens": checkpoint.settings.get("tokenizer.ggml.suppress_tokens"),
         "enable_moe_block": bool(own.get("expert_count")),
         "top_k_experts": own.get("expert_used_count"),
         "rope_parameters": {

@@ -29,6 +29,8 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
         return layouts.text_model(checkpoint, partial_rotary_factor=0.5, norm_topk_prob=True, rms_norm_eps=1e-5)
     own = layouts.own_settings(checkpoint)
+    if own.get("expert_gating_func", 2) != 2:
+        own.refuse("expert_gating_func", "only 2, the sigmoid, is supported")
     config = {
         "first_k_dense_replace": own.get("leading_dense_block_count", 0),
         "n_shared_experts": own.get("expert_shared_count", 0),

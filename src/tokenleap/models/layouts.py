@@ -37,6 +37,18 @@ _ROPE_KEYS = {
     "scaling.yarn_beta_fast": "beta_fast",
     "scaling.yarn_beta_slow": "beta_slow",
     "scaling.yarn_attn_factor": "attention_factor",
+    "scaling.yarn_truncate": "truncate",
+}
+# Keys that would change the arithmetic, with the only value that is supported. None: the key must be absent.
+_FIXED: dict[str, Any] = {"is_causal": True, **dict.fromkeys(["attn_logit_softcapping", "quantization"])}
+_FIXED_IN_GGUF: dict[str, Any] = {
+    "attention.causal": True,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "attention.temperature_scale": 0,
+    **dict.fromkeys(["attention.rope_pattern", "attention.scale", "attn_logit_softcapping"]),
+    **dict.fromkeys(["embedding_scale", "residual_scale", "logit_scale"]),
 }
 _NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
@@ -44,6 +56,7 @@ _LAYER_NAMES = {
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
     "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
     "attn_output": "self_attn.o_proj",
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
@@ -89,6 +102,33 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     if "num_nextn_predict_layers" in config or "num_mtp_layers" in config:
         tensors = _with_mtp_apart(tensors, config.count("num_hidden_layers"))
     return replace(checkpoint, settings=config, tensors=tensors)
+
+
+def check_honoured(checkpoint: Checkpoint) -> None:
+    """Refuses the settings that some variants of a language model have, and that no network here reads."""
+    outer = checkpoint.settings
+    if checkpoint.is_gguf:
+        checks = [(own_settings(checkpoint), _FIXED_IN_GGUF), (outer, {"prism.hadamard.version": None})]
+    else:
+        checks = [(outer, _FIXED), (outer.section("text_config"), _FIXED)]
+    for settings, fixed in checks:
+        for key, value in fixed.items():
+            if settings.get(key, value) != value:
+                settings.refuse(key, "it is not supported" if value is None else f"only {value} is supported")
+
+
+def cut_apart(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[str, StoredTensor]:
+    """Replaces each tensor that has `joined` in its name by `parts`, which share its rows in these proportions."""
+    apart = dict(tensors)
+    for name, tensor in tensors.items():
+        unit, rest = divmod(tensor.shape[0], sum(parts.values()))
+        if f".{joined}." not in name or rest or not (len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS):
+            continue
+        del apart[name]
+        start, matrix = 0, tensor if len(tensor.shape) > 1 else replace(tensor, shape=(tensor.shape[0], 1))
+        for part, share in parts.items():
+            apart[name.replace(f".{joined}.", f".{part}.")] = matrix.rows(start, start := start + share * unit)
+    return apart
 
 
 def marked_layers(own: Settings, key: str, kind: str) -> list[str] | None:
@@ -139,7 +179,14 @@ def from_gguf(
     if embedding := tensors.get("model.embed_tokens.weight"):
         values["vocab_size"] = embedding.shape[0]
     values["rope_parameters"] = _rope(own)
-    return replace(checkpoint, settings=Settings(values, own.origin).overlaid(config or {}), tensors=tensors)
+    settings = Settings(values, own.origin).overlaid(config or {})
+    if any(".qkv_proj." in name for name in tensors):
+        heads = settings.count("num_attention_heads")
+        kv_heads, gated = settings.count("num_key_value_heads", heads), settings.flag("attn_output_gate", False)
+        tensors = cut_apart(
+            tensors, "qkv_proj", {"q_proj": heads * (1 + gated), "k_proj": kv_heads, "v_proj": kv_heads}
+        )
+    return replace(checkpoint, settings=settings, tensors=tensors)
 
 
 def _target_layers(own: Settings) -> int:

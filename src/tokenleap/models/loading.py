@@ -10,6 +10,7 @@ from tokenleap.checkpoints.text import load_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import check_choice
 from tokenleap.models.decoder import Network
+from tokenleap.models.layouts import check_honoured
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.registry import family_of
 
@@ -63,6 +64,7 @@ def unread_weights() -> Weights:
 
 def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
     family = family_of(checkpoint.settings)
+    check_honoured(checkpoint)
     standard = family.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
     network = family.build(standard.settings, params)

@@ -15,7 +15,8 @@ from tokenleap.models.parameters import Parameters
 
 _GGUF_NAMES = {
     "post_attention_norm": "post_attention_layernorm",
-    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_qkv_gate": "linear_attn.in_proj_qkvz",
+    "ssm_beta_alpha": "linear_attn.in_proj_ba",
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
@@ -91,15 +92,26 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
         return layouts.text_model(checkpoint, centred_norms=True, partial_rotary_factor=0.25, head_dim=256)
     own = layouts.own_settings(checkpoint)
-    heads = own.count("ssm.time_step_rank")
+    heads, values = own.count("ssm.time_step_rank"), own.count("ssm.inner_size")
+    key_heads, key_dim = own.count("ssm.group_count"), own.count("ssm.state_size")
     config = {
         "linear_conv_kernel_dim": own.get("ssm.conv_kernel"),
-        "linear_key_head_dim": own.get("ssm.state_size"),
-        "linear_num_key_heads": own.get("ssm.group_count"),
+        "linear_key_head_dim": key_dim,
+        "linear_num_key_heads": key_heads,
         "linear_num_value_heads": heads,
-        "linear_value_head_dim": own.count("ssm.inner_size") // heads,
+        "linear_value_head_dim": values // heads,
         "full_attention_interval": own.get("full_attention_interval"),
         "layer_types": layouts.marked_layers(own, "attention.recurrent_layers", "linear_attention"),
         "tiled_value_heads": True,
+        "attn_output_gate": True,
     }
-    return layouts.from_gguf(checkpoint, config=config, layer_names=_GGUF_NAMES)
+    # Both kinds of layer may have a tensor of this name.
+    recurrent = {name.removesuffix("ssm_a") + "attn_qkv.weight" for name in checkpoint.tensors}
+    tensors = {
+        name.replace("attn_qkv", "linear_attn.in_proj_qkv") if name in recurrent else name: tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    checkpoint = layouts.from_gguf(replace(checkpoint, tensors=tensors), config=config, layer_names=_GGUF_NAMES)
+    inputs = {"in_proj_qkv": 2 * key_heads * key_dim + values, "in_proj_z": values}
+    tensors = layouts.cut_apart(checkpoint.tensors, "in_proj_qkvz", inputs)
+    return replace(checkpoint, tensors=layouts.cut_apart(tensors, "in_proj_ba", {"in_proj_b": 1, "in_proj_a": 1}))
