@@ -1,17 +1,15 @@
 """Drafts with a smaller language model that has the target's vocabulary."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from weakref import WeakSet
 
 from tokenleap.backends.cache import Cache
-from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job, Stage, Stages
+from tokenleap.backends.interface import Array
+from tokenleap.drafters.protocol import Draft, Drafter, Host, Job
+from tokenleap.drafters.stepwise import Growth, StepwiseDrafter
 from tokenleap.errors import DraftError
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import Feed, Runner
-
-# Unseen text up to this length rides along in the first pass; more is a backlog, fed beforehand.
-_RIDE_ALONG = 8
 
 
 class SmallModelDraft(Draft):
@@ -27,76 +25,32 @@ class SmallModelDraft(Draft):
         return SmallModelDrafter(self.model, host)
 
 
-@dataclass
-class _Growth:
-    """One job's progress in this step."""
-
-    job: Job
-    cache: Cache
-    pending: dict[int, int] = field(default_factory=dict)  # the cache's node for each tree node that has been run
-    nodes: list[int] = field(default_factory=list)  # to run next
-
-    @property
-    def unseen(self) -> int:
-        """The tokens before the anchor that are not in the cache."""
-        return 0 if self.pending or not self.nodes else len(self.job.text) - 1 - len(self.cache.tokens)
-
-
-class SmallModelDrafter(Drafter):
-    """Each pass runs the tree's most promising nodes, whoever proposed them, so it checks lookup's guesses at once."""
-
+class SmallModelDrafter(StepwiseDrafter):
     name = "model"
 
     def __init__(self, model: Model, host: Host) -> None:
-        self._host = host
+        super().__init__(host)
         self._runner = Runner(model.network, host.runtime)
         self.relative_cost = model.bytes_per_pass / host.target.bytes_per_pass
 
     def new_state(self) -> Cache:
-        return self._runner.new_cache(self._host.slots, self._host.most_pending)
+        return self._runner.new_cache(self.host.slots, self.host.most_pending)
 
     def begin(self, state: Cache, prompt: list[int], cached: int) -> None:
         state.reuse(self._known(prompt))
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[Cache]) -> Stages:
-        growths = [_Growth(job, cache) for job, cache in zip(jobs, states, strict=True)]
-        for job, cache in zip(jobs, states, strict=True):
-            if cache.num_pending:
-                cache.follow(job.text[len(cache.tokens) : -1])
-        while True:
-            for growth in growths:
-                growth.nodes = growth.job.frontier(growth.pending)
-            active = [growth for growth in growths if growth.nodes]
-            if not active:
-                return
-            rows = sum(len(g.nodes) + (g.unseen if g.unseen <= _RIDE_ALONG else 0) for g in active)
-            backlog = sum(g.unseen for g in active if g.unseen > _RIDE_ALONG)
-            yield Stage([growth.nodes for growth in growths], rows, backlog, repeats=True)
-            self._expand(active)
+    def settle(self, job: Job, state: Cache) -> int:
+        if state.num_pending:
+            state.follow(job.text[len(state.tokens) : -1])
+        return len(job.text) - 1 - len(state.tokens)
 
-    def _expand(self, growths: Sequence[_Growth]) -> None:
-        logits = self._runner.run([self._feed(growth) for growth in growths]).logits
-        row = 0
-        for growth in growths:
-            job = growth.job
-            for node in growth.nodes:
-                for token, share in self._host.runtime.rank(logits, row, job.choice(node), job.width):
-                    job.offer(self.name, node, token, share)
-                row += 1
+    def catch_up(self, state: Cache, tokens: list[int]) -> None:
+        self._runner.run([Feed.chain(state, self._known(tokens))])
+        state.keep(range(len(tokens)))
 
-    def _feed(self, growth: _Growth) -> Feed:
-        job, cache = growth.job, growth.cache
-        if growth.unseen > _RIDE_ALONG:
-            while growth.unseen:
-                chunk = job.text[len(cache.tokens) :][: min(growth.unseen, self._host.batch)]
-                self._runner.run([Feed.chain(cache, self._known(chunk))])
-                cache.keep(range(len(chunk)))
-        _, tokens, parents, _ = Feed.chain(cache, job.text[-1 - growth.unseen : -1])
-        for node in growth.nodes:
-            growth.pending[node] = cache.num_pending + len(tokens)
-            parents.append(growth.pending[node] - 1 if node == ROOT else growth.pending[job.parents[node]])
-            tokens.append(job.tokens[node])
-        return Feed(cache, self._known(tokens), parents, len(growth.nodes))
+    def run(self, growths: Sequence[Growth]) -> Array:
+        feeds = [growth.feed(growth.state) for growth in growths]
+        return self._runner.run([feed._replace(tokens=self._known(feed.tokens)) for feed in feeds]).logits
 
     def _known(self, tokens: list[int]) -> list[int]:
         """The target's embedding may have more spare rows than the draft's."""

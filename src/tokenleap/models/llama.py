@@ -29,6 +29,8 @@ def build_layer(config: Settings, params: Parameters, index: int, specs: list[Ca
 
 def _window(config: Settings, index: int) -> int:
     family, layers = config.text("model_type"), config.count("num_hidden_layers")
+    if index == layers:  # a multi-token prediction head's
+        return 0
     window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window", family == "mistral") else 0
     first = config.count("max_window_layers", 28, low=0) if family in ("qwen2", "qwen3") else 0
     usual = ["sliding_attention" if window and i >= first else "full_attention" for i in range(layers)]

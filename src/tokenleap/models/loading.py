@@ -9,8 +9,10 @@ from tokenleap.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from tokenleap.checkpoints.text import load_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import check_choice
+from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import Network
 from tokenleap.models.layouts import check_honoured
+from tokenleap.models.mtp import is_only_head
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.registry import family_of
 
@@ -64,6 +66,8 @@ def unread_weights() -> Weights:
 
 def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
     family = family_of(checkpoint.settings)
+    if is_only_head(checkpoint):
+        raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")
     check_honoured(checkpoint)
     standard = family.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))

@@ -26,6 +26,7 @@ FAMILIES = [
         "llama qwen2 qwen3 qwen3moe",
         llama.standardise,
         partial(Decoder, llama.build_layer),
+        llama.build_layer,
     ),
     Family(
         "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
@@ -48,13 +49,17 @@ def is_draft(settings: Settings) -> bool:
     """Whether the checkpoint says that it is of no use without a target."""
     said = f"{architecture_of(settings)} {settings.get('architectures')} {settings.get('speculators_model_type')}"
     return "dflash_config" in settings or any(
-        word in said.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp")
+        word in said.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp", "mtpdraft")
     )
 
 
 def family_of(settings: Settings) -> Family:
     if is_draft(settings):
         raise CheckpointError(f"{settings.origin} belongs to a draft, not a model; give it as the draft of its target")
+    return family_by_name(settings)
+
+
+def family_by_name(settings: Settings) -> Family:
     is_gguf, name = "general.architecture" in settings, architecture_of(settings)
     known = {each: f for f in FAMILIES for each in (f.gguf_architectures if is_gguf else f.model_types).split()}
     if name not in known:

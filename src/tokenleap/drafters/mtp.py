@@ -1,0 +1,193 @@
+"""Drafts with a multi-token prediction head, which goes on from the target's last state one token at a time."""
+
+from bisect import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tokenleap.backends.cache import Cache, Segment
+from tokenleap.backends.interface import Array, Context, Ops, Tensor, Weights
+from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job
+from tokenleap.drafters.stepwise import Growth, StepwiseDrafter, rows_of
+from tokenleap.errors import CheckpointError, DraftError
+from tokenleap.models import gemma4_assistant
+from tokenleap.models.gemma4_assistant import Assistant
+from tokenleap.models.mtp import MtpHead, is_only_head
+from tokenleap.models.parameters import Parameters
+from tokenleap.models.registry import architecture_of, family_by_name
+from tokenleap.models.runner import NORMED, Feed, run_feeds
+
+
+def is_mtp_draft(checkpoint: Checkpoint) -> bool:
+    return architecture_of(checkpoint.settings) in gemma4_assistant.ARCHITECTURES or is_only_head(checkpoint)
+
+
+class MtpDraft(Draft):
+    """From a checkpoint that holds only a head, or a model and its head. It can draft once `weights` are finished."""
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        self.name = checkpoint.name
+        self.network: MtpHead | Assistant
+        if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
+            standard = gemma4_assistant.standardise(checkpoint)
+            params = Parameters(standard.tensors, weights, str(checkpoint.path))
+            self.network = Assistant(standard.settings, params)
+            self.target_hidden = self.network.target_hidden
+        else:
+            family = family_by_name(checkpoint.settings)
+            if family.mtp_layer is None:
+                raise CheckpointError(f"{checkpoint.path}: a head's layer cannot be of type {checkpoint.architecture}")
+            standard = family.standardise(checkpoint)
+            params = Parameters(standard.tensors, weights, str(checkpoint.path))
+            self.network = MtpHead(standard.settings, params, family.mtp_layer)
+            self.target_hidden = self.network.sizes.hidden
+        params.check_all_used()
+        self._bytes_per_pass = params.bytes_per_pass
+
+    def drafter(self, host: Host) -> Drafter:
+        network, target = self.network, host.target.network
+        ours, theirs = (self.target_hidden, network.vocab_size), (target.sizes.hidden, target.vocab_size)
+        try:
+            if ours != theirs:
+                raise DraftError(f"it expects the hidden size and vocabulary {ours}, not {theirs}")
+            drafter: Drafter = (
+                HeadDrafter(network, host)
+                if isinstance(network, MtpHead)
+                else AssistantDrafter(network.reading(target), host)
+            )
+        except DraftError as error:
+            raise DraftError(f"{self.name} does not fit {host.target.name}: {error}; use that model's own") from None
+        borrowed = target.head.nbytes if network.head is None else 0
+        drafter.relative_cost = (self._bytes_per_pass + borrowed) / host.target.bytes_per_pass
+        return drafter
+
+
+class _MtpDrafter(StepwiseDrafter):
+    name = "mtp"
+    capture = (NORMED,)
+    trained_for_target = True
+    needs_parents = True
+
+    def _inherited(self, growth: Growth) -> list[Array]:
+        """The states for the next nodes, apart from the root."""
+        return [growth.outputs[growth.job.parents[node]] for node in growth.nodes if node != ROOT]
+
+    def _hand_on(self, growths: Sequence[Growth], results: Mapping[str, Array]) -> Array:
+        for row, (growth, node) in enumerate(rows_of(growths)):
+            growth.outputs[node] = results["states"][[row]]
+        return results["logits"]
+
+
+@dataclass
+class _Trail:
+    """A sequence's pairs: slot t of the cache is for the target's state at t, with the token at t + 1.
+
+    All the target's states are kept: the head may be far behind, and a later prompt may part from this one anywhere.
+    """
+
+    cache: Cache
+    runs: list[Array] = field(default_factory=list)  # of states
+    starts: list[int] = field(default_factory=lambda: [0])  # the position of each run, and of the next
+    sound: int = 0  # how many of the pending nodes were made from the target's states, not the head's own
+
+    def states(self, count: int) -> list[Array]:
+        """For the next slots."""
+        start, stop = len(self.cache.tokens), len(self.cache.tokens) + count
+        runs = range(bisect(self.starts, start) - 1, bisect(self.starts, stop - 1))
+        return [self.runs[i][max(start - self.starts[i], 0) : stop - self.starts[i]] for i in runs]
+
+
+class HeadDrafter(_MtpDrafter):
+    def __init__(self, head: MtpHead, host: Host) -> None:
+        super().__init__(host)
+        self._specs, target = head.cache_specs, host.target.network
+
+        def step(
+            ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
+        ) -> dict[str, Tensor]:
+            normed = ops.gather(head(ops, context, head.embed(ops, tokens, target), states, positions), wanted)
+            return {"states": normed, "logits": head.logits(ops, normed, target)}
+
+        def remember(
+            ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
+        ) -> dict[str, Tensor]:
+            head.remember(ops, context, head.embed(ops, tokens, target), states, positions)
+            return {}
+
+        self._step, self._remember = host.runtime.compile(step), host.runtime.compile(remember)
+
+    def new_state(self) -> _Trail:
+        return _Trail(self.host.runtime.new_cache(self._specs, self.host.slots, self.host.most_pending))
+
+    def begin(self, state: _Trail, prompt: list[int], cached: int) -> None:
+        kept = bisect(state.starts, cached - 1)
+        del state.runs[kept:], state.starts[kept:]
+        if kept:
+            state.runs[-1] = state.runs[-1][: cached - state.starts[-1]]
+        state.starts.append(cached)
+        state.cache.reuse(prompt[1:cached])
+
+    def commit(self, state: _Trail, captured: Mapping[int, Array], rows: list[int]) -> None:
+        state.runs.append(captured[NORMED][rows])
+        state.starts.append(state.starts[-1] + len(rows))
+        state.cache.keep(range(min(state.sound, state.cache.num_pending)))
+
+    def settle(self, job: Job, state: _Trail) -> int:
+        state.cache.keep([])
+        return len(job.text) - 2 - len(state.cache.tokens)
+
+    def catch_up(self, state: _Trail, tokens: list[int]) -> None:
+        states = self.host.runtime.join(state.states(len(tokens)), 0)
+        run_feeds(self._remember, [Feed.chain(state.cache, tokens)], states=states)
+        state.cache.keep(range(len(tokens)))
+
+    def run(self, growths: Sequence[Growth]) -> Array:
+        feeds, states = [], []
+        for growth in growths:
+            trail: _Trail = growth.state
+            if not growth.pending:
+                trail.sound = growth.unseen + 1
+                states += trail.states(trail.sound)
+            states += self._inherited(growth)
+            feeds.append(growth.feed(trail.cache))
+        return self._hand_on(growths, run_feeds(self._step, feeds, states=self.host.runtime.join(states, 0)))
+
+
+@dataclass
+class _Last:
+    state: Array | None = None  # the target's, before the anchor
+
+
+class AssistantDrafter(_MtpDrafter):
+    """It writes to no cache, so it has nothing to catch up on or to roll back."""
+
+    def __init__(self, assistant: Assistant, host: Host) -> None:
+        super().__init__(host)
+        table = host.target.network.embedding
+
+        def step(ops: Ops, context: Context, tokens: Tensor, positions: Tensor, states: Tensor) -> dict[str, Tensor]:
+            normed = assistant(ops, context, ops.embed(table, tokens), states, positions)
+            return {"states": assistant.after(ops, normed), "logits": assistant.logits(ops, normed)}
+
+        self._step = host.runtime.compile(step)
+
+    def new_state(self) -> _Last:
+        return _Last()
+
+    def commit(self, state: _Last, captured: Mapping[int, Array], rows: list[int]) -> None:
+        state.state = captured[NORMED][rows[-1:]]
+
+    def settle(self, job: Job, state: _Last) -> int:
+        return 0
+
+    def run(self, growths: Sequence[Growth]) -> Array:
+        segments, tokens, positions, states = [], [], [], []
+        for growth in growths:
+            job, rows = growth.job, len(growth.nodes)
+            segments.append(Segment(job.cache.storage, len(job.cache.tokens), [], rows))
+            tokens += [job.tokens[node] for node in growth.nodes]
+            positions += [len(job.cache.tokens)] * rows
+            states += self._inherited(growth) if growth.pending else [growth.state.state]
+            growth.pending.update(dict.fromkeys(growth.nodes, -1))
+        joined = self.host.runtime.join(states, 0)
+        return self._hand_on(growths, self._step(segments, tokens=tokens, positions=positions, states=joined))

@@ -1,0 +1,89 @@
+"""Qwen's and GLM's multi-token prediction head: the target's state at t and the token at t + 1 predict t + 2."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.interface import Context, Floats, Matrix, Ops, Tensor
+from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.checkpoints.settings import Settings
+from tokenleap.errors import CheckpointError
+from tokenleap.models.decoder import LayerBuilder, Network
+from tokenleap.models.layers import Attention, Linear, Norm, Sizes
+from tokenleap.models.parameters import Parameters
+from tokenleap.models.rotary import Rotary, rope_settings
+
+
+def has_head(checkpoint: Checkpoint) -> bool:
+    return any(name.endswith(("mtp.fc.weight", ".eh_proj.weight")) for name in checkpoint.tensors)
+
+
+def is_only_head(checkpoint: Checkpoint) -> bool:
+    first_layer = re.compile(r"(blk|model(\.language_model)?\.layers)\.0\.")
+    return has_head(checkpoint) and not any(map(first_layer.match, checkpoint.tensors))
+
+
+class MtpHead:
+    """`params` is a whole checkpoint, of which this reads `mtp.*`. Of several layers, the first serves every step."""
+
+    def __init__(self, config: Settings, params: Parameters, build_layer: LayerBuilder) -> None:
+        self.sizes = sizes = Sizes.of(config)
+        self.vocab_size = config.count("vocab_size")
+        self.cache_specs: list[CacheSpec] = []
+        own = params / "mtp"
+        self.embedding_norm = Norm(own / "pre_fc_norm_embedding", sizes)
+        self.state_norm = Norm(own / "pre_fc_norm_hidden", sizes)
+        self.fuse = Linear(own / "fc", sizes.hidden, 2 * sizes.hidden)
+        self.rotary = Rotary(params, rope_settings(config), sizes.head_dim)
+        self.layer = build_layer(config, own / "layers.0", sizes.layers, self.cache_specs)
+        self.norm = Norm(own / "norm" if "norm.weight" in own else params / "model.norm", sizes)
+
+        self.embedding: Matrix | None = None
+        if "embed_tokens.weight" in own or config.flag("mtp_use_dedicated_embeddings", False):
+            self.embedding = own.matrix("embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary")
+            params.usage[self.embedding] = 0
+        self.head: Matrix | None = None
+        self.head_rows = None  # for each of the target's tokens, if the head has only some of them
+        if "lm_head.weight" in own:
+            rows = self.vocab_size
+            if offsets := next((name for name in ("d2t", "mtp.d2t") if name in params), None):
+                rows = own.shape("lm_head.weight")[0]
+                ids = np.arange(rows) + params.take(offsets, rows).read_ints()
+                self.head_rows = params.weights.vector(rows_by_token(ids, self.vocab_size, f"{params.origin}: d2t"))
+            self.head = own.matrix("lm_head.weight", rows, sizes.hidden, "vocabulary")
+        params.skip("model.*", "lm_head.weight", "t2d", "mtp.t2d", "mtp.layers.[1-9]*")
+
+    def embed(self, ops: Ops, tokens: Tensor, target: Network) -> Tensor:
+        return ops.embed(self.embedding or target.embedding, tokens)
+
+    def __call__(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> Tensor:
+        """The normed state, which gives logits and stands in for the target's at the next step."""
+        fused = self._fused(ops, embeddings, states)
+        return self.norm(ops, self.layer(ops, context, fused, self.rotary(ops, positions)))
+
+    def remember(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> None:
+        """For rows that later ones only attend to. With one layer, their keys and values are all there is to do."""
+        assert isinstance(self.layer.mixer, Attention)
+        x = self.layer.mixer_norm(ops, self._fused(ops, embeddings, states))
+        self.layer.mixer.remember(ops, context, x, self.rotary(ops, positions))
+
+    def logits(self, ops: Ops, normed: Tensor, target: Network) -> Tensor:
+        """Over the target's vocabulary."""
+        if self.head is None:
+            return target.logits(ops, normed)
+        logits = ops.linear(normed, self.head)
+        return logits if self.head_rows is None else ops.pick_columns(logits, self.head_rows)
+
+    def _fused(self, ops: Ops, embeddings: Tensor, states: Tensor) -> Tensor:
+        return self.fuse(ops, ops.concat([self.embedding_norm(ops, embeddings), self.state_norm(ops, states)]))
+
+
+def rows_by_token(ids: NDArray[np.int64], vocab_size: int, origin: str) -> Floats:
+    """For `Ops.pick_columns`, given the token of each of a head's rows."""
+    if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
+        raise CheckpointError(f"{origin} should name distinct tokens below {vocab_size:,}; the draft is damaged")
+    rows = np.full(vocab_size, -1, np.float32)
+    rows[ids] = np.arange(len(ids))
+    return rows
