@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tokenleap.cli import bench, cache, inspect, run
+from tokenleap.cli import bench, cache, inspect, run, serve
 from tokenleap.cli.terminal import printable, show_notes
 from tokenleap.errors import TokenleapError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(cache.cache)

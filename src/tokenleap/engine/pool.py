@@ -70,6 +70,6 @@ class SlotPool:
         for entry in self._idle:
             shared = common_prefix(entry.slot.cache.tokens, prompt)
             lost = min(entry.prompt_tokens, len(entry.slot.cache.tokens)) - shared
-            if shared > most and shared >= lost and (lost <= _HEADER or shared >= _WORTH_TAKING):
+            if shared > most and (lost <= min(shared, _HEADER) or shared >= max(_WORTH_TAKING, 4 * lost)):
                 best, most = entry, shared
         return best

@@ -1,0 +1,38 @@
+"""`tokenleap serve`: an OpenAI-compatible server."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tokenleap.cli.flags import EngineFlags, ModelArgument, with_groups
+
+
+@with_groups
+def serve(
+    model: ModelArgument,
+    *,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
+    parallel: Annotated[int, Option(help="Requests that share a pass.")] = 8,
+    queue: Annotated[int, Option(help="Requests that may wait; further ones get 429.")] = 64,
+    cache_gb: Annotated[
+        float | None, Option(help="Memory for the prefix cache. Default: a quarter of the machine's.")
+    ] = None,
+    isolate: Annotated[
+        bool, Option("--isolate", help="Keep no prefix cache or lookup history, which let clients time others' text.")
+    ] = False,
+    api_key: Annotated[str | None, Option(envvar="TOKENLEAP_API_KEY", help="Require this bearer token.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A web origin that may call the server, or *. May be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A further name for the Host header, or *. May be repeated.")
+    ] = None,
+    engine_flags: EngineFlags,
+) -> None:
+    """Serve OpenAI's API, and a chat page."""
+    from tokenleap.server import running
+    from tokenleap.server.settings import Settings
+
+    settings = Settings(host, port, parallel, queue, cache_gb, isolate, api_key, allow_origin or (), allow_host or ())
+    running.serve(lambda: engine_flags.load(model), settings)

@@ -1,0 +1,51 @@
+"""Reads a request's body, within limits."""
+
+import asyncio
+import json
+from typing import Any, NoReturn
+
+from starlette.requests import ClientDisconnect, Request
+
+from tokenleap.server.errors import ApiError
+
+MOST_BYTES = 4 << 20
+DEEPEST = 64
+_MOST_SECONDS = 30
+
+
+async def read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_MOST_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MOST_BYTES:
+                    raise ApiError(f"the body is larger than the limit of {MOST_BYTES:,} bytes", status=413)
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(f"the body did not arrive whole within {_MOST_SECONDS} seconds", status=408) from None
+    return bytes(body)
+
+
+def parse_json(text: str | bytes, place: str = "the body") -> Any:
+    too_deep = ApiError(f"{place} is nested deeper than the limit of {DEEPEST}")
+    try:
+        value = json.loads(text, parse_constant=_refuse)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(f"{place} is not valid JSON: {error!s:.200}") from None
+    level = [value]
+    for _ in range(DEEPEST):
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in nested for item in items]
+    if any(isinstance(each, dict | list) for each in level):
+        raise too_deep
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ApiError(f"{place} is not valid Unicode: it has half of a surrogate pair") from None
+    return value
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a JSON number")

@@ -1,0 +1,48 @@
+"""What `/metrics` reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from tokenleap.engine.batch import Batch
+from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.request import Request
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+class Metrics:
+    def __init__(self, batch: Batch, pool: SlotPool) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"tokenleap_{name}", meaning, labels, registry=registry)
+
+        self.responses = counter("http_responses", "HTTP responses", "status")
+        self._answers = counter("answers", "Choices that have ended", "reason")
+        self._prompt = counter("prompt_tokens", "Tokens of prompts, cached or not")
+        self._cached = counter("cached_tokens", "Tokens of prompts that the prefix cache held")
+        self._generated = counter("generated_tokens", "Tokens of answers")
+        self._steps = counter("steps", "Passes after prefill, counted for each choice that took part")
+        self._drafted = counter("drafted_tokens", "Proposals that the target checked", "drafter")
+        self._accepted = counter("accepted_tokens", "Proposals that were emitted", "drafter")
+        self.first_token_seconds = Histogram(
+            "tokenleap_first_token_seconds", "From joining the queue", buckets=_SECONDS, registry=registry
+        )
+        for name, meaning, measure in (
+            ("requests_running", "Choices that hold a slot", lambda: pool.num_busy),
+            ("requests_waiting", "Choices that wait for a slot", lambda: len(batch.waiting)),
+            ("cache_slots", "Idle slots in the prefix cache", lambda: pool.num_idle),
+            ("cache_bytes", "What the target's caches in those slots take", lambda: pool.idle_bytes),
+        ):
+            Gauge(f"tokenleap_{name}", meaning, registry=registry).set_function(measure)
+
+    def count(self, request: Request) -> None:
+        stats = request.stats
+        self._answers.labels("error" if request.error else request.finish_reason or "cancelled").inc()
+        self._prompt.inc(stats.prompt_tokens)
+        self._cached.inc(stats.cached_tokens)
+        self._generated.inc(stats.generated)
+        self._steps.inc(stats.steps)
+        for name, drafter in stats.by_drafter.items():
+            self._drafted.labels(name).inc(drafter.drafted)
+            self._accepted.labels(name).inc(drafter.accepted)

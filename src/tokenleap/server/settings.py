@@ -1,0 +1,47 @@
+"""A server's settings, checked before a model is loaded."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from tokenleap.checks import check_int, check_number
+from tokenleap.engine.batch import MOST_PARALLEL
+from tokenleap.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/server.md describes them."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    parallel: int = 8
+    queue: int = 64
+    cache_gb: float | None = None
+    isolate: bool = False
+    api_key: str | None = None
+    allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_int("--port", self.port, 0, 65535)
+        check_int("--parallel", self.parallel, 1, MOST_PARALLEL)
+        check_int("--queue", self.queue, 0)
+        if self.cache_gb is not None:
+            check_number("--cache-gb", self.cache_gb, 0, 1e6)
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise OptionError("--api-key must be printable ASCII with no spaces, and not empty")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.\-]*://[^/\s]+", origin):
+                raise OptionError(f"--allow-origin takes * or an origin such as http://localhost:3000, not {origin!r}")
+        for host in self.allowed_hosts:
+            if not re.fullmatch(r"\*|[\w.\-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", host):
+                raise OptionError(f"--allow-host takes * or a name or address with no port, not {host!r}")
+
+    @property
+    def cache_bytes(self) -> float:
+        if self.isolate:
+            return 0
+        return psutil.virtual_memory().total / 4 if self.cache_gb is None else self.cache_gb * 1e9

@@ -1,0 +1,96 @@
+"""Gemma 4's calls: like JSON, but with bare keys, and strings between a special quote with no escapes."""
+
+import json
+import re
+from typing import Any
+
+from tokenleap.engine.rules import Rules
+from tokenleap.server.tools import schemas
+from tokenleap.server.tools.format import Call, Format, Schema, Tools
+
+_QUOTE = '<|"|>'
+_CALL = re.compile(r"<\|tool_call>\s*call:([^\s{]+)(\{.*\})\s*", re.DOTALL)
+_BARE_KEY = re.compile(r"([{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
+_TYPES = ("object", "array", "string", "number", "boolean", "null")
+
+
+class Gemma(Format):
+    opener, closer = "<|tool_call>", "<tool_call|>"
+
+    def read(self, text: str, tools: Tools) -> list[Call]:
+        call = _CALL.fullmatch(text)
+        parts = call[2].split(_QUOTE) if call else []
+        if not call or len(parts) % 2 == 0:
+            raise ValueError("not a call")
+        spelt = [json.dumps(part) if index % 2 else _as_json(part) for index, part in enumerate(parts)]
+        return [Call(call[1], json.loads("".join(spelt)))]
+
+    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
+        arguments = _Writer(rules, parameters).value(parameters)
+        return f"{rules.literal(f'call:{name}')} {arguments} {rules.literal('<tool_call|>')}"
+
+
+def _as_json(between_strings: str) -> str:
+    text = re.sub(r"(?<=[:,\[])None(?=[,\]}])", "null", between_strings)  # the template writes Python's word
+    return _BARE_KEY.sub(lambda key: f"{key[1]}{json.dumps(key[2].strip())}:", text)
+
+
+class _Writer:
+    """Writes the grammar of the values that fit a schema."""
+
+    def __init__(self, rules: Rules, root: Schema) -> None:
+        self._rules = rules
+        self._root = root
+        self._written: dict[str, str] = {}  # rules by schema, so that a schema may contain itself
+
+    def value(self, given: object) -> str:
+        rules, schema = self._rules, schemas.spellable(schemas.resolved(given, self._root))
+        key = json.dumps(schema)
+        if key not in self._written:
+            self._written[key] = rules.reserve()
+            if values := schemas.constants(schema):
+                options = [rules.literal(_spelling(value)) for value in values]
+            elif "anyOf" in schema:
+                options = [self.value(option) for option in schemas.listed(schema, "anyOf")]
+            else:
+                options = [self._typed(schema, kind) for kind in schemas.listed(schema, "type") or _TYPES]
+            rules.define(self._written[key], " | ".join(options))
+        return self._written[key]
+
+    def _typed(self, schema: Schema, kind: str) -> str:
+        rules = self._rules
+        if kind == "string":
+            return f"{rules.literal(_QUOTE)} {rules.until(_QUOTE, schemas.text_of(schema))}"
+        if kind == "array":
+            least, most = schemas.bounds(schema, "minItems", "maxItems")
+            if most == 0:
+                return '"[" "]"'
+            item = self.value(schema.get("items"))
+            more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
+            return f'"[" ({item} {more}){"" if least else "?"} "]"'
+        if kind == "object":
+            return f'"{{" {self._members(schema)} "}}"'
+        return rules.json({**schema, "type": kind})
+
+    def _members(self, schema: Schema) -> str:
+        rules, declared = self._rules, sorted(schemas.properties(schema), key=lambda entry: entry[0].lower())
+        others = schema.get("additionalProperties", True)
+        if "properties" not in schema and not declared and others is not False:
+            member = rules.rule(f'/[A-Za-z_][A-Za-z0-9_]*/ ":" {self.value(others)}')
+            return f'({member} ("," {member})*)?'
+        first = later = '""'  # the remaining members, if none has been written yet and if one has
+        for name, value, required in reversed(declared):
+            member = f"{rules.literal(f'{name}:')} {self.value(value)} {later}"
+            first = rules.rule(member if required else f"{member} | {first}")
+            later = rules.rule(f'"," {member}' if required else f'"," {member} | {later}')
+        return first
+
+
+def _spelling(value: Any) -> str:
+    if isinstance(value, str):
+        return f"{_QUOTE}{value}{_QUOTE}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelling, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spelling(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value)

@@ -1,0 +1,88 @@
+"""Calls with a pair of tags around each argument: Qwen 3.5 and GLM. Strings are bare, and other values are JSON."""
+
+import json
+import re
+from typing import Any
+
+from tokenleap.engine.rules import Rules
+from tokenleap.server.tools import schemas
+from tokenleap.server.tools.format import Call, Format, Schema, Tools
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template writes these
+
+
+class _Tagged(Format):
+    opener, closer = "<tool_call>", "</tool_call>"
+    # How a call is written, with {} for a name, and then how it is recognised.
+    head: str
+    before_value: str
+    after_value: str
+    tail: str
+    head_pattern: re.Pattern[str]
+    argument_pattern: re.Pattern[str]
+
+    def read(self, text: str, tools: Tools) -> list[Call]:
+        head = self.head_pattern.match(text, len(self.opener))
+        if not head:
+            raise ValueError("not a call")
+        parameters = tools.get(head[1], {})
+        declared = {name: schema for name, schema, _ in schemas.properties(parameters)}
+        arguments, at = {}, head.end()
+        while argument := self.argument_pattern.match(text, at):
+            arguments[argument[1]] = _value(argument[2], schemas.types(declared.get(argument[1]), parameters))
+            at = argument.end()
+        if text[at:].strip() != self.tail.strip():
+            raise ValueError("not a call")
+        return [Call(head[1], arguments)]
+
+    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
+        parts = [rules.literal(self.head.format(name))]
+        for key, schema, required in schemas.properties(schemas.spellable(schemas.resolved(parameters, parameters))):
+            value = self._value_rule(rules, schemas.resolved(schema, parameters), parameters)
+            parts.append(f"({rules.literal(self.before_value.format(key))} {value}){'' if required else '?'}")
+        return " ".join([*parts, rules.literal(f"{self.tail}{self.closer}")])
+
+    def _value_rule(self, rules: Rules, schema: Schema, root: Schema) -> str:
+        if schemas.types(schema, root) != {"string"}:
+            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+            return f"{rules.json({**definitions, **schema})} {rules.literal(self.after_value)}"
+        options = [schemas.resolved(option, root) for option in schemas.listed(schema, "anyOf")]
+        if options:
+            return rules.either(self._value_rule(rules, {**option, "type": "string"}, root) for option in options)
+        if words := schemas.constants(schema):
+            return rules.either(rules.literal(f"{word}{self.after_value}") for word in words)
+        return rules.until(self.after_value.rstrip(), schemas.text_of(schema)) + self._line_end(rules)
+
+    def _line_end(self, rules: Rules) -> str:
+        end = self.after_value[len(self.after_value.rstrip()) :]
+        return f" {rules.literal(end)}" if end else ""
+
+
+class QwenXml(_Tagged):
+    separator = "\n"
+    head, before_value, after_value, tail = "\n<function={}>\n", "<parameter={}>\n", "\n</parameter>\n", "</function>\n"
+    head_pattern = re.compile(r"\s*<function=([^>\n]+)>")
+    argument_pattern = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+
+
+class Glm(_Tagged):
+    tail = ""
+    head_pattern = re.compile(r"\s*([^\s<]+)")
+    argument_pattern = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+
+    def __init__(self, gap: str) -> None:
+        """`gap` follows each part: a new line up to GLM-4.6, and nothing after."""
+        self.separator, self.head, self.after_value = gap, "{}" + gap, "</arg_value>" + gap
+        self.before_value = "<arg_key>{}</arg_key>" + gap + "<arg_value>"
+
+
+def _value(text: str, types: set[str]) -> Any:
+    """Only the schema can tell the number 7 from the string "7"."""
+    if types == {"string"}:
+        return text
+    try:
+        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+    fitting = types | {"integer"} if "number" in types else types
+    return text if "string" in types and schemas.type_of(value) not in fitting else value

@@ -1,0 +1,103 @@
+"""The thread that runs the batch. It never waits for a client: each step's results go to queues."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from tokenleap.engine.batch import Batch
+from tokenleap.engine.request import Request
+from tokenleap.engine.results import FinishReason, Step
+from tokenleap.engine.scores import Score
+from tokenleap.server.errors import ApiError
+from tokenleap.server.metrics import Metrics
+
+
+class Update(NamedTuple):
+    """What one pass did for one choice."""
+
+    choice: int
+    step: Step
+    scores: list[Score]
+    finish_reason: FinishReason | None
+    error: Exception | None
+
+
+class _Listener(NamedTuple):
+    choice: int
+    deliver: Callable[[Update], None]
+    since: float
+
+
+class Worker:
+    """`submit` and `cancel` are for the event loop's thread. Only the worker's own touches the batch."""
+
+    def __init__(self, batch: Batch, capacity: int, metrics: Metrics) -> None:
+        self._batch = batch
+        self._capacity = capacity
+        self._metrics = metrics
+        self._listeners: dict[Request, _Listener] = {}
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tokenleap-batch", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def check_room(self, count: int) -> None:
+        """An idle server takes any one order, or one with many choices could never be served."""
+        if (present := len(self._listeners)) and present + count > self._capacity:
+            message = f"the server holds {present} requests, and its limit is {self._capacity}; try again shortly"
+            raise ApiError(message, status=429, code="queue_full")
+
+    def submit(self, requests: Sequence[Request]) -> asyncio.Queue[Update]:
+        self.check_room(len(requests))
+        updates: asyncio.Queue[Update] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(update: Update) -> None:
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(updates.put_nowait, update)
+
+        for choice, request in enumerate(requests):
+            self._listeners[request] = _Listener(choice, deliver, time.monotonic())
+        self._inbox.put(lambda: self._batch.waiting.extend(requests))
+        return updates
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Does nothing to those that are over."""
+        for request in requests:
+            self._inbox.put(partial(self._drop, request))
+
+    def _run(self) -> None:
+        while True:
+            while not self._batch or not self._inbox.empty():
+                errand = self._inbox.get()
+                if errand is None:
+                    return
+                errand()
+            for request in self._batch.step():
+                self._report(request)
+
+    def _report(self, request: Request) -> None:
+        step, listener = request.take_step(), self._listeners[request]
+        if not step.tokens and not request.over:
+            return
+        if len(step.tokens) == request.stats.generated and not request.error:
+            self._metrics.first_token_seconds.observe(time.monotonic() - listener.since)
+        scores, request.scores = request.scores, []
+        if request.over:
+            self._drop(request)
+        listener.deliver(Update(listener.choice, step, scores, request.finish_reason, request.error))
+
+    def _drop(self, request: Request) -> None:
+        if self._listeners.pop(request, None):
+            self._batch.remove(request)
+            self._metrics.count(request)

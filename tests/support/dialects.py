@@ -1,0 +1,123 @@
+"""How each family writes reasoning and tool calls, and a target that says what a test wants in that way."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from support import tiny
+from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.checkpoints.tokenizer import Tokenizer
+
+
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _bare(value):
+    return value if isinstance(value, str) else _json(value)
+
+
+def _gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)
+
+
+def _qwen_xml(name, arguments):
+    inner = "".join(f"<parameter={key}>\n{_bare(value)}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{inner}</function>\n</tool_call>"
+
+
+def _glm(gap):
+    def write(name, arguments):
+        pairs = (f"<arg_key>{k}</arg_key>{gap}<arg_value>{_bare(v)}</arg_value>{gap}" for k, v in arguments.items())
+        return f"<tool_call>{name}{gap}{''.join(pairs)}</tool_call>"
+
+    return write
+
+
+class Family(NamedTuple):
+    call: Callable[[str, dict], str]
+    between: str | None  # two calls; None if it makes one at a time
+    real_templates: str  # among llama.cpp's
+    special: str = ""
+    thought: str = ""  # with {} for the reasoning
+    opening: str = ""  # the part of `thought` that the prompt holds
+
+
+FAMILIES = {
+    "qwen3": Family(
+        lambda name, arguments: f"<tool_call>\n{_json({'name': name, 'arguments': arguments})}\n</tool_call>",
+        "\n",
+        "Qwen-Qwen3-0.6B Qwen-Qwen2.5-7B-Instruct",
+        thought="<think>\n{}\n</think>\n\n",
+    ),
+    "qwen3.5": Family(_qwen_xml, "\n", "Qwen3.5-4B Qwen3-Coder", "", "<think>\n{}\n</think>\n\n", "<think>\n"),
+    "glm4.6": Family(_glm("\n"), "\n", "GLM-4.6", thought="\n<think>{}</think>\n"),
+    "glm4.7": Family(_glm(""), "", "GLM-4.7-Flash", thought="<think>{}</think>", opening="<think>"),
+    "gemma4": Family(
+        lambda name, arguments: f"<|tool_call>call:{name}{_gemma(arguments)}<tool_call|>",
+        "",
+        "google-gemma-4-31B-it",
+        '<|tool_call> <tool_call|> <|"|> <|channel> <channel|>',
+        "<|channel>thought\n{}\n<channel|>",
+    ),
+    "llama3": Family(
+        lambda name, arguments: _json({"name": name, "parameters": arguments}),
+        None,
+        "meta-llama-Llama-3.1-8B-Instruct meta-llama-Llama-3.2-3B-Instruct",
+        "<|python_tag|> <|start_header_id|>",
+    ),
+    "mistral-nemo": Family(
+        lambda name, arguments: f"[TOOL_CALLS]{_json([{'name': name, 'arguments': arguments}])}",
+        None,
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "[TOOL_CALLS]",
+    ),
+    "ministral": Family(
+        lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{_json(arguments)}",
+        "",
+        "mistralai-Ministral-3-14B-Reasoning-2512 Mistral-Small-3.2-24B-Instruct-2506",
+        "[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]",
+        "[THINK]{}[/THINK]",
+    ),
+}
+
+
+def stand_in_template(family):
+    """It has the markers by which the family's own is recognised."""
+    markers = f"tool_calls {family.call('f', {'key': 'value'})} <|start_header_id|> {family.thought}"
+    return f"{{# {markers} #}}{{{{ tools | default([]) | tojson }}}}{tiny.TEMPLATE}{{{{ {family.opening!r} }}}}"
+
+
+def dressed(target, family, template):
+    """The target with the family's special tokens. It needs spare rows for them."""
+    core = tiny.tokenizer()
+    core.add_special_tokens(family.special.split())
+    tokenizer = Tokenizer(core, None, [tiny.END])
+    named = {"bos_token": "", "eos_token": "<|im_end|>"}
+    return replace(target, tokenizer=tokenizer, template=ChatTemplate(template, tokenizer, named))
+
+
+class Speaker:
+    """Makes an engine's target say `script`, as far as a grammar lets it. With no script, it is the model again."""
+
+    def __init__(self, engine):
+        self.script = None
+        self._tokenizer = tokenizer = engine._target.tokenizer
+        self._pieces = [tokenizer.piece(token) for token in range(engine._target.network.vocab_size)]
+        self._own_pick, engine._loop._pick = engine._loop._pick, self._pick
+
+    def _pick(self, logits, row, request):
+        if self.script is None:
+            return self._own_pick(logits, row, request)
+        said = sum(len(self._pieces[token]) for token in request.text[request.stats.prompt_tokens :])
+        rest = self.script.encode()[said:]
+        wishes = np.array([[len(piece) * rest.startswith(piece) for piece in self._pieces]], np.float32)
+        wishes[0, tiny.END] = 0.5
+        return self._own_pick(wishes * 100, 0, request)

@@ -1,0 +1,99 @@
+"""Servers for tests: one in a thread around any engine, and the real command in a process."""
+
+import http.client
+import json
+import re
+import subprocess
+import threading
+import time
+from contextlib import closing, contextmanager
+
+from openai import OpenAI
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.command import COMMAND
+from tokenleap.server.app import build_app
+from tokenleap.server.running import bind, http_server
+from tokenleap.server.settings import Settings
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HI = [{"role": "user", "content": "Hi"}]
+
+
+class Server:
+    def __init__(self, port, process=None):
+        self.port, self.process = port, process
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def send(self, path, body=None, headers=None, method=None):
+        """Returns the connection, with the response unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        return connection
+
+    def call(self, *arguments, **options):
+        """Returns the response, with its `text`."""
+        with closing(self.send(*arguments, **options)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def metric(self, name, **labels):
+        samples = (s for family in text_string_to_metric_families(self.call("/metrics").text) for s in family.samples)
+        return sum(s.value for s in samples if s.name == f"tokenleap_{name}" and labels.items() <= s.labels.items())
+
+    def wait_for(self, name, value, **labels):
+        deadline = time.monotonic() + 60
+        while (found := self.metric(name, **labels)) != value:
+            assert time.monotonic() < deadline, f"{name} stays at {found}"
+            time.sleep(0.02)
+
+    def chat(self, messages=HI, *, stream=False, **options):
+        """The official client's completion. If streamed, its own code has put it together from the chunks."""
+        options |= {"model": "any", "messages": messages}
+        if not stream:
+            return self.client.chat.completions.create(**options)
+        from openai.lib.streaming.chat import ChatCompletionStreamState
+
+        state = ChatCompletionStreamState()
+        for chunk in self.client.chat.completions.create(
+            **options, stream=True, stream_options={"include_usage": True}
+        ):
+            state.handle_chunk(chunk)
+        return state.current_completion_snapshot
+
+
+@contextmanager
+def in_thread(engine, **settings):
+    settings = Settings(port=0, **settings)
+    with bind(settings) as listener:
+        app, worker = build_app(engine, settings)
+        server = http_server(app)
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        worker.start()
+        thread.start()
+        try:
+            yield Server(listener.getsockname()[1])
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
+            worker.stop()
+
+
+@contextmanager
+def in_process(model, *flags):
+    command = [*COMMAND, "serve", *map(str, [model, "--port", 0, "--threads", 1, *flags])]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            notes = ""
+            while not (ready := re.search(r"serving on \S+:(\d+)", notes)):
+                notes += (line := process.stderr.readline())
+                assert line, notes
+            server = Server(int(ready[1]), process)
+            server.notes = notes
+            yield server
+        finally:
+            process.kill()

@@ -1,0 +1,341 @@
+"""The server's limits and guards, and clients that misbehave."""
+
+import json
+import os
+import random
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from support import tiny
+from support.command import tokenleap
+from support.scripted import plain
+from support.serving import CHAT, HI, TEXT, in_process, in_thread
+
+from tokenleap import Engine, load_model
+from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.server import responses
+
+ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
+ENDLESS = {"messages": HI, "temperature": 0, "stream": True}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "boolean"}}}}}
+
+
+def engine_of(target, draft="lookup", **options):
+    return Engine(target, draft, threads=1, **options)
+
+
+@pytest.fixture(scope="module")
+def server(target):
+    with in_thread(engine_of(target)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def long_folder(tmp_path_factory):
+    """Its answers run on for longer than any test waits."""
+    return tiny.save_model(tmp_path_factory.mktemp("long"), tiny.llama(max_position_embeddings=1 << 20))
+
+
+def error_of(response, status=400):
+    assert response.status == status, response.text
+    error = json.loads(response.text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+BAD_FIELDS = [
+    ({"messages": []}, "messages is empty"),
+    ({"messages": None}, "messages is missing"),
+    ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+    ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
+    ({"messages": [{"role": "user", "content": "x" * 2000}]}, "2,017 tokens, and a context of 1,024"),
+    ({"temperature": "hot"}, "temperature"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"n": 17}, "n must be"),
+    ({"stop": [""]}, "stop"),
+    ({"stop": ["x"] * 17}, "up to 16"),
+    ({"stream": 1}, "stream"),
+    ({"logit_bias": {"264": 1}}, "0 to 263"),
+    ({"logit_bias": {"1": 101}}, "logit_bias[1]"),
+    ({"top_logprobs": 2}, "needs logprobs"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}}, "thing"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}}}}, "other.json"),
+    ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+    ({"tool_choice": "required"}, "no tools"),
+    ({"metadata": nested(64)}, "deeper than the limit of 64"),
+    ({"mirostat": 2}, "mirostat is not supported"),
+    ({"functions": [TOOL["function"]]}, "functions is not supported"),
+    ({"modalities": ["audio"]}, "modalities is not supported"),
+]
+BAD_BODIES = [b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"temperature": NaN}', b"[" * 100_000, b"1" * 5000]
+
+
+@pytest.mark.parametrize(("change", "message"), BAD_FIELDS, ids=[message for _, message in BAD_FIELDS])
+def test_a_bad_field_is_named(server, change, message):
+    assert message in error_of(server.call(CHAT, ASK | change))["message"]
+
+
+def test_bad_bodies_and_routes_get_openais_shape(server):
+    for body in BAD_BODIES:
+        assert "the body" in error_of(server.call(CHAT, body))["message"]
+    assert "4,194,304 bytes" in error_of(server.call(CHAT, b" " * (4 << 20) + b"1"), 413)["message"]
+    assert error_of(server.call(TEXT, {"prompt": "a", "echo": True}))["code"] == "unsupported_parameter"
+    assert "token id 264" in error_of(server.call(TEXT, {"prompt": [264]}))["message"]
+    assert "GET" in error_of(server.call(CHAT), 405)["message"]
+    assert error_of(server.call("/v1/models/other"), 404)["code"] == "model_not_found"
+
+
+def test_what_cannot_change_the_answer_is_accepted(server, target):
+    extras = {"user": "me", "metadata": nested(63), "modalities": ["text"], "audio": None, "stop": [], "tools": []}
+    assert server.chat(max_tokens=9, temperature=0, extra_body=extras).choices[0].message.content == (
+        plain(target, HI, 9).text
+    )
+
+
+FULL = ASK | {
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "a"}]},
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
+        {"role": "tool", "tool_call_id": "1", "content": "b"},
+    ],
+    "tools": [TOOL],
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "maxItems": 1}}},
+    "prediction": {"type": "content", "content": "c"},
+    "stream_options": {"include_usage": True},
+    "chat_template_kwargs": {"enable_thinking": False},
+    **{"stop": ["d"], "logit_bias": {"1": 1}, "logprobs": True, "top_logprobs": 1, "n": 2, "seed": 1, "top_p": 0.5},
+}
+ODD = st.sampled_from([None, True, -1, 0, 1.5, 2**70, 10**400, 1e300, "", "\0", "é", [], [None], [[]], {}, {"": {}}])
+
+
+def spoilt(data, value):
+    if not isinstance(value, dict | list) or data.draw(st.integers(0, 5)) == 5:
+        return data.draw(ODD)
+    copy = value.copy()
+    key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy[key] = spoilt(data, value[key])
+    return copy
+
+
+@given(data=st.data())
+def test_no_spoilt_request_is_a_server_error(server, data):
+    for _ in range(3):
+        response = server.call(CHAT, spoilt(data, FULL) if data.draw(st.integers(0, 9)) else FULL)
+        assert response.status == 200 or error_of(response)["message"]
+
+
+def test_a_stream_has_its_roles_usage_and_end(server):
+    body = ASK | {"stream": True, "n": 2, "stream_options": {"include_usage": True}}
+    *events, done, rest = server.call(CHAT, body).text.split("\n\n")
+    *chunks, usage = (json.loads(event.removeprefix("data: ")) for event in events)
+    assert (done, rest, usage["choices"], usage["usage"]["completion_tokens"]) == ("data: [DONE]", "", [], 6)
+    for index in range(2):
+        own = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+        assert [choice["delta"].get("role") for choice in own] == ["assistant"] + [None] * (len(own) - 1)
+        assert [choice["finish_reason"] for choice in own] == [None] * (len(own) - 1) + ["length"]
+
+
+def test_the_key_guards_all_but_the_page_and_health(target):
+    with in_thread(engine_of(target), api_key="sesame") as server:
+        for path, body in [(CHAT, ASK), (TEXT, {"prompt": "a"}), ("/v1/models", None), ("/metrics", None)]:
+            for wrong in ("", "Bearer", "Bearer sesam", "Basic sesame", "Bearer sésame"):
+                assert error_of(server.call(path, body, {"Authorization": wrong}), 401)["code"] == "invalid_api_key"
+            assert server.call(path, body, {"Authorization": "Bearer sesame"}).status == 200
+        assert [server.call(path).status for path in ("/", "/page.js", "/health")] == [200] * 3
+
+
+def test_other_origins_and_hosts_are_refused_unless_allowed(server, target):
+    for host in ("app.example", "localhost.app.example", "app.example@localhost", "[", ""):
+        assert "--allow-host" in error_of(server.call(CHAT, ASK, {"Host": host}), 403)["message"]
+    for origin in ("http://app.example", "null", "http://127.0.0.1:1"):
+        assert "--allow-origin" in error_of(server.call(CHAT, ASK, {"Origin": origin}), 403)["message"]
+    for headers in ({"Origin": server.url}, {"Host": "LOCALHOST:80"}, {"Host": "[::1]:80"}):
+        assert server.call(CHAT, ASK, headers).status == 200
+
+    allowed = {"allowed_origins": ["http://app.example"], "allowed_hosts": ["box.example"], "api_key": "k"}
+    with in_thread(engine_of(target), **allowed) as server:
+        headers = {"Origin": "http://app.example", "Host": "box.example:8000"}
+        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        preflight = server.call(CHAT, headers=headers | asking, method="OPTIONS")
+        for response in (preflight, server.call(CHAT, ASK, headers | {"Authorization": "Bearer k"})):
+            assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, "http://app.example")
+        assert server.call(CHAT, ASK, {"Origin": "http://other.example"}).status == 403
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_says_when_to_retry_and_leaving_frees_a_place(long_folder, stream):
+    with in_thread(engine_of(load_model(long_folder), context=1 << 20), parallel=1, queue=1) as server:
+        running = server.send(CHAT, ENDLESS | {"stream": stream})
+        server.wait_for("requests_running", 1)
+        waiting = server.send(CHAT, ENDLESS | {"stream": stream})
+        server.wait_for("requests_waiting", 1)
+        refusal = server.call(CHAT, ASK)
+        assert (error_of(refusal, 429)["code"], refusal.headers["Retry-After"]) == ("queue_full", "1")
+        waiting.close()
+        server.wait_for("requests_waiting", 0)
+        running.close()
+        server.wait_for("answers_total", 2, reason="cancelled")
+        assert server.call(CHAT, ASK).status == 200
+
+
+def test_a_client_that_stops_reading_stalls_no_one_and_loses_its_slot(long_folder, monkeypatch):
+    monkeypatch.setattr(responses, "STALL_SECONDS", 0.3)
+    with (
+        in_thread(engine_of(load_model(long_folder), context=1 << 20), parallel=2) as server,
+        closing(server.send(CHAT, ENDLESS | {"logprobs": True, "top_logprobs": 20})),
+    ):
+        assert server.call(CHAT, ASK).status == 200
+        server.wait_for("answers_total", 1, reason="cancelled")
+        assert server.metric("requests_running") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failing_request_gets_its_error_and_another_its_answer(target, stream):
+    engine, both = engine_of(target), threading.Event()
+    pick = engine._loop._pick
+
+    def failing(logits, row, request):
+        both.wait(60)
+        return 1 / 0 if request.sampler.seed == 13 and request.stats.generated == 2 else pick(logits, row, request)
+
+    engine._loop._pick = failing
+    with in_thread(engine) as server:
+        doomed = server.send(CHAT, ASK | {"seed": 13, "max_tokens": 9, "stream": stream})
+        other = server.send(CHAT, ASK | {"max_tokens": 40})
+        server.call("/health")
+        both.set()
+        with closing(doomed), closing(other):
+            response = doomed.getresponse()
+            assert (response.status, b"server_error" in response.read()) == (200 if stream else 500, True)
+            assert json.load(other.getresponse())["choices"][0]["message"]["content"] == plain(target, HI, 40).text
+
+
+def second_turn(server, opening):
+    """The usage of a conversation's two turns, between which another client is served."""
+    messages = [{"role": "user", "content": opening}]
+    options = {"temperature": 0, "max_tokens": 8, "logit_bias": {ord("x") - 33: 100}}
+    first = server.chat(messages, **options)
+    server.chat(max_tokens=2)
+    messages += [{"role": "assistant", "content": first.choices[0].message.content}, *HI]
+    return first.usage, server.chat(messages, temperature=0, max_tokens=8), messages
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_the_second_turn_of_a_long_conversation_reads_only_what_is_new(long_folder, isolate):
+    target = load_model(long_folder)
+    engine = engine_of(target, "none")
+    rows, run = [], engine._loop._runner.run
+    engine._loop._runner.run = lambda feeds: rows.extend(t for feed in feeds for t in feed.tokens) or run(feeds)
+    with in_thread(engine, isolate=isolate) as server:
+        first, second, messages = second_turn(server, "z" * 2000)
+    cached = second.usage.prompt_tokens_details.cached_tokens
+    assert cached == (0 if isolate else first.total_tokens - 1)
+    assert rows.count(ord("z") - 33) // 2000 == 1 + isolate
+    assert second.choices[0].message.content == plain(target, messages, 8).text
+
+
+def test_a_thinking_template_does_not_defeat_a_hybrid_models_cache(tmp_path):
+    linear = {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    layers = ["linear_attention", "full_attention", "linear_attention"]
+    config = transformers.Qwen3_5TextConfig(**tiny.SIZES, **linear, head_dim=32, layer_types=layers)
+    target = load_model(tiny.save_model(tmp_path, tiny.randomised(transformers.Qwen3_5ForCausalLM(config))))
+    source = tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
+    target = replace(target, template=ChatTemplate(source, target.tokenizer, {}))
+    with in_thread(engine_of(target)) as server:
+        _, second, messages = second_turn(server, "z" * 600)
+    history = target.template.encode(messages[:1], add_generation_prompt=False)
+    assert second.usage.prompt_tokens_details.cached_tokens == len(history)
+    assert second.choices[0].message.reasoning_content == plain(target, messages, 8).text.strip()
+
+
+def test_sigterm_lets_answers_end(llama_folder, target):
+    with in_process(llama_folder, "--draft", "none", "--parallel", 1) as server:
+        assert "warning" not in server.notes
+        connection = server.send(CHAT, ENDLESS | {"n": 2})
+        response = connection.getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+        assert server.process.wait(60) == 0
+        connection.close()
+    texts = [choice["delta"].get("content", "") for chunk in chunks for choice in chunk["choices"]]
+    assert "".join(texts) == plain(target, HI, None).text * 2
+
+
+def test_an_address_beyond_loopback_without_a_key_is_warned_of():
+    """With no model to load, the server never gets as far as listening."""
+    assert (
+        "warning: anyone who can reach" in tokenleap("serve", "./absent", "--host", "0.0.0.0", "--port", 0, status=1)[1]
+    )
+
+
+def test_bad_flags_get_one_line_before_a_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, message in [
+            (["--port", taken.getsockname()[1]], "cannot listen"),
+            (["--api-key", ""], "--api-key"),
+            (["--allow-origin", "app.example"], "--allow-origin"),
+        ]:
+            (line,) = tokenleap("serve", "./absent", *flags, status=1)[1].splitlines()
+            assert message in line
+
+
+def visit(server, seed):
+    """One client of a kind that the seed picks. Returns whether it was treated as it should be."""
+    rng = random.Random(seed)
+    text = " ".join(rng.choices(["the", "an", "inner", "zoo", "é"], k=rng.randrange(1, 40)))
+    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 12, "seed": seed, "stream": seed % 2 == 0}
+    match rng.randrange(8):
+        case 0:
+            return server.call(CHAT, rng.choice(BAD_BODIES)).status == 400
+        case 1:
+            return server.call(CHAT, body | rng.choice(BAD_FIELDS[:5] + BAD_FIELDS[6:])[0]).status == 400
+        case 2:
+            server.send(CHAT, body | {"max_tokens": None}).close()
+        case 3:
+            server.send(CHAT, b'{"messages": ', {"Content-Length": "99"}).close()
+        case 4:
+            with closing(server.send(CHAT, body | {"max_tokens": None, "stream": True, "n": 2})) as connection:
+                return connection.getresponse().readline().startswith(b"data: ")
+        case _:
+            extras = [{}, {"response_format": {"type": "json_object"}}, {"logprobs": True, "n": 2}]
+            extras += [{"tools": [TOOL], "tool_choice": "required"}, {"prediction": {"content": text}}]
+            response = server.call(CHAT, body | rng.choice(extras))
+            return response.status == 200 and '"error"' not in response.text
+    return True
+
+
+def test_a_soak_ends_with_no_failure_no_lost_slot_and_flat_memory(llama_folder, sibling_folder):
+    """TOKENLEAP_SOAK sets the number of requests, and TOKENLEAP_SOAK_MODEL a model other than the tiny one."""
+    count, model = int(os.environ.get("TOKENLEAP_SOAK", 160)), os.environ.get("TOKENLEAP_SOAK_MODEL")
+    drafts = [] if model else ["--draft", "lookup", "--draft", sibling_folder, "--schedule", "tree", "--max-draft", 4]
+    with in_process(model or llama_folder, "--parallel", 4, *drafts) as server, ThreadPoolExecutor(6) as clients:
+        megabytes = []
+        for part in range(4):
+            assert all(clients.map(lambda seed: visit(server, seed), range(part, count, 4)))
+            server.wait_for("requests_running", 0)
+            megabytes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
+        print("resident megabytes after each quarter:", megabytes)
+        assert megabytes[3] < 1.05 * megabytes[1]
+        assert server.metric("http_responses_total", status="500") == 0
+        assert server.metric("answers_total", reason="error") == 0 < server.metric("answers_total", reason="cancelled")
+        assert server.metric("cache_slots") <= 12
+        assert len(server.chat(n=4, max_tokens=2).choices) == 4
+        server.process.terminate()
+        assert (server.process.stderr.read(), server.process.wait(60)) == ("", 0)
