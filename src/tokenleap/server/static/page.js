@@ -46,6 +46,17 @@ async function* chunks(response) {
   throw new Error("The connection was lost.");
 }
 
+// Keeps the end in view, unless the reader has scrolled away. Measuring forces a layout, so it is done once a frame.
+let frame = null;
+function follow() {
+  if (frame !== null) return;
+  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 120;
+  frame = requestAnimationFrame(() => {
+    frame = null;
+    if (atEnd) chat.scrollTop = chat.scrollHeight;
+  });
+}
+
 function setRunning(controller) {
   running = controller;
   byId("stop").hidden = !controller;
@@ -58,18 +69,20 @@ async function answer(row, title, request) {
   const panel = byId("answer").content.firstElementChild.cloneNode(true);
   const part = (name) => panel.querySelector(name);
   part("h2").textContent = title;
+  follow();
   row.append(panel);
   const result = { panel, text: "", content: "", tokens: 0, seconds: 0, complete: false };
   const drafters = new Set();
-  let start, passes = 0;
+  let start, run, passes = 0; // `run` is the last span of text
   setRunning(new AbortController());
   try {
     const body = JSON.stringify({ ...request, stream: true, stream_options: { include_drafts: true } });
     const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
     for await (const { choices, drafts } of chunks(response)) {
-      const following = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 80;
+      follow();
       for (const [text, drafter] of drafts.spans) {
-        part(".text").append(coloured(text, drafter));
+        if (run && run.dataset.drafter === (drafter ?? undefined)) run.firstChild.appendData(text);
+        else part(".text").append((run = coloured(text, drafter)));
         result.text += text;
         if (drafter && !drafters.has(drafter)) part(".legend").append(coloured(drafter, drafter));
         drafters.add(drafter);
@@ -86,7 +99,6 @@ async function answer(row, title, request) {
           `${(decoded / result.seconds).toFixed(1)} tokens/s · ${(decoded / passes).toFixed(2)} a pass · ` +
           `${result.tokens} tokens in ${result.seconds.toFixed(1)} s`;
       }
-      if (following) chat.scrollTop = chat.scrollHeight;
     }
     result.complete = true;
   } catch (error) {
@@ -110,6 +122,7 @@ function offerReplay(row, request, first) {
     const same = first.complete ? second.text === first.text : second.text.startsWith(first.text);
     second.panel.querySelector(".note").textContent = same ? `The same text${ratio}.` : "The text differs.";
   });
+  follow();
   first.panel.append(button);
 }
 

@@ -1,0 +1,91 @@
+"""The scheduler under load, on a simulated machine: the test's clock moves by what each pass is said to cost."""
+
+import math
+import random
+
+import pytest
+from support import tiny
+from support.scripted import GREEDY
+
+from tokenleap.drafters.protocol import ROOT, Drafter, Host, Stage
+from tokenleap.engine.batch import Batch
+from tokenleap.engine.loop import Loop
+from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.request import Request
+from tokenleap.engine.tree import Policy
+
+TEXT = tiny.some_tokens(400, seed=1)
+MACHINES = {  # milliseconds by rows
+    "few free rows": lambda rows: max(30 + rows, 8.5 * rows),
+    "many free rows": lambda rows: max(30 + rows / 2, 2.5 * rows),
+    "tiles of four": lambda rows: 8 + 26 * math.ceil(rows / 4) + rows,
+}
+
+
+class Guesser(Drafter):
+    """Like a small model, it takes one pass for all the requests for each token of depth."""
+
+    name, relative_cost = "guesser", 0.1
+
+    def __init__(self, run, hit_rates):
+        self._run, self._hit_rates = run, hit_rates
+
+    def propose(self, jobs, states):
+        nodes, depth = [ROOT if job.max_depth else None for job in jobs], 0
+        while rows := sum(node is not None for node in nodes):
+            yield Stage([[] if node is None else [node] for node in nodes], rows, repeats=True)
+            self._run.spend(rows, 0.1)
+            for i, job in enumerate(jobs):
+                if nodes[i] is not None:
+                    position, rate = len(job.text) + depth, self._hit_rates[job.text[0] % len(self._hit_rates)]
+                    wrong = random.Random(1000 * job.text[0] + position).random() > rate
+                    nodes[i] = job.offer(self.name, nodes[i], (TEXT[position] + wrong) % 256, max(rate, 0.2))
+            depth += 1
+
+
+class Run:
+    """Each client has two answers in turn. A request is known by its first token."""
+
+    def __init__(self, target, machine, clients, hit_rates=None):
+        self.now, self._cost, self._noise = 0.0, MACHINES[machine], random.Random(0)
+        host = Host(target, target.backend.runtime(1), 500, 64)
+        drafters = [Guesser(self, hit_rates)] if hit_rates else []
+        loop = Loop(host, drafters, Policy("auto", 31, tiny.VOCAB), clock=lambda: self.now / 1e3)
+        loop._pick = lambda logits, row, request: TEXT[len(request.text)]
+        run = loop._runner.run
+        self.passes = []  # each one's rows, by request
+
+        def timed(feeds):
+            self.passes.append({(feed.cache.tokens or feed.tokens)[0]: len(feed.tokens) for feed in feeds})
+            self.spend(sum(self.passes[-1].values()))
+            return run(feeds)
+
+        loop._runner.run = timed
+        batch = Batch(loop, SlotPool(loop, clients, math.inf), clients)
+        requests = [Request(target.tokenizer, [i, 0], 150 + 3 * i, GREEDY, []) for i in range(2 * clients)]
+        batch.waiting += requests
+        while batch:
+            batch.step()
+        assert [request.finish_reason for request in requests] == ["length"] * len(requests)
+        self.depth = sum(r.stats.drafted for r in requests) / sum(r.stats.steps for r in requests)
+
+    def spend(self, rows, share=1.0):
+        self.now += share * self._cost(rows) * self._noise.uniform(0.95, 1.05)
+
+
+@pytest.mark.parametrize("hit_rate", [0.0, 0.5, 0.85])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_drafting_shrinks_with_load_and_never_loses_to_plain_batching(target, machine, hit_rate):
+    loads = (1, 2, 4, 8)
+    runs = [Run(target, machine, clients, [hit_rate]) for clients in loads]
+    gains = [Run(target, machine, clients).now / run.now for clients, run in zip(loads, runs, strict=True)]
+    assert min(gains) >= 0.97
+    if hit_rate:
+        assert gains[0] > 1.2
+        assert runs[0].depth > runs[2].depth and runs[1].depth > runs[3].depth
+
+
+def test_rows_go_to_the_requests_that_will_keep_them(target):
+    passes = [rows for rows in Run(target, "tiles of four", 2, [0.9, 0.2]).passes[1:] if rows.keys() == {0, 1}]
+    easy, hard = (sum(rows[request] - 1 for rows in passes) for request in (0, 1))
+    assert easy > 3 * hard
