@@ -103,6 +103,12 @@ def test_the_least_recently_used_prefix_leaves_a_full_cache(target):
     assert bench.pool.idle_bytes == 100 * BYTES_A_TOKEN
 
 
+def test_a_drafters_state_counts_against_the_budget(target, sibling_folder):
+    bench = Bench(Engine(target, sibling_folder, threads=1))
+    bench.run(PROMPTS[1], 1)
+    assert bench.pool.idle_bytes == 2 * 150 * BYTES_A_TOKEN
+
+
 def test_a_drafters_state_stays_with_the_prefix(target, sibling_folder):
     bench = Bench(Engine(target, sibling_folder, schedule="tree", max_draft=6, threads=1))
     cold = bench.run(PROMPTS[1], 40)

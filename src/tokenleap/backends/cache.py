@@ -97,6 +97,10 @@ class Cache:
     def num_pending(self) -> int:
         return len(self._pending)
 
+    @property
+    def num_snapshots(self) -> int:
+        return len(self._snapshots)
+
     def extend(self, tokens: Sequence[int], parents: Sequence[int]) -> tuple[Segment, list[int]]:
         """Adds pending nodes for a pass to fill. Returns their segment and their positions."""
         first, positions = len(self._pending), self._positions

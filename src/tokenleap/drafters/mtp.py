@@ -119,6 +119,10 @@ class HeadDrafter(_MtpDrafter):
     def new_state(self) -> _Trail:
         return _Trail(self.host.runtime.new_cache(self._specs, self.host.slots, self.host.most_pending))
 
+    def held_bytes(self, length: int) -> int:
+        states = 4 * self.host.target.network.sizes.hidden * length
+        return states + sum(spec.bytes_read(length) for spec in self._specs)
+
     def begin(self, state: _Trail, prompt: list[int], cached: int) -> None:
         kept = bisect(state.starts, cached - 1)
         del state.runs[kept:], state.starts[kept:]

@@ -75,6 +75,10 @@ class Drafter:
     def new_state(self) -> Any:
         return None
 
+    def held_bytes(self, length: int) -> int:
+        """About what a state takes for a text of `length` tokens, for the prefix cache's budget."""
+        return 0
+
     def begin(self, state: Any, prompt: list[int], cached: int) -> None:
         """The state passes to a new request, for whose first `cached` tokens there will be no `commit`."""
 

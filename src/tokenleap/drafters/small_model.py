@@ -36,6 +36,9 @@ class SmallModelDrafter(StepwiseDrafter):
     def new_state(self) -> Cache:
         return self._runner.new_cache(self.host.slots, self.host.most_pending)
 
+    def held_bytes(self, length: int) -> int:
+        return sum(spec.bytes_read(length) for spec in self._runner.network.cache_specs)
+
     def begin(self, state: Cache, prompt: list[int], cached: int) -> None:
         state.reuse(self._known(prompt))
 

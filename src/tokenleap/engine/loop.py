@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from tokenleap.backends.cache import forgets
 from tokenleap.backends.interface import Array
 from tokenleap.drafters.protocol import ROOT, Drafter, Host
 from tokenleap.engine.request import Request, Slot
@@ -27,6 +28,15 @@ class Loop:
     def new_slot(self) -> Slot:
         cache = self._runner.new_cache(self.host.slots, self.host.most_pending)
         return Slot(cache, [drafter.new_state() for drafter in self.drafters])
+
+    def held_bytes(self, slot: Slot) -> int:
+        """About what the slot's text takes: in the target's layers, in their snapshots and in the drafters."""
+        length, host = len(slot.cache.tokens), self.host
+        total = sum(drafter.held_bytes(length) for drafter in self.drafters)
+        for spec in host.target.network.cache_specs:
+            copies = 1 + slot.cache.num_snapshots * forgets(spec, host.slots, host.most_pending)
+            total += copies * spec.bytes_read(length)
+        return total
 
     def admit(self, request: Request, slot: Slot) -> None:
         """Gives the request a slot, and with it whatever start of its prompt the slot holds."""

@@ -56,9 +56,7 @@ class SlotPool:
         entry = self._busy.pop(request.slot)
         if request.error:
             return
-        length = len(entry.slot.cache.tokens)
-        size = sum(spec.bytes_read(length) for spec in self._loop.host.target.network.cache_specs)
-        entry.size = max(entry.size, size)
+        entry.size = max(entry.size, self._loop.held_bytes(entry.slot))
         if entry.size <= self._budget:
             self._idle.append(entry)
         while self.idle_bytes > self._budget:

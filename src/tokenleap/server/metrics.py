@@ -32,7 +32,7 @@ class Metrics:
             ("requests_running", "Choices that hold a slot", lambda: pool.num_busy),
             ("requests_waiting", "Choices that wait for a slot", lambda: len(batch.waiting)),
             ("cache_slots", "Idle slots in the prefix cache", lambda: pool.num_idle),
-            ("cache_bytes", "What the target's caches in those slots take", lambda: pool.idle_bytes),
+            ("cache_bytes", "About what those slots take", lambda: pool.idle_bytes),
         ):
             Gauge(f"tokenleap_{name}", meaning, registry=registry).set_function(measure)
 
