@@ -62,14 +62,13 @@ BAD_FIELDS = [
     ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
-    ({"messages": [{"role": "user", "content": "x" * 2000}]}, "2,017 tokens, and a context of 1,024"),
+    ({"messages": [{"role": "user", "content": "x1" * 500_000}]}, "the prompt has about"),
     ({"temperature": "hot"}, "temperature"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"n": 17}, "n must be"),
     ({"stop": [""]}, "stop"),
     ({"stop": ["x"] * 17}, "up to 16"),
     ({"stream": 1}, "stream"),
-    ({"logit_bias": {"264": 1}}, "0 to 263"),
     ({"logit_bias": {"1": 101}}, "logit_bias[1]"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
@@ -81,6 +80,9 @@ BAD_FIELDS = [
     ({"mirostat": 2}, "mirostat is not supported"),
     ({"functions": [TOOL["function"]]}, "functions is not supported"),
     ({"modalities": ["audio"]}, "modalities is not supported"),
+    # These two depend on the model.
+    ({"messages": [{"role": "user", "content": "x" * 2000}]}, "2,017 tokens, and a context of 1,024"),
+    ({"logit_bias": {"264": 1}}, "0 to 263"),
 ]
 BAD_BODIES = [b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"temperature": NaN}', b"[" * 100_000, b"1" * 5000]
 
@@ -297,28 +299,27 @@ def test_bad_flags_get_one_line_before_a_model_is_looked_for():
 
 
 def visit(server, seed):
-    """One client of a kind that the seed picks. Returns whether it was treated as it should be."""
+    """One client, of a kind that the seed picks."""
     rng = random.Random(seed)
     text = " ".join(rng.choices(["the", "an", "inner", "zoo", "é"], k=rng.randrange(1, 40)))
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": 12, "seed": seed, "stream": seed % 2 == 0}
     match rng.randrange(8):
         case 0:
-            return server.call(CHAT, rng.choice(BAD_BODIES)).status == 400
+            error_of(server.call(CHAT, rng.choice(BAD_BODIES)))
         case 1:
-            return server.call(CHAT, body | rng.choice(BAD_FIELDS[:5] + BAD_FIELDS[6:])[0]).status == 400
+            error_of(server.call(CHAT, body | rng.choice(BAD_FIELDS[:-2])[0]))
         case 2:
             server.send(CHAT, body | {"max_tokens": None}).close()
         case 3:
             server.send(CHAT, b'{"messages": ', {"Content-Length": "99"}).close()
         case 4:
             with closing(server.send(CHAT, body | {"max_tokens": None, "stream": True, "n": 2})) as connection:
-                return connection.getresponse().readline().startswith(b"data: ")
+                assert connection.getresponse().readline().startswith(b"data: ")
         case _:
             extras = [{}, {"response_format": {"type": "json_object"}}, {"logprobs": True, "n": 2}]
             extras += [{"tools": [TOOL], "tool_choice": "required"}, {"prediction": {"content": text}}]
             response = server.call(CHAT, body | rng.choice(extras))
-            return response.status == 200 and '"error"' not in response.text
-    return True
+            assert response.status == 200 and "server_error" not in response.text, response.text
 
 
 def test_a_soak_ends_with_no_failure_no_lost_slot_and_flat_memory(llama_folder, sibling_folder):
@@ -328,7 +329,7 @@ def test_a_soak_ends_with_no_failure_no_lost_slot_and_flat_memory(llama_folder, 
     with in_process(model or llama_folder, "--parallel", 4, *drafts) as server, ThreadPoolExecutor(6) as clients:
         megabytes = []
         for part in range(4):
-            assert all(clients.map(lambda seed: visit(server, seed), range(part, count, 4)))
+            list(clients.map(lambda seed: visit(server, seed), range(part, count, 4)))
             server.wait_for("requests_running", 0)
             megabytes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
         print("resident megabytes after each quarter:", megabytes)

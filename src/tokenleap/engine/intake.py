@@ -15,6 +15,8 @@ from tokenleap.engine.sampling import Sampling, published_sampling
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model
 
+_CHARACTERS_A_TOKEN = 8  # generous; it keeps a huge prediction from being tokenised
+
 
 class Encoded(NamedTuple):
     tokens: list[int]
@@ -70,7 +72,7 @@ class Intake:
             answer=answer,
             bias=bias,
             grammar=None if grammar is None else Grammar(self._vocabulary, grammar),
-            prediction=tokenizer.encode_literal(prediction) if prediction else (),
+            prediction=tokenizer.encode_literal(prediction[: _CHARACTERS_A_TOKEN * self.context]) if prediction else (),
         )
         request.snapshots = prompt.snapshots
         return request

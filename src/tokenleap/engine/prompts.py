@@ -12,6 +12,7 @@ from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
+_SLICE = 1 << 15  # characters
 
 
 class ContextError(PromptError):
@@ -25,25 +26,41 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variabl
             f"a prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}"
         )
     if isinstance(items, str):
+        _refuse_if_huge(model, items, context)
         tokens = model.tokenizer.encode_raw(items) if items else []
     elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
         tokens = [int(item) for item in items]
     elif model.template is None:
         raise PromptError(f"{model.name} has no chat template; give it raw text (--raw on the command line)")
     else:
-        tokens = model.template.encode(checked_messages(items), **template_variables)
+        messages = checked_messages(items)
+        _refuse_if_huge(model, model.template.render(messages, **template_variables), context)
+        tokens = model.template.encode(messages, **template_variables)
 
     if not tokens:
         raise PromptError("the prompt is empty")
     if len(tokens) >= context:
-        raise ContextError(
-            f"the prompt has {len(tokens):,} tokens, and a context of {context:,} must also hold the answer; "
-            "shorten it or raise context"
-        )
+        raise _too_long(f"{len(tokens):,}", context)
     size = model.network.vocab_size
     if stray := [token for token in tokens if not 0 <= token < size]:
         raise PromptError(f"the prompt has the token id {stray[0]}, but the model's run from 0 to {size - 1}")
     return tokens
+
+
+def _refuse_if_huge(model: Model, text: str, context: int) -> None:
+    """Tokenising megabytes at once takes a gigabyte of memory, and holds up every other thread for seconds."""
+    count = 0
+    for end in range(_SLICE, len(text), _SLICE):
+        count += len(model.tokenizer.encode(text[end - _SLICE : end]))
+        if count > 2 * context:
+            raise _too_long(f"about {count * len(text) // end:,}", context)
+
+
+def _too_long(count: str, context: int) -> ContextError:
+    return ContextError(
+        f"the prompt has {count} tokens, and a context of {context:,} must also hold the answer; "
+        "shorten it or raise context"
+    )
 
 
 def resume_points(model: Model, prompt: Prompt, tokens: list[int], **template_variables: Any) -> list[int]:
