@@ -42,6 +42,7 @@ dev: .venv/installed .venv/dev-installed
 	  $(PIP) install "$(TORCH)+cpu" 2>/dev/null || $(PIP) install "$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
 	fi
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --no-build-isolation --editable ".[dev]"
+	$(PIP) install --no-deps dflash==0.1.0  # a test oracle; what it pins would replace transformers
 	touch $@
 
 clean:

@@ -12,6 +12,7 @@ from tokenleap.reporting import log
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", INDEX]
+_SMALL_FILES.append("mask_embedding.pt")  # never opened: a draft that has it is refused
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 # Files that ship beside a model and are not one.
 _COMPANION = re.compile(r"^(mmproj|mtp|dflash|dspark|eagle3?|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tokenleap.cli import bench, cache, inspect, run, serve
+from tokenleap.cli import bench, cache, daemon, inspect, run, serve
 from tokenleap.cli.terminal import printable, show_notes
 from tokenleap.errors import TokenleapError
 
@@ -19,6 +19,7 @@ app.command()(run.run)
 app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
+app.command()(daemon.draft_daemon)
 app.command()(cache.cache)
 
 

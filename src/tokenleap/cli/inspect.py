@@ -42,13 +42,12 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
     from dataclasses import asdict
 
     from tokenleap.checkpoints.text import load_text
-    from tokenleap.drafters.pairs import known_pair
+    from tokenleap.drafters.pairs import known_pairs
     from tokenleap.engine.sampling import published_sampling
     from tokenleap.models.loading import outline
 
     network = outline(checkpoint)
     tokenizer, template = load_text(checkpoint)
-    pair = known_pair(checkpoint.aliases)
     sampling = asdict(published_sampling(checkpoint.published_sampling()))
     return {
         "kind": "language model",
@@ -60,7 +59,7 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
         "end_tokens": [tokenizer.decode([token]) for token in sorted(tokenizer.end_tokens)],
         "chat_template": template is not None,
         "sampling": {name: value for name, value in sampling.items() if name != "seed"},
-        "known_draft": pair.draft if pair else None,
+        "known_draft": next((pair.draft for pair in known_pairs(checkpoint.aliases)), None),
     }
 
 

@@ -7,14 +7,16 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from tokenleap.backends import backend_for
-from tokenleap.backends.interface import Precision
+from tokenleap.backends.interface import Backend, Precision
 from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
 from tokenleap.checks import check_choice
+from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.lookup import LookupDraft
-from tokenleap.drafters.pairs import known_pair
+from tokenleap.drafters.pairs import known_pairs
 from tokenleap.drafters.protocol import Draft, Drafter, Host
 from tokenleap.drafters.small_model import SmallModelDraft
 from tokenleap.errors import DraftError, OptionError, TokenleapError
+from tokenleap.models.block.formats import is_block_draft
 from tokenleap.models.loading import QUANTS, Model, build_model
 from tokenleap.reporting import log
 
@@ -28,9 +30,14 @@ _finding = threading.Lock()
 
 def load_draft(draft: Source, *, quant: str = "q8_0", device: str = "cpu") -> Draft:
     """Loads a draft from a hub repo, `repo:QUANT`, a folder or a `.gguf` file. Its kind is detected."""
-    check_choice("quant", quant, QUANTS)
-    backend = backend_for(device)
-    return SmallModelDraft(build_model(open_checkpoint(draft), backend, Precision(quant, quant)))
+    return _load(draft, check_choice("quant", quant, QUANTS), backend_for(device), remote=False)
+
+
+def _load(source: Source, quant: str, backend: Backend, remote: bool) -> Draft:
+    checkpoint = open_checkpoint(source)
+    if is_block_draft(checkpoint):
+        return BlockDraft(checkpoint, backend, quant, remote=remote)
+    return SmallModelDraft(build_model(checkpoint, backend, Precision(quant, quant)))
 
 
 def draft_choices(option: DraftOption) -> list[DraftChoice]:
@@ -51,6 +58,8 @@ def start_drafters(option: DraftOption, quant: str | None, host: Host) -> list[D
         drafters += _automatic(quant, host)
         if "lookup" not in choices:
             drafters.append(LookupDraft().drafter(host))
+    if host.draft_device and not any(isinstance(drafter, BlockDrafter) for drafter in drafters):
+        log.warning("draft_device has no effect without a DFlash or DSpark draft")
     names = [drafter.name for drafter in drafters]
     for index, drafter in enumerate(drafters):
         if earlier := names[:index].count(drafter.name):
@@ -67,7 +76,11 @@ def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
     elif isinstance(choice, Model):
         choice = SmallModelDraft(choice)
     elif not isinstance(choice, Draft):
-        choice = load_draft(choice, quant=quant or target.quant, device=target.backend.device)
+        choice = _load(choice, quant or target.quant, target.backend, bool(host.draft_device))
+    if choice.device not in (None, target.backend.device):
+        raise DraftError(
+            f"{choice.name} is on {choice.device} and its target on {target.backend.device}; load both on one device"
+        )
     return choice.drafter(host)
 
 
@@ -75,22 +88,24 @@ def _automatic(quant: str | None, host: Host) -> list[Drafter]:
     with _finding:
         found = _found.setdefault(host.target, {})
         if quant not in found:
-            found[quant] = _find(quant, host)
+            found[quant], drafters = _find(quant, host)
+            return drafters
         draft = found[quant]
     return [draft.drafter(host)] if draft else []
 
 
-def _find(quant: str | None, host: Host) -> Draft | None:
+def _find(quant: str | None, host: Host) -> tuple[Draft | None, list[Drafter]]:
     target = host.target
-    pair = known_pair(target.checkpoint.aliases)
-    if pair is None:
+    pairs = known_pairs(target.checkpoint.aliases)
+    for pair in pairs:
+        try:
+            draft = _load(pair.draft, quant or pair.quant, target.backend, bool(host.draft_device))
+            drafter = draft.drafter(host)
+        except TokenleapError as error:
+            log.warning("drafting %swithout %s: %s", "by lookup alone, " * (pair is pairs[-1]), pair.draft, error)
+        else:
+            log.info("drafting with %s (%s) and lookup", pair.draft, quant or pair.quant)
+            return draft, [drafter]
+    if not pairs:
         log.info("no draft is known for %s; drafting by lookup", target.name)
-        return None
-    try:
-        draft = load_draft(pair.draft, quant=quant or pair.quant, device=target.backend.device)
-        draft.drafter(host)
-    except TokenleapError as error:
-        log.warning("drafting by lookup alone, without %s: %s", pair.draft, error)
-        return None
-    log.info("drafting with %s (%s) and lookup", pair.draft, quant or pair.quant)
-    return draft
+    return None, []

@@ -50,6 +50,9 @@ class Job(Protocol):
     def choice(self, node: int) -> Choice:
         """How the target will pick the token after this node. Drafters that pick alike agree with it more often."""
 
+    def choice_at(self, depth: int) -> Choice:
+        """The same for any node of that depth, less the penalties and grammar, which depend on its path."""
+
 
 class Stage(NamedTuple):
     """A pass that a drafter offers to run."""
@@ -59,6 +62,7 @@ class Stage(NamedTuple):
     backlog: int = 0  # further rows, to catch up on text that it has not seen
     reach: int = 1  # how many tokens deep one such pass proposes
     repeats: bool = False  # whether more such passes can go deeper
+    kind: str = ""  # a drafter's kinds of pass each have their own costs
 
 
 Stages: TypeAlias = Generator[Stage, None, None]
@@ -121,6 +125,7 @@ class Draft:
     """A loaded draft. It never changes, so any number of engines and threads may share it."""
 
     name: str
+    device: str | None = None  # where its weights lie, if it has any
 
     def drafter(self, host: Host) -> Drafter:
         """Raises DraftError if the draft does not fit the host's target."""

@@ -15,7 +15,7 @@ from tokenleap.models.runner import Feed, Runner
 class SmallModelDraft(Draft):
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.name = model.name
+        self.name, self.device = model.name, model.backend.device
         self._fits: WeakSet[Model] = WeakSet()
 
     def drafter(self, host: Host) -> Drafter:

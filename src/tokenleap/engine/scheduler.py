@@ -1,5 +1,6 @@
 """Decides which drafter passes to run and which proposals to verify, for the most expected tokens a second."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +29,7 @@ _FAIR_TRIAL, _HOPELESS_RATE = 48, 0.04
 class _Record:
     """What is known of one drafter. Its costs, and whether it fits the target at all, outlast a reset."""
 
-    costs: Costs = field(default_factory=Costs)
+    costs: defaultdict[str, Costs] = field(default_factory=lambda: defaultdict(Costs))  # by kind of stage
     calibrations: tuple[Calibration, ...] = field(default_factory=lambda: (Calibration(), Calibration()))  # by greedy
     asleep: float = 0.0  # seconds of decoding since it last ran
     tries: int = 0  # positions at which its proposals were scored, since the engine began
@@ -137,7 +138,7 @@ class Scheduler:
         stages = drafter.propose(outlook.trees, states)
         stage, first = next(stages, None), True
         while stage is not None:
-            curve = record.costs.at(context, guess)
+            curve = record.costs[stage.kind].at(context, guess if first else guess / 10)
             if self._policy.schedule == "auto" and not self._pays(record, stage, curve, outlook, first):
                 stages.close()
                 break
@@ -145,7 +146,7 @@ class Scheduler:
             ran, stage, first = stage, next(stages, None), False
             seconds = self._clock() - before
             outlook.spent += curve.seconds(ran.rows) if ran.backlog else seconds  # catching up is not this step's cost
-            record.costs.observe(context, ran.rows + ran.backlog, seconds)
+            record.costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
         for tree in outlook.trees:
             tree.request.stats.by_drafter[drafter.name].seconds += (self._clock() - started) / len(outlook.trees)
 

@@ -81,6 +81,9 @@ class Tree:
     def choice(self, node: int) -> Choice:
         return self.request.choice_after(path_to(self, node))
 
+    def choice_at(self, depth: int) -> Choice:
+        return self.request.sampler.choice(self.text, [0] * depth)._replace(adjust=None)
+
     def frontier(self, expanded: Mapping[int, object]) -> list[int]:
         nodes = [ROOT, *self.candidates()]
         nodes = [node for node in nodes if node not in expanded and self.depths[node] < self.max_depth]

@@ -38,7 +38,7 @@ _GGUF_NAMES = {
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
-_ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}
+ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}
 
 
 def kinds_of(config: Settings) -> list[str]:
@@ -63,7 +63,7 @@ def sizes_of(config: Settings, kind: str) -> Sizes:
 
 
 def rotary_of(config: Settings, params: Parameters, kind: str) -> Rotary:
-    ropes = config.with_defaults({"rope_parameters": _ROPES}).section("rope_parameters")
+    ropes = config.with_defaults({"rope_parameters": ROPES}).section("rope_parameters")
     # GGUF's table of divisors is for the global layers alone.
     return Rotary(params if kind == FULL else params / "sliding", ropes.section(kind), sizes_of(config, kind).head_dim)
 

@@ -1,0 +1,93 @@
+"""Starts the daemon: its device, its draft and its channels."""
+
+import mmap
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+from tokenleap.backends import backend_for
+from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.checks import check_choice
+from tokenleap.daemon.commands import SHARED_HEADER, Session, send_status
+from tokenleap.daemon.features import FeatureRing
+from tokenleap.drafters.remote import PARENT_VARIABLE
+from tokenleap.errors import CheckpointError, OptionError
+from tokenleap.models.block.formats import is_block_draft
+from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.loading import QUANTS
+from tokenleap.reporting import log
+
+
+@dataclass(frozen=True)
+class Launch:
+    draft: str
+    ring_cap: int
+    stream_fd: int
+    payload_fd: int | None
+    shared_fd: int | None
+    shared_bytes: int | None
+    gpu: int | None
+    device: str | None
+    quant: str
+    threads: int | None
+
+
+def run_daemon(launch: Launch) -> int:
+    """Returns the exit code."""
+    if parent := os.environ.get(PARENT_VARIABLE):
+        threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    replies = os.fdopen(launch.stream_fd, "wb")
+    try:
+        try:
+            pipe = None if launch.payload_fd is None else os.fdopen(launch.payload_fd, "rb")
+            shared = _shared_memory(launch)
+            session = Session(_ring(launch), replies, pipe, shared)
+        except Exception:
+            send_status(replies, -1)
+            raise
+        send_status(replies, 0)
+        return session.serve(sys.stdin.buffer)
+    finally:
+        with suppress(OSError):
+            replies.close()
+
+
+def _exit_with_parent(parent: str) -> None:
+    while str(os.getppid()) == parent:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+def _shared_memory(launch: Launch) -> mmap.mmap | None:
+    if launch.shared_fd is None and launch.shared_bytes is None:
+        return None
+    if launch.shared_fd is None or launch.shared_fd < 0 or not launch.shared_bytes or launch.shared_bytes < 0:
+        raise OptionError("--shared-payload-fd and a positive --shared-payload-bytes go together")
+    try:
+        return mmap.mmap(launch.shared_fd, SHARED_HEADER.size + launch.shared_bytes, access=mmap.ACCESS_READ)
+    except (OSError, ValueError, OverflowError) as error:
+        raise OptionError(f"cannot map --shared-payload-fd: {error}") from None
+
+
+def _ring(launch: Launch) -> FeatureRing:
+    check_choice("quant", launch.quant, QUANTS)
+    backend = backend_for(launch.device or _device_for_gpu(launch.gpu))
+    checkpoint = open_checkpoint(launch.draft)
+    if not is_block_draft(checkpoint):
+        raise CheckpointError(f"{checkpoint.path} is not a DFlash or DSpark draft, which is all that the daemon runs")
+    return FeatureRing(BlockCheckpoint(checkpoint), launch.ring_cap, backend, launch.quant, launch.threads)
+
+
+def _device_for_gpu(gpu: int | None) -> str:
+    """Some clients always pass --draft-gpu=0, so that alone does not insist on a GPU."""
+    if gpu is None:
+        return "cpu"
+    if gpu == 0 and not (find_spec("torch") and import_module("torch").cuda.is_available()):
+        log.info("there is no CUDA GPU; running on the CPU")
+        return "cpu"
+    return f"cuda:{gpu}"

@@ -1,0 +1,146 @@
+"""Drafts a block at a time, with DFlash, DFlash2 or DSpark."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from tokenleap.backends.interface import Array, Backend, Precision
+from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.drafters.block_tree import TreeGrower
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job, Stage, Stages
+from tokenleap.drafters.remote import RemoteBackbone
+from tokenleap.models.block.backbone import Backbone
+from tokenleap.models.block.heads import Heads
+from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.block.ring import Block, Ring, RingRunner
+from tokenleap.models.loading import Model, unread_weights
+
+# A request that shares all but this much of the last one's text starts with the draft's whole context.
+_SPARE_CONTEXT = 1024
+
+
+class BackboneHost(Protocol):
+    """Where a backbone runs, and keeps the context of each sequence."""
+
+    def new_context(self) -> Any: ...
+    def begin(self, context: Any, length: int) -> None: ...
+    def end(self, context: Any) -> None: ...
+    def serves(self, context: Any) -> bool: ...
+    def add(self, context: Any, features: Array) -> None: ...
+    def run(self, contexts: Sequence[Any], embeddings: Array) -> Block: ...
+
+
+class LocalBackbone(RingRunner):
+    def new_context(self) -> Ring:
+        return self.new_ring(_SPARE_CONTEXT)
+
+    def begin(self, context: Ring, length: int) -> None:
+        context.rewind(length)
+
+    def end(self, context: Ring) -> None:
+        pass
+
+    def serves(self, context: Ring) -> bool:
+        return True
+
+
+class BlockDraft(Draft):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, quant: str, *, remote: bool = False) -> None:
+        """With `remote`, the backbone's weights are read only if an engine turns out to need them here."""
+        self.checkpoint = BlockCheckpoint(checkpoint)
+        self.name, self.device, self.quant = checkpoint.name, backend.device, quant
+        self._new_weights = partial(backend.weights, Precision(quant, quant))
+        self._heads = self.checkpoint.load_heads(self._new_weights())
+        self._backbone: Backbone | None = None if remote else self.checkpoint.load_backbone(self._new_weights())
+        self._fitted: WeakKeyDictionary[Model, Heads] = WeakKeyDictionary()
+        self._loading = threading.Lock()
+
+    def drafter(self, host: Host) -> Drafter:
+        checkpoint, target = self.checkpoint, host.target
+        capture = checkpoint.captured_states(target)
+        with self._loading:
+            if target not in self._fitted:
+                self._fitted[target] = checkpoint.fitted(self._heads, target, self._new_weights())
+            if not host.draft_device and not self._backbone:
+                self._backbone = checkpoint.load_backbone(self._new_weights())
+        backbone: BackboneHost
+        if host.draft_device:
+            backbone = RemoteBackbone(checkpoint, self.quant, host.draft_device, host.runtime)
+        else:
+            assert self._backbone
+            backbone = LocalBackbone(self._backbone, host.runtime, host.batch)
+        return BlockDrafter(checkpoint, self._fitted[target], backbone, capture, host)
+
+
+@dataclass(eq=False)
+class _State:
+    context: Any
+    backlog: list[Array] = field(default_factory=list)  # features of committed rows that the context lacks
+
+
+class BlockDrafter(Drafter):
+    trained_for_target = True
+
+    def __init__(
+        self, checkpoint: BlockCheckpoint, heads: Heads, backbone: BackboneHost, capture: list[int], host: Host
+    ) -> None:
+        self.name, self.capture = checkpoint.method, capture
+        self._backbone, self._host = backbone, host
+        self._block_size, self._reach = checkpoint.outline.block_size, checkpoint.num_proposals
+        self._masks = [heads.mask_token] * (self._block_size - 1)
+        self._embed = host.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
+        self._grower = TreeGrower(self.name, heads, self._block_size, host)
+        self.relative_cost = _relative_size(checkpoint, heads, host.target)
+
+    def new_state(self) -> _State:
+        return _State(self._backbone.new_context())
+
+    def begin(self, state: _State, prompt: list[int], cached: int) -> None:
+        if cached:
+            self._catch_up(state)
+        state.backlog = []
+        self._backbone.begin(state.context, cached)
+
+    def end(self, state: _State, text: list[int]) -> None:
+        self._catch_up(state)
+        self._backbone.end(state.context)
+
+    def commit(self, state: _State, captured: Mapping[int, Array], rows: list[int]) -> None:
+        state.backlog.append(self._host.runtime.join([captured[index][rows] for index in self.capture], 1))
+        # While the drafter sleeps, rows wait until there are enough of them to repay reading its weights.
+        if sum(map(len, state.backlog)) >= self._host.batch:
+            self._catch_up(state)
+
+    def propose(self, jobs: Sequence[Job], states: Sequence[_State]) -> Stages:
+        wanted = [
+            bool(job.frontier({})) and self._backbone.serves(state.context)
+            for job, state in zip(jobs, states, strict=True)
+        ]
+        active = [(job, state) for job, state, chosen in zip(jobs, states, wanted, strict=True) if chosen]
+        if not active:
+            return
+        yield Stage([[ROOT] * chosen for chosen in wanted], len(active), reach=self._reach)
+        for _, state in active:
+            self._catch_up(state)
+        embeddings = self._embed([], tokens=[token for job, _ in active for token in (job.text[-1], *self._masks)])[
+            "rows"
+        ]
+        block = self._backbone.run([state.context for _, state in active], embeddings)
+        yield from self._grower.grow(jobs, wanted, block)
+
+    def _catch_up(self, state: _State) -> None:
+        if state.backlog:
+            features, state.backlog = self._host.runtime.join(state.backlog, 0), []
+            self._backbone.add(state.context, features)
+
+
+def _relative_size(checkpoint: BlockCheckpoint, heads: Heads, target: Model) -> float:
+    """The weights that a block reads, as a share of those that the target does, supposing the same precision."""
+    params = checkpoint.parameters(unread_weights())
+    Backbone(checkpoint.config, params)
+    assert heads.head
+    own = sum(m.source.num_rows * m.source.shape[-1] for m in [*params.usage, heads.head])
+    return own / sum(tensor.num_rows * tensor.shape[-1] for tensor in target.checkpoint.tensors.values())

@@ -1,0 +1,187 @@
+"""Runs a block draft's backbone in a draft daemon. docs/daemon.md has the protocol."""
+
+import os
+import selectors
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from tokenleap.backends.interface import Array, Runtime
+from tokenleap.errors import DraftError, OptionError
+from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.block.ring import Block
+
+PARENT_VARIABLE = "TOKENLEAP_DAEMON_PARENT"  # the daemon exits as soon as this process is no longer its parent
+START_SECONDS = 600.0
+REPLY_SECONDS = 10.0
+_SECONDS_PER_ROW = 0.05  # more, for each row of context that the daemon has yet to work on
+
+
+class Daemon:
+    """A child process, and the pipes to it. Any failure ends it and raises DraftError, as does every later call."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        if os.name != "posix":
+            raise OptionError("draft_device needs a POSIX system; leave it out")
+        self._failure: str | None = None
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        (payload_end, payloads), (replies, reply_end) = os.pipe(), os.pipe()
+        command = [
+            sys.executable,
+            "-m",
+            "tokenleap",
+            "draft-daemon",
+            f"--stream-fd={reply_end}",
+            f"--payload-fd={payload_end}",
+        ]
+        try:
+            self.process = subprocess.Popen(
+                [*command, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=(payload_end, reply_end),
+                env=os.environ | {PARENT_VARIABLE: str(os.getpid())},
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
+        finally:
+            os.close(payload_end)
+            os.close(reply_end)
+        assert self.process.stdin
+        self._commands, self._payloads, self._replies = self.process.stdin.fileno(), payloads, replies
+        for descriptor in (self._commands, payloads, replies):
+            os.set_blocking(descriptor, False)
+        self._stop = weakref.finalize(self, _stop, self.process, self._log, (payloads, replies))
+        self.ask("", b"", 0, START_SECONDS)
+
+    def ask(self, line: str, payload: bytes, reply_bytes: int, seconds: float) -> bytes:
+        if self._failure:
+            raise DraftError(self._failure)
+        deadline = time.monotonic() + seconds
+        try:
+            self._write(self._commands, line.encode(), deadline)
+            self._write(self._payloads, payload, deadline)
+            if struct.unpack("i", self._read(4, deadline))[0]:
+                raise EOFError
+            return self._read(reply_bytes, deadline)
+        except TimeoutError:
+            self._fail(f"the draft daemon gave no answer for {seconds:.0f} s")
+        except (OSError, EOFError):
+            self._fail(f"the draft daemon failed{self._last_words()}")
+        except BaseException:
+            self._fail("the draft daemon was interrupted in the middle of a command")
+            raise
+        raise DraftError(self._failure)
+
+    def _fail(self, why: str) -> None:
+        self._failure = why
+        self._stop()
+
+    def _last_words(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(2)
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f" ({lines[-1].removeprefix('error: ')})" if lines else ""
+
+    def _write(self, descriptor: int, data: bytes, deadline: float) -> None:
+        rest = memoryview(data)
+        while rest:
+            _wait(descriptor, selectors.EVENT_WRITE, deadline)
+            rest = rest[os.write(descriptor, rest) :]
+
+    def _read(self, count: int, deadline: float) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            _wait(self._replies, selectors.EVENT_READ, deadline)
+            if not (piece := os.read(self._replies, count - len(data))):
+                raise EOFError
+            data += piece
+        return bytes(data)
+
+
+def _wait(descriptor: int, event: int, deadline: float) -> None:
+    with selectors.DefaultSelector() as selector:
+        selector.register(descriptor, event)
+        if not selector.select(max(deadline - time.monotonic(), 0)):
+            raise TimeoutError
+
+
+def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes], descriptors: Sequence[int]) -> None:
+    with process, log:
+        process.kill()  # it holds nothing that needs saving
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+@dataclass(eq=False)
+class _Context:
+    first: int = 0  # the daemon has the features from here to `length`, while this context is the one it serves
+    length: int = 0
+    running: bool = False
+
+
+class RemoteBackbone:
+    """The daemon has one ring, so one sequence at a time gets proposals: the first of those that are running."""
+
+    def __init__(self, checkpoint: BlockCheckpoint, quant: str, device: str, runtime: Runtime) -> None:
+        confidence = checkpoint.heads_outline.confidence
+        if confidence and confidence.before_norm:
+            raise DraftError(f"{checkpoint.name} rates a state that a daemon does not return; leave out draft_device")
+        self._outline, self._num_captured, self._runtime = checkpoint.outline, checkpoint.num_captured, runtime
+        self._capacity = 2 * self._outline.reach
+        self._served: _Context | None = None
+        self._owed_rows = 0
+        path = str(checkpoint.standard.path.absolute())
+        self.daemon = Daemon([f"--ring-cap={self._capacity}", f"--device={device}", f"--quant={quant}", path])
+
+    def new_context(self) -> _Context:
+        return _Context()
+
+    def begin(self, context: _Context, length: int) -> None:
+        first = max(context.first, context.length - self._capacity)
+        context.first, context.length, context.running = (
+            min(first, length) if length <= context.length else length,
+            length,
+            True,
+        )
+
+    def end(self, context: _Context) -> None:
+        context.running = False
+
+    def serves(self, context: _Context) -> bool:
+        if self._served is not context and not (self._served and self._served.running):
+            self._served, context.first = context, context.length
+        return self._served is context
+
+    def add(self, context: _Context, features: Array) -> None:
+        """A failure shows at the next `run`, which is where the engine can go on without this drafter."""
+        if self.serves(context):
+            self._owed_rows += len(features)
+            for index, part in enumerate(np.hsplit(self._runtime.to_numpy(features), self._num_captured)):
+                line = f"feature_slice_pipe {index} {context.length} {len(part)} {part.nbytes}\n"
+                try:
+                    self.daemon.ask(line, part.tobytes(), 0, REPLY_SECONDS)
+                except DraftError:
+                    break
+        context.length += len(features)
+
+    def run(self, contexts: Sequence[_Context], embeddings: Array) -> Block:
+        (context,), rows = contexts, self._runtime.to_numpy(embeddings)
+        seen = min(context.length - context.first, self._outline.reach)
+        seconds = REPLY_SECONDS + _SECONDS_PER_ROW * min(self._owed_rows, seen)
+        reply = self.daemon.ask(
+            f"propose_pipe {context.length} {seen} {rows.nbytes}\n", rows.tobytes(), rows.nbytes, seconds
+        )
+        self._owed_rows = 0
+        normed = np.frombuffer(reply, np.float32).reshape(rows.shape).copy()
+        return Block(normed, normed)

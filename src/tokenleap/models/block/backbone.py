@@ -1,0 +1,142 @@
+"""A block draft's transformer. Its layers attend to the block, and to keys and values made from the target's states."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.interface import Context, Ops, Sight, Tensor
+from tokenleap.checkpoints.settings import Settings
+from tokenleap.errors import CheckpointError
+from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, layer_kinds
+from tokenleap.models.parameters import Parameters
+from tokenleap.models.rotary import Rotary, rope_settings
+
+# The most context that a draft attends to. Its cost then stays flat, and text further back hardly helps it.
+REACH = 2048
+
+
+class Convolution:
+    """DFlash2's filter over a row and those before it in the block, on the way into a sublayer and on the way out."""
+
+    def __init__(self, config: Settings, params: Parameters, sizes: Sizes) -> None:
+        self.taps, group = config.count("conv_kernel_size", high=64), config.count("conv_group_size")
+        if sizes.hidden % group:
+            config.refuse("conv_group_size", f"it must divide the hidden size, {sizes.hidden}")
+        self.hidden, self.groups = sizes.hidden, sizes.hidden // group
+        self.base = params.vector("base_kernel", 2, self.taps, sizes.hidden)
+        self.projection = Linear(params / "kernel_projection", 2 * self.taps * self.groups, sizes.hidden)
+
+    def around(self, ops: Ops, context: Context, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        base, changes = ops.constant(self.base), self.projection(ops, x)
+
+        def filtered(rows: Tensor, first_tap: int) -> Tensor:
+            total = None
+            for tap in range(first_tap, first_tap + self.taps):
+                rows = rows if total is None else ops.parent_rows(context, rows)
+                fixed = ops.multiply(rows, ops.columns(base, tap * self.hidden, (tap + 1) * self.hidden))
+                term = ops.add(
+                    fixed, ops.multiply(rows, ops.columns(changes, tap * self.groups, (tap + 1) * self.groups))
+                )
+                total = term if total is None else ops.add(total, term)
+            return total
+
+        return filtered(sublayer(filtered(x, 0)), self.taps)
+
+
+class _Sublayer:
+    """What surrounds attention or the MLP: a norm before it, and whichever of the others the checkpoint has."""
+
+    def __init__(self, config: Settings, params: Parameters, sizes: Sizes, before: str, after: str, conv: str) -> None:
+        self.before = Norm(params / before, sizes)
+        self.after = Norm(params / after, sizes) if f"{after}.weight" in params else None
+        self.conv = Convolution(config, params / conv, sizes) if "conv_kernel_size" in config else None
+
+    def __call__(self, ops: Ops, context: Context, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        normed = self.before(ops, x)
+        out = self.conv.around(ops, context, inner, normed) if self.conv else inner(normed)
+        return ops.add(x, self.after(ops, out) if self.after else out)
+
+
+class BlockLayer:
+    def __init__(self, config: Settings, params: Parameters, sight: Sight, specs: list[CacheSpec]) -> None:
+        sizes = Sizes.of(config)
+        style = AttentionStyle(
+            sight,
+            config.number("attention_scale", sizes.head_dim**-0.5),
+            config.number("attn_logit_softcapping", 0.0),
+            head_norms=True,
+            value_norm=config.flag("attention_value_norm", False),
+            value_scale=config.number("attention_value_scale", 1.0),
+            keys_are_values=config.flag("attention_k_eq_v", False),
+        )
+        self.attention = Attention(params / "self_attn", sizes, style, specs)
+        self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size"))
+        # One name, two meanings: Gemma's norm on attention's output, or Qwen's before the MLP.
+        norms = ["post_attention_layernorm", "pre_feedforward_layernorm"]
+        after_attention, before_mlp = norms if f"{norms[1]}.weight" in params else norms[::-1]
+        self.first = _Sublayer(config, params, sizes, "input_layernorm", after_attention, "attention_conv")
+        self.second = _Sublayer(config, params, sizes, before_mlp, "post_feedforward_layernorm", "mlp_conv")
+        self.gain = params.vector("layer_scalar", 1) if "layer_scalar" in params else None
+
+    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
+        x = self.first(ops, context, lambda normed: self.attention(ops, context, normed, angles), x)
+        x = self.second(ops, context, partial(self.mlp, ops), x)
+        return x if self.gain is None else ops.multiply(x, ops.constant(self.gain))
+
+
+class Backbone:
+    def __init__(self, config: Settings, params: Parameters, reach: int = REACH) -> None:
+        self.sizes = sizes = Sizes.of(config)
+        self.block_size = config.count("block_size", 16, high=256)
+        self.reach = reach
+        self.feature_width = params.shape("fc.weight")[-1]
+        # The target's states have channels thousands of times the usual size, which would swamp their neighbours.
+        self.fc = params.matrix("fc.weight", sizes.hidden, self.feature_width, "exact")
+        self.fc_bias = params.vector("fc.bias", sizes.hidden) if "fc.bias" in params else None
+        self.context_norm = Norm(params / "hidden_norm", sizes)
+        self.norm = Norm(params / "norm", sizes)
+        rope = rope_settings(config)
+        self.rotary = self.context_rotary = Rotary(params, rope, sizes.head_dim)
+        base = rope.number("rope_theta", 10000.0)
+        if config.number("backbone_rotary_base", base) != base:
+            other = rope.overlaid({"rope_theta": config.get("backbone_rotary_base")})
+            self.context_rotary = Rotary(params, other, sizes.head_dim)
+        self.cache_specs: list[CacheSpec] = []
+        kinds = layer_kinds(config, ["full_attention"] * sizes.layers, "sliding_attention")
+        self.layers = [
+            BlockLayer(
+                config, params / "layers" / index, self._sight(config, kind == "sliding_attention"), self.cache_specs
+            )
+            for index, kind in enumerate(kinds)
+        ]
+
+    def _sight(self, config: Settings, sliding: bool) -> Sight:
+        causal = config.flag("is_causal", sliding and not config.flag("sliding_window_non_causal", False))
+        window = config.count("sliding_window", 0, low=0) if sliding else 0
+        if not window or window >= self.reach + self.block_size:
+            return Sight(self.reach, True, causal)
+        return Sight(window, config.flag("window_from_anchor", False), causal)
+
+    def remember(self, ops: Ops, context: Context, features: Tensor, positions: Tensor) -> None:
+        """Adds context rows. `features` are the target's captured states, joined."""
+        fused = self.context_norm(ops, ops.linear(features, self.fc, self.fc_bias))
+        angles = self.context_rotary(ops, positions)
+        for layer in self.layers:
+            layer.attention.remember(ops, context, fused, angles)
+
+    def forward(self, ops: Ops, context: Context, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The block's rows after the final norm, and before it."""
+        x, angles = embeddings, self.rotary(ops, positions)
+        for layer in self.layers:
+            x = layer(ops, context, x, angles)
+        return self.norm(ops, x), x
+
+    def num_captured(self, config: Settings) -> int:
+        """How many of the target's states make up a row of features."""
+        listed = config.counts("target_layer_ids", [], low=-1)
+        count = len(listed) or config.count("num_captured_layers", max(self.feature_width // self.sizes.hidden, 1))
+        if self.feature_width % count:
+            raise CheckpointError(
+                f"{config.origin}: fc takes {self.feature_width} inputs, which {count} captured layers cannot fill"
+            )
+        return count

@@ -1,0 +1,191 @@
+"""What turns a block's rows into proposals: the output head, and the small heads that look at the token before."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenleap.backends.interface import Matrix, Ops, Tensor, Vector
+from tokenleap.checkpoints.settings import Settings
+from tokenleap.errors import CheckpointError
+from tokenleap.models.layers import Linear, soft_cap
+from tokenleap.models.parameters import Parameters
+
+
+class Markov:
+    """DSpark's correction to a row's logits, from the token chosen before it."""
+
+    def __init__(self, params: Parameters, hidden: int) -> None:
+        self.num_inputs, self.rank = params.shape("markov_w1.weight")[0], params.shape("markov_w1.weight")[-1]
+        self.num_outputs = params.shape("markov_w2.weight")[0]
+        self.w1 = params.matrix("markov_w1.weight", self.num_inputs, self.rank, "vocabulary")
+        self.w2 = params.matrix("markov_w2.weight", self.num_outputs, self.rank, "vocabulary")
+        params.usage[self.w1] = 0
+        self.gate = (
+            Linear(params / "gate_proj", self.rank, hidden + self.rank) if "gate_proj.weight" in params else None
+        )
+        recurrent = "joint_proj.weight" in params
+        self.joint = Linear(params / "joint_proj", 3 * self.rank, 2 * self.rank + hidden) if recurrent else None
+        self.kind = "rnn" if self.joint else "gated" if self.gate else "vanilla"
+
+    def __call__(
+        self, ops: Ops, normed: Tensor, previous: Tensor, memory: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The correction, and the recurrent head's next memory. `previous` is a row of `w1`."""
+        if self.gate:
+            previous = ops.activate(self.gate(ops, ops.concat([normed, previous])), "sigmoid", previous)
+        elif self.joint:
+            memory = ops.multiply(previous, 0.0) if memory is None else memory
+            joint = self.joint(ops, ops.concat([memory, previous, normed]))
+            keep, fresh, out = (ops.columns(joint, i * self.rank, (i + 1) * self.rank) for i in range(3))
+            let_in = ops.activate(ops.multiply(keep, -1.0), "sigmoid", ops.activate(fresh, "tanh"))
+            memory, previous = ops.add(ops.activate(keep, "sigmoid", memory), let_in), ops.activate(out, "tanh")
+        return ops.linear(previous, self.w2), memory
+
+
+class Selector:
+    """DFlash2's choice among a row's best tokens, by how well each follows the token chosen before it."""
+
+    def __init__(self, config: Settings, params: Parameters, hidden: int) -> None:
+        self.top_k = config.count("selector_top_k")
+        shape = params.shape("predecessor_codebook.weight")
+        self.num_tokens, rank = shape[0], shape[-1]
+        self.predecessors = params.matrix("predecessor_codebook.weight", self.num_tokens, rank, "vocabulary")
+        self.successors = params.matrix("successor_codebook.weight", self.num_tokens, rank, "vocabulary")
+        params.usage[self.predecessors] = params.usage[self.successors] = 0
+        self.projection = Linear(params / "hidden_projection", rank, hidden)
+
+    def __call__(self, ops: Ops, logits: Tensor, normed: Tensor, previous_ids: Tensor) -> Tensor:
+        query = ops.multiply(ops.embed(self.predecessors, previous_ids), self.projection(ops, normed))
+        best = ops.keep_top(logits, self.top_k)
+        return ops.add(best, ops.linear_where(query, self.successors, best))
+
+
+class Confidence(NamedTuple):
+    weight: Matrix
+    bias: Vector | None
+    with_markov: bool
+    before_norm: bool
+
+
+class Scores(NamedTuple):
+    """For the token after `previous_ids`."""
+
+    logits: Tensor  # over the draft's vocabulary
+    confidence: Tensor | None  # a logit
+    memory: Tensor | None
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The embedding and the head are None where they are the target's, until `fitted` has filled them in."""
+
+    mask_token: int
+    first_row: int  # the first row of a block that makes a proposal
+    embedding: Matrix | None
+    embedding_scale: float
+    head: Matrix | None
+    logit_scale: float
+    logit_cap: float
+    token_ids: NDArray[np.intp] | None  # the target's id for each token of a reduced vocabulary
+    markov: Markov | None
+    selector: Selector | None
+    confidence: Confidence | None
+    columns: Vector | None = None  # the reverse of `token_ids`
+
+    @classmethod
+    def of(cls, config: Settings, params: Parameters) -> "Heads":
+        hidden = config.count("hidden_size")
+
+        def table(name: str) -> Matrix | None:
+            return params.matrix(name, params.shape(name)[0], hidden, "vocabulary") if name in params else None
+
+        embedding = table("embed_tokens.weight")
+        if embedding:
+            params.usage[embedding] = 0
+        markov = None
+        if config.count("markov_rank", 0, low=0) or "markov_head.markov_w1.weight" in params:
+            markov = Markov(params / "markov_head", hidden)
+            config.text("markov_head_type", markov.kind, among=[markov.kind])
+        selects = "selector_top_k" in config or "candidate_selector.hidden_projection.weight" in params
+        first_row = 0 if config.flag("sample_from_anchor", False) else 1
+        config.count("block_size", 16, low=1 + first_row)
+        return cls(
+            config.count("mask_token_id", low=0),
+            first_row,
+            embedding,
+            config.number("input_embedding_scale", 1.0),
+            table("lm_head.weight"),
+            config.number("output_multiplier", 1.0),
+            config.number("final_logit_softcapping", 0.0),
+            _token_ids(params),
+            markov,
+            Selector(config, params / "candidate_selector", hidden) if selects else None,
+            _confidence(config, params / "confidence_head.proj", hidden, markov),
+        )
+
+    @property
+    def sequential(self) -> bool:
+        """Whether a row's logits depend on the token chosen before it."""
+        return bool(self.markov or self.selector)
+
+    def without_markov(self) -> "Heads":
+        needs_it = self.confidence and self.confidence.with_markov
+        return replace(self, markov=None, confidence=None if needs_it else self.confidence)
+
+    def embed(self, ops: Ops, tokens: Tensor) -> Tensor:
+        rows = ops.embed(self.embedding, tokens)
+        return rows if self.embedding_scale == 1 else ops.multiply(rows, self.embedding_scale)
+
+    def plain_logits(self, ops: Ops, normed: Tensor) -> Tensor:
+        logits = ops.linear(normed, self.head)
+        return soft_cap(
+            ops, logits if self.logit_scale == 1 else ops.multiply(logits, self.logit_scale), self.logit_cap
+        )
+
+    def scores(
+        self, ops: Ops, logits: Tensor, normed: Tensor, raw: Tensor, previous_ids: Tensor, memory: Tensor | None
+    ) -> Scores:
+        """`logits` are `plain_logits(normed)`, and `raw` is `normed` before the final norm."""
+        previous = confidence = None
+        if self.markov:
+            previous = ops.embed(self.markov.w1, previous_ids)
+            correction, memory = self.markov(ops, normed, previous, memory)
+            logits = ops.add(logits, correction)
+        if self.selector:
+            logits = self.selector(ops, logits, normed, previous_ids)
+        if head := self.confidence:
+            state = raw if head.before_norm else normed
+            confidence = ops.linear(
+                ops.concat([state, previous]) if head.with_markov else state, head.weight, head.bias
+            )
+        return Scores(logits, confidence, memory)
+
+    def by_target_id(self, ops: Ops, logits: Tensor) -> Tensor:
+        return logits if self.columns is None else ops.pick_columns(logits, self.columns)
+
+
+def _token_ids(params: Parameters) -> NDArray[np.intp] | None:
+    name = next((name for name in ("d2t", "draft_token_ids") if name in params), None)
+    if name is None:
+        return None
+    values = params.take(name, params.shape(name)[-1]).read_ints()
+    return (values + np.arange(len(values)) * (name == "d2t")).astype(np.intp)
+
+
+def _confidence(config: Settings, params: Parameters, hidden: int, markov: Markov | None) -> Confidence | None:
+    if "weight" not in params:
+        return None
+    width = params.shape("weight")[-1]
+    if width not in (hidden, hidden + markov.rank if markov else hidden):
+        raise CheckpointError(
+            f"{params.origin}: the confidence head takes {width} inputs, not the hidden size with or without the rank"
+        )
+    bias = params.vector("bias", 1) if "bias" in params else None
+    return Confidence(
+        params.matrix("weight", 1, width, "exact"),
+        bias,
+        width > hidden,
+        config.flag("confidence_head_before_norm", False),
+    )

@@ -1,0 +1,116 @@
+"""A block draft's checkpoint: its shapes, its two halves, and how they meet a target."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tokenleap.backends.interface import Weights
+from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.errors import DraftError
+from tokenleap.models.block import formats
+from tokenleap.models.block.backbone import REACH, Backbone
+from tokenleap.models.block.heads import Heads
+from tokenleap.models.gemma4 import Gemma4
+from tokenleap.models.loading import Model, unread_weights
+from tokenleap.models.parameters import Parameters
+from tokenleap.reporting import log
+
+
+class BlockCheckpoint:
+    """Checked, with no weights read. The halves load apart, since the backbone may run in another process."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.standard = formats.standardise(checkpoint)
+        self.name, self.config = checkpoint.name, self.standard.settings
+        params = self.parameters(unread_weights())
+        self.outline, self.heads_outline = Backbone(self.config, params), Heads.of(self.config, params)
+        params.skip("*rotary_emb.inv_freq")
+        params.check_all_used()
+        self.num_captured = self.outline.num_captured(self.config)
+        self.num_proposals = self.outline.block_size - self.heads_outline.first_row
+
+    @property
+    def method(self) -> str:
+        heads = self.heads_outline
+        return "dspark" if heads.markov or heads.confidence else "dflash2" if heads.selector else "dflash"
+
+    def parameters(self, weights: Weights) -> Parameters:
+        return Parameters(self.standard.tensors, weights, str(self.standard.path))
+
+    def load_backbone(self, weights: Weights, reach: int = REACH) -> Backbone:
+        backbone = Backbone(self.config, self.parameters(weights), reach)
+        weights.finish(self.name)
+        return backbone
+
+    def load_heads(self, weights: Weights) -> Heads:
+        heads = Heads.of(self.config, self.parameters(weights))
+        weights.finish(f"the heads of {self.name}")
+        return heads
+
+    def captured_states(self, target: Model) -> list[int]:
+        """As `Network.forward` numbers them: one more than the layer that each leaves."""
+        sizes, count = target.network.sizes, self.num_captured
+        if self.outline.feature_width != count * sizes.hidden:
+            raise self._misfit(
+                target, f"it reads states {self.outline.feature_width // count} wide, not {sizes.hidden}"
+            )
+        if (depth := self.config.count("num_target_layers", sizes.layers)) != sizes.layers:
+            raise self._misfit(target, f"it was made for {depth} layers, not {sizes.layers}")
+        layers = self.config.counts("target_layer_ids", [], low=-1)
+        if not layers and count == 1:
+            layers = [sizes.layers // 2]
+        elif not layers and "num_captured_layers" in self.config:  # lucebox's rule
+            layers = [1 + i * ((sizes.layers - 2) // (count - 1)) for i in range(count)]
+        elif not layers:
+            layers = [round(1 + i * (sizes.layers - 4) / (count - 1)) for i in range(count)]
+        if not all(-1 <= layer < sizes.layers for layer in layers):
+            raise self._misfit(target, f"it captures layers {layers} of {sizes.layers}")
+        return [layer + 1 for layer in layers]
+
+    def fitted(self, heads: Heads, target: Model, weights: Weights) -> Heads:
+        """With the target's embedding and head where the draft has none. `weights` takes a reduced head, if needed."""
+        network, ids = target.network, heads.token_ids
+        size = network.vocab_size
+        outputs = size if ids is None else len(ids)
+        self._check_vocabulary(heads, target, outputs)
+        if (markov := heads.markov) and (markov.num_inputs, markov.num_outputs) != (size, outputs):
+            log.warning(
+                "%s: going on without its Markov head, which maps %d tokens to %d and should map %d to %d",
+                *(self.name, markov.num_inputs, markov.num_outputs, size, outputs),
+            )
+            heads = heads.without_markov()
+        if (
+            isinstance(network, Gemma4)
+            and self.config.get("embeds_as_target")
+            and "input_embedding_scale" not in self.config
+        ):
+            heads = replace(heads, embedding_scale=network.sizes.hidden**0.5)
+        heads = replace(heads, embedding=heads.embedding or network.embedding)
+        if ids is None:
+            return replace(heads, head=heads.head or network.head)
+        columns = np.full(size, -1, np.float32)
+        columns[ids] = np.arange(len(ids))
+        if heads.head is None:
+            heads = replace(heads, head=weights.matrix(network.head.source.reordered(ids), "vocabulary"))
+            weights.finish(f"the output head for {self.name}")
+        return replace(heads, columns=weights.vector(columns))
+
+    def _check_vocabulary(self, heads: Heads, target: Model, outputs: int) -> None:
+        size, hidden, ids = target.network.vocab_size, self.outline.sizes.hidden, heads.token_ids
+        found = [self.config.count("vocab_size", size), heads.embedding.source.num_rows if heads.embedding else size]
+        for count in [*found, heads.selector.num_tokens if heads.selector else size]:
+            if count != size:
+                raise self._misfit(target, f"its vocabulary has {count:,} tokens, not {size:,}")
+        if heads.mask_token >= size:
+            raise self._misfit(target, f"its mask token is {heads.mask_token:,}, beyond a vocabulary of {size:,}")
+        if ids is not None and (heads.selector or not len(ids) or ids.min() < 0 or ids.max() >= size):
+            raise self._misfit(target, "its reduced vocabulary (d2t) does not map to the target's")
+        if heads.head and heads.head.source.num_rows != outputs:
+            raise self._misfit(
+                target, f"its head has {heads.head.source.num_rows:,} rows for a vocabulary of {outputs:,}"
+            )
+        if hidden != target.network.sizes.hidden and not (heads.embedding and heads.head):
+            raise self._misfit(target, f"it is {hidden} wide, so it cannot use the target's embedding and head")
+
+    def _misfit(self, target: Model, why: str) -> DraftError:
+        return DraftError(f"{self.name} does not fit {target.name} ({why}); use a draft that was made for this model")
