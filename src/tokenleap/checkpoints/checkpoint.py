@@ -69,6 +69,5 @@ def open_checkpoint(source: Source, vet: Callable[[Settings], object] | None = N
 
 def _local_name(path: Path) -> str:
     path = path.absolute()
-    if path.parent.name == "snapshots":  # inside the hub's cache
-        return path.parent.parent.name.removeprefix("models--").replace("--", "/")
-    return path.name
+    listing = hub.repo_listing(path)
+    return listing[0] if listing and listing[1] == path else path.name

@@ -1,13 +1,14 @@
 """Turns a hub name into local files. What is already downloaded is used without asking the network."""
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tokenleap.checkpoints.safetensors_files import INDEX, weight_files
 from tokenleap.checkpoints.settings import Settings, read_settings
 from tokenleap.errors import CheckpointError, first_line
+from tokenleap.files import cache_folder, replacing
 from tokenleap.reporting import log
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
@@ -15,7 +16,8 @@ _SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "cha
 _SMALL_FILES.append("mask_embedding.pt")  # never opened: a draft that has it is refused
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 # Files that ship beside a model and are not one.
-_COMPANION = re.compile(r"^(mmproj|mtp|dflash|dspark|eagle3?|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)
+_OTHER = re.compile(r"^(mmproj|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)
+_DRAFT = re.compile(r"(mtp|dflash|dspark|eagle3?)[-_.]", re.IGNORECASE)
 
 
 def fetch(name: str, vet: Callable[[Settings], object] | None = None) -> Path:
@@ -27,8 +29,38 @@ def fetch(name: str, vet: Callable[[Settings], object] | None = None) -> Path:
     if not match or name.endswith(".gguf"):
         raise CheckpointError(f"no such file or folder: {name} (a hub model is written owner/repo or owner/repo:QUANT)")
     repo, quant = match.groups()
-    try:
+    with _fetching(name):
         return _cached(repo, quant) or _download(repo, quant, vet)
+
+
+def fetch_file(repo: str, file: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info("downloading %s from %s", file, repo)
+    with _fetching(f"{repo}/{file}"):
+        return Path(snapshot_download(repo, allow_patterns=[file])) / file
+
+
+def repo_listing(path: Path) -> tuple[str, Path, list[str]] | None:
+    """For a path in the hub's cache: its repo, the snapshot's folder, and the repo's known GGUF files."""
+    for folder in (path, *path.parents):
+        if folder.parent.name == "snapshots" and (name := folder.parent.parent.name).startswith("models--"):
+            repo = name.removeprefix("models--").replace("--", "/")
+            files = {file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")}
+            with suppress(OSError, ValueError):
+                files.update(_listing_path(repo).read_text("utf-8").splitlines())
+            return repo, folder, sorted(files)
+    return None
+
+
+def _listing_path(repo: str) -> Path:
+    return cache_folder() / "listings" / f"{repo.replace('/', '--')}.txt"
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError:
         raise
     except Exception as error:  # the hub's client passes on those of its HTTP library, which changes between releases
@@ -48,10 +80,12 @@ def split_parts(path: Path) -> list[Path]:
 
 
 def choose_gguf(files: Iterable[str], quant: str | None, where: str) -> str:
-    """The one GGUF model among `files` that has the quantisation in its name, or the first part of it."""
-    models = sorted(
-        {str(split_parts(Path(f))[0]) for f in files if f.endswith(".gguf") and not _COMPANION.search(Path(f).name)}
-    )
+    """The one GGUF model among `files` that has the quantisation in its name, or the first part of it.
+
+    Drafts count only where there is nothing else.
+    """
+    usable = {split_parts(Path(f))[0] for f in files if f.endswith(".gguf") and not _OTHER.search(Path(f).name)}
+    models = sorted(map(str, [path for path in usable if not _DRAFT.match(path.name)] or usable))
     ending = re.compile(rf"(^|[-_./]){re.escape(quant or '')}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
     fitting = [model for model in models if quant is None or ending.search(model)]
     if len(fitting) == 1 or (fitting and quant):
@@ -86,6 +120,9 @@ def _download(repo: str, quant: str | None, vet: Callable[[Settings], object] | 
     files = [sibling.rfilename for sibling in HfApi().model_info(repo, timeout=20).siblings or []]
     weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
     log.info("downloading %s", repo)
+    if drafts := [file for file in files if file.endswith(".gguf") and _DRAFT.match(Path(file).name)]:
+        with suppress(OSError), replacing(_listing_path(repo)) as listing:  # so that later starts need not ask
+            listing.write("\n".join(drafts).encode())
     if quant is None and weights and "config.json" in files:
         folder = Path(snapshot_download(repo, allow_patterns=_SMALL_FILES))
         if vet:

@@ -11,7 +11,7 @@ from tokenleap.checkpoints.settings import read_settings, read_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.errors import CheckpointError, first_line
 
-# A GGUF file has room for one end token, so these are recognised by their text, where they are special tokens.
+# A GGUF file has room for one end token, so these are recognised by their text, among the added tokens.
 _ENDS_OF_TURN = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
     *("<turn|>", "<|tool_response>", "<eos>"),
@@ -47,9 +47,7 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
     usual = metadata.get("model") == "llama" or metadata.get("pre") in ("llama-bpe", "llama3", "llama-v3", "tekken")
     start = ids.get("bos") if metadata.flag("add_bos_token", usual) else None
     ends = [token for role, token in ids.items() if role != "bos"]
-    ends += [
-        i for i, entry in core.get_added_tokens_decoder().items() if entry.special and entry.content in _ENDS_OF_TURN
-    ]
+    ends += [i for i, entry in core.get_added_tokens_decoder().items() if entry.content in _ENDS_OF_TURN]
     named = {f"{role}_token": core.id_to_token(token) or "" for role, token in ids.items()}
     return Tokenizer(core, start, ends), checkpoint.settings.text("tokenizer.chat_template", ""), named
 

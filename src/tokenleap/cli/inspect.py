@@ -29,7 +29,7 @@ def inspect(model: ModelArgument, json: JsonFlag = False) -> None:
         "bytes_by_type": dict(formats.most_common()),
     }
     try:
-        facts |= _target_facts(checkpoint)
+        facts |= _draft_facts(checkpoint) or _target_facts(checkpoint)
     except CheckpointError as error:
         facts["problem"] = str(error)
     if json:
@@ -38,11 +38,49 @@ def inspect(model: ModelArgument, json: JsonFlag = False) -> None:
         print_table([(name.replace("_", " "), _readable(value)) for name, value in facts.items()], left=2)
 
 
+def _draft_facts(checkpoint: "Checkpoint") -> dict[str, Any] | None:
+    from dataclasses import asdict
+
+    from tokenleap.drafters.mtp import is_mtp_draft, wire_head
+    from tokenleap.models.block.formats import is_block_draft
+    from tokenleap.models.block.network import BlockCheckpoint
+    from tokenleap.models.loading import unread_weights
+    from tokenleap.models.mtp import MtpHead
+
+    if is_block_draft(checkpoint):
+        block = BlockCheckpoint(checkpoint)
+        heads = block.heads_outline
+        return {
+            "kind": f"{block.method} draft",
+            "sizes": asdict(block.outline.sizes),
+            "block_size": block.outline.block_size,
+            "proposals": block.num_proposals,
+            "captured_layers": block.config.get("target_layer_ids", f"{block.num_captured}, evenly spread"),
+            "target_hidden_size": block.outline.feature_width // block.num_captured,
+            "mask_token": heads.mask_token,
+            "markov_head": heads.markov.kind if heads.markov else None,
+            "confidence_head": heads.confidence is not None,
+            "own_head": heads.head is not None,
+            "reduced_vocabulary": None if heads.token_ids is None else len(heads.token_ids),
+        }
+    if is_mtp_draft(checkpoint):
+        network, _ = wire_head(checkpoint, unread_weights())
+        return {
+            "kind": "mtp draft",
+            "architecture": checkpoint.architecture,
+            "sizes": asdict(network.sizes) | ({"layers": 1} if isinstance(network, MtpHead) else {}),
+            "target_hidden_size": network.target_hidden,
+            "vocabulary": network.vocab_size,
+            "own_head": network.head is not None,
+        }
+    return None
+
+
 def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
     from dataclasses import asdict
 
     from tokenleap.checkpoints.text import load_text
-    from tokenleap.drafters.pairs import known_pairs
+    from tokenleap.drafters.pairs import candidates
     from tokenleap.engine.sampling import published_sampling
     from tokenleap.models.loading import outline
 
@@ -59,7 +97,7 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
         "end_tokens": [tokenizer.decode([token]) for token in sorted(tokenizer.end_tokens)],
         "chat_template": template is not None,
         "sampling": {name: value for name, value in sampling.items() if name != "seed"},
-        "known_draft": next((pair.draft for pair in known_pairs(checkpoint.aliases)), None),
+        "known_draft": next((candidate.name for candidate in candidates(checkpoint)), None),
     }
 
 

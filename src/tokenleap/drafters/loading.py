@@ -12,7 +12,8 @@ from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
 from tokenleap.checks import check_choice
 from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.lookup import LookupDraft
-from tokenleap.drafters.pairs import known_pairs
+from tokenleap.drafters.mtp import MtpDraft, is_mtp_draft
+from tokenleap.drafters.pairs import Candidate, candidates
 from tokenleap.drafters.protocol import Draft, Drafter, Host
 from tokenleap.drafters.small_model import SmallModelDraft
 from tokenleap.errors import DraftError, OptionError, TokenleapError
@@ -23,8 +24,8 @@ from tokenleap.reporting import log
 DraftChoice: TypeAlias = Source | Draft | Model
 DraftOption: TypeAlias = DraftChoice | Sequence[DraftChoice] | None
 
-# What `auto` found for each target, so that all its engines share one copy.
-_found: WeakKeyDictionary[Model, dict[str | None, Draft | None]] = WeakKeyDictionary()
+# The drafts that came with each target, by name and quantisation, so that all its engines share one copy.
+_found: WeakKeyDictionary[Model, dict[tuple[str, str], Draft | None]] = WeakKeyDictionary()
 _finding = threading.Lock()
 
 
@@ -37,6 +38,8 @@ def _load(source: Source, quant: str, backend: Backend, remote: bool) -> Draft:
     checkpoint = open_checkpoint(source)
     if is_block_draft(checkpoint):
         return BlockDraft(checkpoint, backend, quant, remote=remote)
+    if is_mtp_draft(checkpoint):
+        return MtpDraft(checkpoint, backend, Precision(quant, quant))
     return SmallModelDraft(build_model(checkpoint, backend, Precision(quant, quant)))
 
 
@@ -55,7 +58,7 @@ def start_drafters(option: DraftOption, quant: str | None, host: Host) -> list[D
     choices = draft_choices(option)
     drafters = [_drafter(choice, quant, host) for choice in choices if choice != "auto"]
     if "auto" in choices:
-        drafters += _automatic(quant, host)
+        drafters += [] if "mtp" in choices else _automatic(quant, host)
         if "lookup" not in choices:
             drafters.append(LookupDraft().drafter(host))
     if host.draft_device and not any(isinstance(drafter, BlockDrafter) for drafter in drafters):
@@ -72,7 +75,13 @@ def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
     if choice == "lookup":
         choice = LookupDraft()
     elif choice == "mtp":
-        raise DraftError(f"{target.name} has no multi-token prediction head; use draft=auto")
+        heads = [candidate for candidate in candidates(target.checkpoint) if candidate.is_mtp]
+        if not heads:
+            raise DraftError(
+                f"the files of {target.name} have no multi-token prediction head; name a file that has, or use auto"
+            )
+        with _finding:
+            choice = _shared(heads[0], quant, host)
     elif isinstance(choice, Model):
         choice = SmallModelDraft(choice)
     elif not isinstance(choice, Draft):
@@ -85,27 +94,43 @@ def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
 
 
 def _automatic(quant: str | None, host: Host) -> list[Drafter]:
-    with _finding:
-        found = _found.setdefault(host.target, {})
-        if quant not in found:
-            found[quant], drafters = _find(quant, host)
-            return drafters
-        draft = found[quant]
-    return [draft.drafter(host)] if draft else []
-
-
-def _find(quant: str | None, host: Host) -> tuple[Draft | None, list[Drafter]]:
+    """The first candidate that works. Only a target's first engine reports on them."""
     target = host.target
-    pairs = known_pairs(target.checkpoint.aliases)
-    for pair in pairs:
-        try:
-            draft = _load(pair.draft, quant or pair.quant, target.backend, bool(host.draft_device))
-            drafter = draft.drafter(host)
-        except TokenleapError as error:
-            log.warning("drafting %swithout %s: %s", "by lookup alone, " * (pair is pairs[-1]), pair.draft, error)
-        else:
-            log.info("drafting with %s (%s) and lookup", pair.draft, quant or pair.quant)
-            return draft, [drafter]
-    if not pairs:
-        log.info("no draft is known for %s; drafting by lookup", target.name)
-    return None, []
+    known = candidates(target.checkpoint)
+    with _finding:
+        if not known and target not in _found:
+            log.info("no draft is known for %s; drafting by lookup", target.name)
+        found = _found.setdefault(target, {})
+        for candidate in known:
+            key = _key(candidate, quant, target)
+            if key in found:
+                if draft := found[key]:
+                    return [draft.drafter(host)]
+                continue
+            try:
+                drafter = _shared(candidate, quant, host).drafter(host)
+            except TokenleapError as error:
+                found[key] = None
+                alone = "by lookup alone, " * (candidate is known[-1])
+                log.warning("drafting %swithout %s: %s", alone, candidate.name, error)
+            else:
+                log.info("drafting with %s (%s) and lookup", *key)
+                return [drafter]
+    return []
+
+
+def _shared(candidate: Candidate, quant: str | None, host: Host) -> Draft:
+    target = host.target
+    found, key = _found.setdefault(target, {}), _key(candidate, quant, target)
+    if draft := found.get(key):
+        return draft
+    if candidate.fetch is None:
+        draft = MtpDraft(target.checkpoint, target.backend, Precision(key[1], key[1]))
+    else:
+        draft = _load(candidate.fetch(), key[1], target.backend, bool(host.draft_device))
+    found[key] = draft
+    return draft
+
+
+def _key(candidate: Candidate, quant: str | None, target: Model) -> tuple[str, str]:
+    return candidate.name, quant or candidate.quant or target.quant

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenleap.backends.cache import Cache, Segment
-from tokenleap.backends.interface import Array, Context, Ops, Tensor, Weights
+from tokenleap.backends.interface import Array, Backend, Context, Ops, Precision, Tensor, Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job
 from tokenleap.drafters.stepwise import Growth, StepwiseDrafter, rows_of
 from tokenleap.errors import CheckpointError, DraftError
 from tokenleap.models import gemma4_assistant
 from tokenleap.models.gemma4_assistant import Assistant
+from tokenleap.models.layouts import check_honoured
 from tokenleap.models.mtp import MtpHead, is_only_head
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.registry import architecture_of, family_by_name
@@ -22,31 +23,32 @@ def is_mtp_draft(checkpoint: Checkpoint) -> bool:
     return architecture_of(checkpoint.settings) in gemma4_assistant.ARCHITECTURES or is_only_head(checkpoint)
 
 
-class MtpDraft(Draft):
-    """From a checkpoint that holds only a head, or a model and its head. It can draft once `weights` are finished."""
+def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assistant, Parameters]:
+    """From a checkpoint that holds only a head, or a model and its head. The weights are left to be finished."""
+    check_honoured(checkpoint)
+    if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
+        standard, build_layer = gemma4_assistant.standardise(checkpoint), None
+    else:
+        family = family_by_name(checkpoint.settings)
+        standard, build_layer = family.standardise(checkpoint), family.mtp_layer
+        if build_layer is None:
+            raise CheckpointError(f"{checkpoint.path}: an MTP head's layer cannot be of type {checkpoint.architecture}")
+    params = Parameters(standard.tensors, weights, str(checkpoint.path))
+    network = MtpHead(standard.settings, params, build_layer) if build_layer else Assistant(standard.settings, params)
+    params.check_all_used()
+    return network, params
 
-    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
-        self.name = checkpoint.name
-        self.network: MtpHead | Assistant
-        if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
-            standard = gemma4_assistant.standardise(checkpoint)
-            params = Parameters(standard.tensors, weights, str(checkpoint.path))
-            self.network = Assistant(standard.settings, params)
-            self.target_hidden = self.network.target_hidden
-        else:
-            family = family_by_name(checkpoint.settings)
-            if family.mtp_layer is None:
-                raise CheckpointError(f"{checkpoint.path}: a head's layer cannot be of type {checkpoint.architecture}")
-            standard = family.standardise(checkpoint)
-            params = Parameters(standard.tensors, weights, str(checkpoint.path))
-            self.network = MtpHead(standard.settings, params, family.mtp_layer)
-            self.target_hidden = self.network.sizes.hidden
-        params.check_all_used()
+
+class MtpDraft(Draft):
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, precision: Precision) -> None:
+        self.name, self.device = checkpoint.name, backend.device
+        self.network, params = wire_head(checkpoint, backend.weights(precision))
+        params.weights.finish(f"the MTP head of {self.name}")
         self._bytes_per_pass = params.bytes_per_pass
 
     def drafter(self, host: Host) -> Drafter:
         network, target = self.network, host.target.network
-        ours, theirs = (self.target_hidden, network.vocab_size), (target.sizes.hidden, target.vocab_size)
+        ours, theirs = (network.target_hidden, network.vocab_size), (target.sizes.hidden, target.vocab_size)
         try:
             if ours != theirs:
                 raise DraftError(f"it expects the hidden size and vocabulary {ours}, not {theirs}")

@@ -1,8 +1,12 @@
-"""The drafts that `auto` knows, by target."""
+"""The drafts that `auto` knows for a target: those that come with it, and published pairs."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
+
+from tokenleap.checkpoints.checkpoint import Checkpoint, Source
+from tokenleap.checkpoints.companions import companions, letters
+from tokenleap.models.mtp import has_head
 
 
 class Pair(NamedTuple):
@@ -24,10 +28,21 @@ PAIRS = [
 ]
 
 
+class Candidate(NamedTuple):
+    name: str
+    fetch: Callable[[], Source] | None  # None: it is inside the target
+    is_mtp: bool = False
+    quant: str | None = None  # by default the target's
+
+
+def candidates(target: Checkpoint) -> list[Candidate]:
+    """Best first. What the model's publisher ships with it is sure to fit, and a head makes the cheapest step."""
+    found = [Candidate("its own MTP head", None, is_mtp=True)] if has_head(target) else []
+    found += [Candidate(each.path.name, each.fetch, each.kind == "mtp") for each in companions(target)]
+    pairs = known_pairs(target.aliases)
+    return found + [Candidate(pair.draft, partial(str, pair.draft), quant=pair.quant) for pair in pairs]
+
+
 def known_pairs(aliases: Iterable[str]) -> list[Pair]:
-    names = [_letters(alias) for alias in aliases]
-    return [pair for pair in PAIRS if any(_letters(pair.target) in name for name in names)]
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
+    names = [letters(alias) for alias in aliases]
+    return [pair for pair in PAIRS if any(letters(pair.target) in name for name in names)]

@@ -1,5 +1,6 @@
 """Gemma 4: sliding and global layers, a tail that shares earlier keys, per-layer embeddings, and optional experts."""
 
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -201,8 +202,9 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         )
     own = layouts.own_settings(checkpoint)
     kinds = layouts.marked_layers(own, "attention.sliding_window_pattern", SLIDING) or [FULL]
-    kv_heads = dict(zip(kinds, own.counts("attention.head_count_kv", low=1) * len(kinds), strict=False))
+    kv_heads = dict(zip(kinds, cycle(own.counts("attention.head_count_kv", low=1)), strict=False))
     widths = own.counts("feed_forward_length", low=1) or [0]
+    first_full = f"blk.{[*kinds, FULL].index(FULL)}"
     config = {
         "hidden_activation": "gelu_pytorch_tanh",
         "layer_types": kinds,
@@ -211,7 +213,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         "per_layer_config": {
             "0": {"head_dim": own.get("attention.key_length"), "num_key_value_heads": kv_heads.get(FULL)}
         },
-        "attention_k_eq_v": f"blk.{[*kinds, FULL].index(FULL)}.attn_v.weight" not in checkpoint.tensors,
+        "attention_k_eq_v": not any(f"{first_full}.attn_{name}.weight" in checkpoint.tensors for name in ("v", "qkv")),
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "num_kv_shared_layers": own.get("attention.shared_kv_layers"),

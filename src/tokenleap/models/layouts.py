@@ -122,7 +122,12 @@ def cut_apart(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[s
     apart = dict(tensors)
     for name, tensor in tensors.items():
         unit, rest = divmod(tensor.shape[0], sum(parts.values()))
-        if f".{joined}." not in name or rest or not (len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS):
+        if (
+            f".{joined}." not in name
+            or rest
+            or not unit
+            or not (len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS)
+        ):
             continue
         del apart[name]
         start, matrix = 0, tensor if len(tensor.shape) > 1 else replace(tensor, shape=(tensor.shape[0], 1))

@@ -30,7 +30,7 @@ class MtpHead:
 
     def __init__(self, config: Settings, params: Parameters, build_layer: LayerBuilder) -> None:
         self.sizes = sizes = Sizes.of(config)
-        self.vocab_size = config.count("vocab_size")
+        self.vocab_size, self.target_hidden = config.count("vocab_size"), sizes.hidden
         self.cache_specs: list[CacheSpec] = []
         own = params / "mtp"
         self.embedding_norm = Norm(own / "pre_fc_norm_embedding", sizes)

@@ -1,0 +1,46 @@
+"""Finds the drafts that ship beside a model: `mtp-*.gguf`, `dspark-*.gguf` and `dflash-*.gguf`."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenleap.checkpoints import hub
+from tokenleap.checkpoints.checkpoint import Checkpoint
+
+_KINDS = ("mtp", "dspark", "dflash")
+_QUANT = re.compile(r"([-_.]ud)?[-_.]([it]?q\d\w*|b?f16|f32|mxfp4\w*)$")
+
+
+class Companion(NamedTuple):
+    kind: str
+    path: Path
+    repo_file: tuple[str, str] | None  # where the hub has it
+
+    def fetch(self) -> Path:
+        return hub.fetch_file(*self.repo_file) if self.repo_file else self.path
+
+
+def companions(checkpoint: Checkpoint) -> list[Companion]:
+    """The best file of each kind, without asking the network. A folder may hold several models, so names must agree."""
+    repo, folder, files = hub.repo_listing(checkpoint.path) or (None, *_local_listing(checkpoint))
+    names = [letters(name) for name in (*checkpoint.aliases, checkpoint.path.name)]
+    found: dict[str, Companion] = {}
+    # A draft is read at every step, so it should be small; and what is at hand saves a download.
+    for file in sorted(
+        files, key=lambda f: (not (folder / f).exists(), "q4" not in f.lower(), "q8" not in f.lower(), f)
+    ):
+        kind, _, model = _QUANT.sub("", Path(file).stem.lower()).partition("-")
+        if kind in _KINDS and file.endswith(".gguf") and (repo or any(letters(model) in name for name in names)):
+            at_hand = (folder / file).exists()
+            found.setdefault(kind, Companion(kind, folder / file, (repo, file) if repo and not at_hand else None))
+    return [found[kind] for kind in _KINDS if kind in found]
+
+
+def letters(name: str) -> str:
+    """For comparing names, whatever their case and punctuation."""
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _local_listing(checkpoint: Checkpoint) -> tuple[Path, list[str]]:
+    folder = checkpoint.path.parent if checkpoint.is_gguf else checkpoint.path
+    return folder, [path.name for path in folder.glob("*.gguf")]

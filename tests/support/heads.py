@@ -1,0 +1,164 @@
+"""Multi-token prediction heads built by transformers, saved in the published layouts, and run without any cache."""
+
+import json
+import re
+from collections import defaultdict
+from contextlib import contextmanager
+from copy import deepcopy
+from unittest import mock
+
+import gguf
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpModel
+
+from support import families, tiny
+from support.gguf_files import write
+from support.scripted import GREEDY, Scripted, plain
+from tokenleap import Engine
+from tokenleap.drafters.forced import path_to
+from tokenleap.engine.tree import Tree
+
+PROMPT = tiny.some_tokens(37)
+_PARTS = {
+    "qwen": {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_norm": "norm"},
+    "glm": {"eh_proj": "eh_proj", "enorm": "enorm", "hnorm": "hnorm", "post_norm": "shared_head.norm"},
+}
+
+
+class Head:
+    """With a layer like those of `like`, which is the target unless given."""
+
+    def __init__(self, target, like=None):
+        self.target, like = target, deepcopy(like or target)
+        like.config.num_mtp_layers, like.config.mtp_layer_types = 1, ["full_attention"]
+        self.config, self.model = like.config, MtpModel(like, 1).eval()
+        tiny.randomised(self.model.layers, seed=5)
+        self.model.embed_tokens, self.model.shared_head = deepcopy((target.model.embed_tokens, target.lm_head))
+
+    def logits(self, text, drafted):
+        tokens = torch.tensor([text + drafted])
+        states = self.target.model(tokens[:, : len(text) - 1]).last_hidden_state
+        for stop in range(len(text), len(text) + len(drafted) + 1):
+            normed = self.model.forward_layer(0, states, torch.arange(stop - 1)[None], None, tokens[:, 1:stop])
+            states = torch.cat([states, normed[:, -1:]], 1)
+        return self.model.shared_head(normed[0, -1])
+
+    def tensors(self):
+        glm = self.config.model_type == "glm4_moe"
+        prefix = f"model.layers.{self.config.num_hidden_layers}." if glm else "mtp."
+        tensors = {}
+        for name, tensor in self.model.layers[0].state_dict().items():
+            part, rest = name.split(".", 1)
+            inner = "" if glm else "layers.0."
+            name = prefix + (
+                inner + rest if part == "mtp_block" else f"{_PARTS['glm' if glm else 'qwen'][part]}.{rest}"
+            )
+            if not (joined := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name)):
+                tensors[name] = tensor
+                continue
+            kinds = joined[2].split("_")
+            for index, expert in enumerate(tensor):
+                for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                    tensors[f"{joined[1]}.{index}.{kind}_proj.weight"] = matrix.clone()
+        if glm:
+            tensors[prefix + "embed_tokens.weight"] = self.model.embed_tokens.weight.detach()
+            tensors[prefix + "shared_head.head.weight"] = self.model.shared_head.weight.detach()
+        return tensors
+
+    def save_inside(self, folder):
+        path = tiny.save_model(folder, self.target) / "model.safetensors"
+        save_file({name: tensor.clone() for name, tensor in load_file(path).items()} | self.tensors(), path)
+        key = "num_nextn_predict_layers" if self.config.model_type == "glm4_moe" else "mtp_num_hidden_layers"
+        tiny.edit_config(folder, **{key: 1})
+        return folder
+
+    def save_alone(self, folder, **tensors):
+        folder.mkdir()
+        save_file(self.tensors() | tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(self.config.to_dict() | {"architectures": ["MtpDraftModel"]}))
+        return folder
+
+    def save_gguf(self, path):
+        """For a head of type qwen3, as a further block."""
+        config, names = self.config, gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, 2)
+        tensors = {}
+        for name, tensor in self.model.layers[0].state_dict().items():
+            name = "model.layers.1." + name.replace("mtp_block.", "").replace("post_norm", "shared_head.norm")
+            tensors[names.get_name(name, [".weight"]).replace("post_attention_norm", "ffn_norm")] = tensor.numpy()
+        tensors["token_embd.weight"] = self.model.embed_tokens.weight.detach().numpy()
+        metadata = {
+            "block_count": 2,
+            "nextn_predict_layers": 1,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": config.intermediate_size,
+            "attention.head_count": config.num_attention_heads,
+            "attention.head_count_kv": config.num_key_value_heads,
+            "attention.key_length": config.head_dim,
+        }
+        return write(path, "qwen3", {f"qwen3.{key}": value for key, value in metadata.items()}, tensors, "Q8_0")
+
+
+class Assistant:
+    def __init__(self, family, **options):
+        self.target = families.reference(family)
+        name = "Gemma4Unified" if "unified" in family else "Gemma4"
+        shared = {k: v for k, v in families.FAMILIES[family][1].items() if "key_value" in k or k == "attention_k_eq_v"}
+        text = tiny.SIZES | families.GEMMA | shared | {"hidden_size": 32, "final_logit_softcapping": None}
+        text |= {} if "unified" in family else {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        model_class = getattr(transformers, f"{name}AssistantForCausalLM")
+        config = model_class.config_class(text_config=text, backbone_hidden_size=64, **options)
+        self.model = families.calmed(tiny.randomised(model_class(config), seed=6))
+        if config.use_ordered_embeddings:
+            order = torch.randperm(tiny.VOCAB, generator=torch.Generator().manual_seed(0))
+            self.model.masked_embedding.token_ordering.copy_(order)
+
+    def logits(self, text, drafted):
+        seen = self.target.model(torch.tensor([text[:-1]]), return_shared_kv_states=True, use_cache=False)
+        keys = dict(seen.shared_kv_states)
+        keys[families.SLIDING] = tuple(part[:, :, 1 - families.WINDOW :] for part in keys[families.SLIDING])
+        states = seen.last_hidden_state[:, -1:]
+        for token in [text[-1], *drafted]:
+            inputs = torch.cat([self.target.model.embed_tokens(torch.tensor([[token]])), states], -1)
+            out = self.model(inputs_embeds=inputs, position_ids=torch.tensor([[len(text) - 1]]), shared_kv_states=keys)
+            states = out.last_hidden_state
+        logits = out.logits[0, 0]
+        # It fills in what the centroids rule out with a low value, where we have -inf.
+        return logits.masked_fill(logits == logits.min(), -torch.inf) if self.model.masked_embedding else logits
+
+
+@contextmanager
+def recorded():
+    """Collects the head's offers, as {(text, drafted tokens): {token: confidence}}."""
+    offers, offer = defaultdict(dict), Tree.offer
+
+    def record(tree, drafter, parent, token, confidence):
+        if drafter == "mtp":
+            offers[tuple(tree.text), tuple(path_to(tree, parent))][token] = confidence
+        return offer(tree, drafter, parent, token, confidence)
+
+    with mock.patch.object(Tree, "offer", record):
+        yield offers
+
+
+def assert_proposes_like(reference, target, draft):
+    """A random head is never right, so a script makes runs that are accepted, and that end in a rejection."""
+    answer = plain(target, PROMPT, 12).tokens
+    script = Scripted(PROMPT + answer, lambda position: position % 5 < 2, depth=lambda start: 3)
+    engine = Engine(target, [script, draft], schedule="tree", max_draft=6, tree_width=2, batch=16, threads=1)
+    with recorded() as offers:
+        result = engine.generate(PROMPT, max_tokens=12, sampling=GREEDY)
+    assert result.stats.accepted >= 3
+    assert max(len(drafted) for _, drafted in offers) >= 3
+    errors = []
+    for (text, drafted), ours in offers.items():
+        with families.half_precision_cache():
+            theirs = reference.logits(list(text), list(drafted)).softmax(-1)
+        errors += [abs(share / float(theirs[token]) - 1) for token, share in ours.items()]
+        errors.append(abs(sum(ours.values()) / float(theirs.topk(2).values.sum()) - 1))
+    if target.backend.device.endswith("cpu"):
+        assert result.tokens == answer
+        assert max(errors) < 0.01
+    else:
+        assert sorted(errors)[len(errors) // 2] < 0.15
