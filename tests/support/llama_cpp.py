@@ -1,0 +1,42 @@
+"""llama.cpp's converter and test data, where they are installed: its sources in `src/`, its Python in `venv/`."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HOME = Path(os.environ.get("TOKENLEAP_PEER", Path.home() / ".cache/tokenleap-peer"))
+MODELS = HOME / "src/models"
+needed = pytest.mark.skipif(not (HOME / "venv/bin/python").exists(), reason=f"llama.cpp is not in {HOME}")
+
+# One process does all jobs, since importing takes far longer than converting. The converter knows only the published
+# vocabularies, so it is told that the tiny one is of GPT-2's kind.
+_DRIVER = """
+import json, sys
+import convert_hf_to_gguf as script
+from conversion.base import TextModel
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+def write(model, write=TextModel.write):
+    model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
+    model.set_vocab = model._set_vocab_gpt2
+    write(model)
+    type(model).no_mtp = type(model).mtp_only = False
+
+TextModel.write = write
+AutoTokenizer.from_pretrained = lambda path, **_: PreTrainedTokenizerFast(tokenizer_file=f"{path}/tokenizer.json")
+for sys.argv[1:] in json.loads(sys.argv[1]):
+    script.main()
+"""
+
+
+def convert(jobs):
+    """Each job is a folder, a file to write, and flags."""
+    jobs = [[str(folder), "--outfile", str(path), "--outtype", "f32", *flags] for folder, path, *flags in jobs]
+    command = [HOME / "venv/bin/python", "-c", _DRIVER, json.dumps(jobs)]
+    done = subprocess.run(
+        command, cwd=HOME / "src", capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    assert done.returncode == 0, done.stderr[-3000:]

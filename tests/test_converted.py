@@ -1,0 +1,141 @@
+"""Files that llama.cpp's converter wrote, and the published vocabularies and templates among its sources."""
+
+import random
+import unicodedata
+
+import pytest
+from support import damage, families, llama_cpp, tiny
+from support.families import FAMILIES, assert_close
+from support.heads import Assistant, Head, assert_proposes_like
+from support.passes import logits_of
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tokenleap import TokenleapError, load_model
+from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.checkpoints.text import load_text
+
+pytestmark = llama_cpp.needed
+
+TEXT = tiny.some_tokens(70)
+WITH_HEADS = ["qwen3_5", "qwen3_5_moe", "glm4_moe"]
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e3, "original_max_position_embeddings": 256}
+# GGUF has no place for the window of the first two, or for the mix of MLPs of the last.
+CHANGES = {
+    "mistral": {"sliding_window": None, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e3, **LLAMA3}},
+    "qwen2": {"use_sliding_window": False, "rope_parameters": YARN},
+}
+CONVERTED = [family for family in FAMILIES if family != "qwen3_moe, partly dense"]
+JOINED = ["mistral", "qwen2", "qwen3_5_moe", "gemma4"]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The folder of the files, and the reference for each family."""
+    root, references, jobs = tmp_path_factory.mktemp("converted"), {}, []
+    for family in CONVERTED:
+        references[family] = model = families.build(family, **CHANGES.get(family, {}))
+        folder = (
+            Head(model).save_inside(root / family) if family in WITH_HEADS else tiny.save_model(root / family, model)
+        )
+        if family == "gemma4_unified":  # the converter knows only the multimodal class
+            tiny.edit_config(folder, architectures=["Gemma4UnifiedForConditionalGeneration"])
+        jobs.append((folder, root / f"{family}.gguf"))
+        if family in JOINED:
+            jobs.append((folder, root / f"{family}-joined.gguf", "--fuse-qkv", "--fuse-gate-up-exps"))
+    (root / "apart").mkdir()
+    jobs.append((root / "qwen3_5", root / "apart/tiny.gguf", "--no-mtp", "--split-max-tensors", "20"))
+    jobs.append((root / "qwen3_5", root / "apart/mtp-tiny.gguf", "--mtp"))
+    jobs.append((tiny.save_model(root / "assistant", Assistant("gemma4_moe").model), root / "assistant.gguf"))
+    llama_cpp.convert(jobs)
+    return root, references
+
+
+@pytest.mark.parametrize("name", CONVERTED + [f"{family}-joined" for family in JOINED])
+def test_logits_match_transformers(files, name):
+    root, references = files
+    with families.half_precision_cache():
+        expected = tiny.reference_logits(references[name.removesuffix("-joined")], TEXT)
+    assert_close(logits_of(load_model(root / f"{name}.gguf", quant="none"), TEXT), expected, "cpu")
+
+
+@pytest.mark.parametrize("family", WITH_HEADS)
+def test_a_head_inside_the_model(files, family):
+    root, references = files
+    assert_proposes_like(Head(references[family]), load_model(root / f"{family}.gguf", quant="none"), "mtp")
+
+
+def test_a_head_beside_a_model_in_several_files(files):
+    root, references = files
+    assert len(list((root / "apart").glob("tiny-*-of-*.gguf"))) > 2
+    assert_proposes_like(Head(references["qwen3_5"]), load_model(root / "apart", quant="none"), "mtp")
+    with pytest.raises(TokenleapError, match="only a model's MTP head"):
+        load_model(root / "apart/mtp-tiny.gguf")
+
+
+def test_gemmas_assistant(files):
+    target = load_model(files[0] / "gemma4_moe.gguf", quant="none")
+    assert_proposes_like(Assistant("gemma4_moe"), target, files[0] / "assistant.gguf")
+
+
+@pytest.mark.parametrize("name", ["qwen2-joined", "qwen3_5", "glm4_moe", "gemma4", "gemma4_moe", "assistant"])
+def test_any_damage_to_a_setting_or_tensor_runs_or_is_refused(files, name):
+    target = load_model(files[0] / "gemma4_moe.gguf") if name == "assistant" else None
+    checkpoint, rng = open_checkpoint(files[0] / f"{name}.gguf"), random.Random(0)
+    assert {damage.runs(damage.damaged(checkpoint, rng), target) for _ in range(50)} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "ends"),
+    [
+        ("llama-bpe", 128000, {"<|end_of_text|>", "<|eot_id|>"}),
+        ("llama-spm", 1, {"</s>"}),
+        ("qwen2", None, {"<|endoftext|>", "<|im_end|>"}),
+        ("qwen35", None, {"<|endoftext|>", "<|im_end|>"}),
+        ("gemma-4", 2, {"<eos>", "<turn|>", "<|tool_response>"}),
+    ],
+)
+def test_published_vocabularies(name, start, ends):
+    path = llama_cpp.MODELS / f"ggml-vocab-{name}.gguf"
+    tokenizer, _ = load_text(open_checkpoint(path))
+    assert (tokenizer.start_token, {tokenizer.decode([token]) for token in tokenizer.end_tokens}) == (start, ends)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) >= len(lines) > 40
+    for text, line in zip(texts, lines, strict=False):
+        tokens, composed = tokenizer.encode(text), unicodedata.normalize("NFC", text)
+        if name.startswith("qwen") and text != composed:  # Qwen's own tokenizer composes accents; llama.cpp does not
+            assert tokenizer.decode(tokens) == composed
+        else:
+            assert tokens == [int(token) for token in line.split()]
+            assert tokenizer.decode(tokens) == (" " + text if text and name == "llama-spm" else text)
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks"),
+    [
+        ("meta-llama-Llama-3.1-8B-Instruct", False),
+        ("mistralai-Mistral-Nemo-Instruct-2407", False),
+        ("Qwen-Qwen2.5-7B-Instruct", False),
+        ("Qwen-Qwen3-0.6B", True),
+        ("Qwen3.5-4B", True),
+        ("GLM-4.6", True),
+        ("google-gemma-4-31B-it", True),
+    ],
+)
+def test_published_templates_render_as_in_transformers(target, name, thinks):
+    source, named = (
+        (llama_cpp.MODELS / f"templates/{name}.jinja").read_text(),
+        {"bos_token": "<s>", "eos_token": "</s>"},
+    )
+    turns = {"system": "Be <brief> & kind.", "user": "Grüße?", "assistant": "<think>\nhm\n</think>\n\nJa"}
+    messages = [{"role": role, "content": text} for role, text in [*turns.items(), ("user", "Why?")]]
+    prompts = set()
+    for think in (True, False):
+        prompts.add(prompt := ChatTemplate(source, target.tokenizer, named).render(messages, enable_thinking=think))
+        expected = render_jinja_template(
+            [messages], chat_template=source, add_generation_prompt=True, enable_thinking=think, **named
+        )
+        assert prompt == expected[0][0]
+    assert len(prompts) == 1 + thinks

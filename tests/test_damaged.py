@@ -1,0 +1,46 @@
+"""Whatever a checkpoint's metadata says, it runs or is refused in one line, without taking much memory."""
+
+import random
+
+import pytest
+from support import damage, families, tiny
+from support.heads import Assistant, Head
+
+from tokenleap import TokenleapError, load_model
+from tokenleap.checkpoints.checkpoint import open_checkpoint
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "qwen3_5_moe", "glm4_moe", "gemma4", "gemma4_moe", "assistant"])
+def test_any_setting_or_tensor(tmp_path, kind):
+    target = None
+    if kind == "assistant":
+        assistant = Assistant("gemma4", use_ordered_embeddings=True, num_centroids=24, centroid_intermediate_top_k=5)
+        assistant.model.save_pretrained(tmp_path)
+        target = load_model(tiny.save_model(tmp_path / "target", assistant.target))
+    elif kind in ("qwen3_5_moe", "glm4_moe"):
+        Head(families.reference(kind)).save_inside(tmp_path)
+    else:
+        tiny.save_model(tmp_path, families.reference(kind))
+    checkpoint, rng = open_checkpoint(tmp_path), random.Random(0)
+    assert {damage.runs(damage.damaged(checkpoint, rng), target) for _ in range(60)} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3", {"is_causal": False}),
+        ("qwen3", {"attn_logit_softcapping": 50.0}),
+        ("qwen3", {"quantization": {"bits": 4}}),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 3}),
+        ("qwen3_5", {"attn_output_gate": False}),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}),
+        ("qwen3_5_moe", {"mlp_only_layers": [0]}),
+        ("glm4_moe", {"n_group": 2}),
+        ("gemma4", {"use_bidirectional_attention": "all"}),
+        ("gemma4", {"num_kv_shared_layers": 5}),
+    ],
+)
+def test_a_setting_that_is_not_supported_is_refused_by_name(tmp_path, family, change):
+    tiny.edit_config(tiny.save_model(tmp_path, families.reference(family)), **change)
+    with pytest.raises(TokenleapError, match=f"cannot use {next(iter(change))}"):
+        load_model(tmp_path)
