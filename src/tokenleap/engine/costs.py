@@ -18,6 +18,7 @@ _DRIFT = 0.03**2  # per pass, shared by all row counts: the machine's load, the 
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_KNOTS, _LOG_KNOTS) + 0.04**2 * np.eye(len(_KNOTS))
 _AGEING = _DRIFT + _SHAPE / 1000
 _DOUBT = 0.2**2
+_EXPLORING_SHARE = 0.005  # of the time that may be lost to hoping that a row count is cheaper than it seems
 
 
 class CostCurve:
@@ -35,6 +36,7 @@ class CostCurve:
         self._surprise = 0.0
         self._suspects: set[int] = set()
         self._last_rows = 0
+        self._allowance = 0.0  # seconds that hope may still cost
         self._table: list[float] = []
 
     def branch(self) -> "CostCurve":
@@ -45,6 +47,8 @@ class CostCurve:
 
     def observe(self, rows: int, seconds: float) -> None:
         weights = _interpolation(rows)
+        hoped = max(math.exp(weights @ self._mean) - self.seconds(rows), 0)
+        self._allowance = min(self._allowance + _EXPLORING_SHARE * seconds - hoped, seconds)
         error = math.log(max(seconds, 1e-9) / max(rows / _KNOTS[-1], 1)) - weights @ self._mean
         self._covariance += _AGEING
         limit = 2.5 * math.sqrt(weights @ self._covariance @ weights + _NOISE)
@@ -80,7 +84,7 @@ class CostCurve:
             last = _interpolation(self._last_rows or 1)
             shared = self._covariance @ last
             spread = self._covariance.diagonal() + last @ shared - 2 * shared  # of the ratio to what was last run
-            hopeful = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.18)
+            hopeful = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.18) * (self._allowance >= 0)
             hopeful[0] = self._mean[0]  # `in_doubt` sees to this one
             # A row always costs something, or hopeless proposals would ride along.
             rising = np.maximum.accumulate(hopeful - 0.02 * _LOG_KNOTS) + 0.02 * _LOG_KNOTS
