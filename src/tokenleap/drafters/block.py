@@ -88,7 +88,7 @@ class BlockDrafter(Drafter):
         self, checkpoint: BlockCheckpoint, heads: Heads, backbone: BackboneHost, capture: list[int], host: Host
     ) -> None:
         self.name, self.capture = checkpoint.method, capture
-        self._backbone, self._host = backbone, host
+        self._backbone, self._outline, self._host = backbone, checkpoint.outline, host
         self._block_size, self._reach = checkpoint.outline.block_size, checkpoint.num_proposals
         self._masks = [heads.mask_token] * (self._block_size - 1)
         self._embed = host.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
@@ -97,6 +97,9 @@ class BlockDrafter(Drafter):
 
     def new_state(self) -> _State:
         return _State(self._backbone.new_context())
+
+    def held_bytes(self, length: int) -> int:
+        return sum(spec.bytes_read(min(length, self._outline.reach)) for spec in self._outline.cache_specs)
 
     def begin(self, state: _State, prompt: list[int], cached: int) -> None:
         if cached:
