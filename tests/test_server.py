@@ -12,11 +12,12 @@ from dataclasses import replace
 
 import psutil
 import pytest
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import tiny
+from support import families, tiny
+from support.block_drafts import Naive
 from support.command import tokenleap
+from support.heads import Head
 from support.scripted import plain
 from support.serving import CHAT, HI, TEXT, in_process, in_thread
 
@@ -253,11 +254,7 @@ def test_the_second_turn_of_a_long_conversation_reads_only_what_is_new(long_fold
 
 
 def test_a_thinking_template_does_not_defeat_a_hybrid_models_cache(tmp_path):
-    linear = {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")}
-    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    layers = ["linear_attention", "full_attention", "linear_attention"]
-    config = transformers.Qwen3_5TextConfig(**tiny.SIZES, **linear, head_dim=32, layer_types=layers)
-    target = load_model(tiny.save_model(tmp_path, tiny.randomised(transformers.Qwen3_5ForCausalLM(config))))
+    target = load_model(tiny.save_model(tmp_path, families.reference("qwen3_5")))
     source = tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
     target = replace(target, template=ChatTemplate(source, target.tokenizer, {}))
     with in_thread(engine_of(target)) as server:
@@ -265,6 +262,35 @@ def test_a_thinking_template_does_not_defeat_a_hybrid_models_cache(tmp_path):
     history = target.template.encode(messages[:1], add_generation_prompt=False)
     assert second.usage.prompt_tokens_details.cached_tokens == len(history)
     assert second.choices[0].message.reasoning_content == plain(target, messages, 8).text.strip()
+
+
+@pytest.mark.parametrize("kind", ["block", "mtp"])
+def test_drafters_that_read_the_targets_states_serve_every_kind_of_request_at_once(llama_folder, tmp_path, kind):
+    if kind == "block":
+        naive = Naive(anchor_predicts=True, markov="rnn", reduced=True)
+        target, draft = load_model(llama_folder), naive.save(tmp_path, naive.deepspec())
+    else:
+        target, draft = load_model(Head(families.reference("qwen3_5")).save_inside(tmp_path)), "mtp"
+    extras = [{}, {"draft": "none"}, {"response_format": {"type": "json_object"}}, {"logit_bias": {"263": 3}, "n": 2}]
+    extras += [
+        {"tools": [TOOL], "tool_choice": "required", "max_tokens": 30},
+        {"frequency_penalty": 1, "logprobs": True},
+    ]
+
+    def answers(server, clients):
+        def ask(seed):
+            reply = server.call(CHAT, {"messages": HI, "max_tokens": 12, "seed": seed} | extras[seed % len(extras)])
+            return json.loads(reply.text)["choices"]
+
+        with ThreadPoolExecutor(clients) as pool:
+            return list(pool.map(ask, range(12)))
+
+    with in_thread(engine_of(target, draft, schedule="tree", max_draft=5), parallel=4) as server:
+        together = answers(server, 6)
+        assert server.metric("drafted_tokens_total") - server.metric("drafted_tokens_total", drafter="grammar") > 100
+        assert server.metric("cached_tokens_total") > 0
+    with in_thread(engine_of(target, "none"), isolate=True) as server:
+        assert together == answers(server, 1)
 
 
 def test_sigterm_lets_answers_end(llama_folder, target):

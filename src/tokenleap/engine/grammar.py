@@ -67,6 +67,7 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().splitlines()[0]
+            cause = cause.rpartition("failed to compile JSON schema: ")[2]  # before it is a place in our grammar
             raise OptionError(f"the schema cannot be enforced: {cause:.300}")
 
 
