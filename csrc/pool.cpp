@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 
@@ -26,7 +27,9 @@ bool relax(int& spins) {
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(threads > 0 ? threads : throw std::invalid_argument("a pool needs a thread")) {
+Pool::Pool(int threads) {
+  if (threads < 1 || threads > int(kInside)) throw std::invalid_argument("a pool has 1 to 65,535 threads");
+  shares_ = std::vector<Share>(threads);
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
@@ -49,23 +52,24 @@ void Pool::stop() {
 void Pool::share_out(int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
-  for (int i = 0, n = threads(); i < n; ++i) {
+  const int n = std::min(count, threads());
+  for (int i = 0; i < n; ++i) {
     shares_[i].next.store(int(int64_t(count) * i / n), std::memory_order_relaxed);
     shares_[i].end = int(int64_t(count) * (i + 1) / n);
   }
-  gate_ += kJob | kOpen;
+  gate_ += kJob + n * kShare;
   if (sleepers_ > 0) {
     std::lock_guard<std::mutex> lock(mutex_);
     wake_.notify_all();
   }
-  work(0);
-  gate_ -= kOpen;
+  work(0, n);
+  gate_ -= n * kShare;
   for (int spins = 0; gate_ & kInside;) relax(spins);
 }
 
-void Pool::work(int thread) {
-  for (int k = 0, n = threads(); k < n; ++k) {
-    Share& share = shares_[(thread + k) % n];
+void Pool::work(int thread, int shares) {
+  for (int k = 0; k < shares; ++k) {
+    Share& share = shares_[(thread + k) % shares];
     while (share.next.load(std::memory_order_relaxed) < share.end) {
       const int index = share.next.fetch_add(1, std::memory_order_relaxed);
       if (index < share.end) call_(task_, index, thread);
@@ -86,9 +90,13 @@ void Pool::serve(int thread) {
         --sleepers_;
       }
     }
-    const uint64_t gate = gate_++;
-    if (gate & kOpen) work(thread);
-    --gate_;
+    // The caller waits for all who enter, so a worker that is late or not needed stays out.
+    uint64_t gate = gate_;
+    if (thread < shares_at(gate)) {
+      gate = gate_++;
+      if (thread < shares_at(gate)) work(thread, shares_at(gate));
+      --gate_;
+    }
     done = gate / kJob;
   }
 }

@@ -38,11 +38,13 @@ class Pool {
     int end = 0;
   };
 
-  // The gate counts the workers inside in its low bits, and the jobs so far in its high bits.
-  static constexpr uint64_t kOpen = 1ull << 31, kInside = kOpen - 1, kJob = 1ull << 32;
+  // From its low bits up, the gate counts the workers inside, the threads that the open job has shares for (0 once it
+  // has closed), and the jobs so far.
+  static constexpr uint64_t kShare = 1 << 16, kInside = kShare - 1, kJob = 1ull << 32;
+  static int shares_at(uint64_t gate) { return int(gate % kJob / kShare); }
 
   void share_out(int count, const void* task, Call call);
-  void work(int thread);
+  void work(int thread, int shares);
   void serve(int thread);
   void stop();
 
