@@ -17,16 +17,25 @@ double gumbel(uint64_t key, int token) {
   return -std::log(-std::log((double(z >> 12) + 0.5) * 0x1p-52));
 }
 
-// The tokens that pass top-k, then top-p, then min-p, best first, scored by tempered logit below the best.
+// The tokens that pass top-k, then top-p, then min-p, scored by tempered logit below the best.
 std::vector<Ranked> filtered(const Kernels& kernels, const float* logits, int n, const Filter& filter, float peak) {
   const bool all = filter.top_k <= 0 || filter.top_k >= n;
   // Tokens further down than this cannot win, or together hold less than top-p leaves out.
   const float reach = all && filter.top_p < 1.f ? -std::log((1.f - filter.top_p) / float(n)) : 41.f;
-  std::vector<Ranked> kept =
-      largest(logits, n, all ? n : filter.top_k, std::nextafter(peak - reach * filter.temperature, -INFINITY));
+  const float floor = std::nextafter(peak - reach * filter.temperature, -INFINITY);
+  std::vector<Ranked> kept;
+  if (all && !(filter.top_p < 1.f)) {  // nothing depends on their order, so the vocabulary need not be sorted
+    for (int i = 0; i < n; ++i) {
+      const float score = (logits[i] - peak) / filter.temperature;
+      const bool rare = filter.min_p > 0.f && score < 0.f && std::exp(score) < filter.min_p;
+      if (logits[i] > floor && !rare) kept.push_back({i, score});
+    }
+    return kept;
+  }
+  kept = largest(logits, n, all ? n : filter.top_k, floor);
   double total = 0, covered = 0;
   for (Ranked& entry : kept) total += std::exp(entry.score = (entry.score - peak) / filter.temperature);
-  if (all && filter.top_p < 1.f) total = kernels.exp_sum(logits, n, peak, std::min(1.f / filter.temperature, 1e30f));
+  if (all) total = kernels.exp_sum(logits, n, peak, std::min(1.f / filter.temperature, 1e30f));
   size_t count = 1;
   for (; count < kept.size(); ++count) {
     covered += std::exp(kept[count - 1].score);
