@@ -86,11 +86,11 @@ void bind_machine(nb::module_& m) {
            })
       .def(
           "stream",
-          [](Machine& self, Array<const float> data) {
+          [](Machine& self, Array<const float> data, bool fetch) {
             constexpr size_t kChunk = 1 << 16;
             std::lock_guard<std::mutex> lock(self.busy);
             self.pool.run(int(data.size() / kChunk),
-                          [&](int i, int) { self.kernels.stream(data.data() + i * kChunk, kChunk); });
+                          [&](int i, int) { self.kernels.stream(data.data() + i * kChunk, kChunk, fetch); });
           },
           WithoutGil());
 }
@@ -136,7 +136,7 @@ void bind_layer(nb::module_& m, nb::class_<Cache>& cache, const char* name) {
 void bind_cache(nb::module_& m) {
   nb::class_<Cache> cache(m, "Cache");
   cache.def(nb::init<>()).def("keep", &Cache::keep).def("settled_bytes", &Cache::settled_bytes);
-  bind_layer<AttentionLayer, int, int, int>(m, cache, "CacheShape");
+  bind_layer<AttentionLayer, int, int, int, bool>(m, cache, "CacheShape");
   bind_layer<HistoryLayer, int, int, int>(m, cache, "HistoryShape");
   bind_layer<DeltaLayer, int, int, int, int>(m, cache, "DeltaShape");
 }

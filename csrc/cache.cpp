@@ -10,13 +10,22 @@ int within(int value, int low, int high, int multiple = 1) {
   return value;
 }
 
+template <class Element>
+void move_slot(const HeadCache& cache, int from_slot, int to_slot) {
+  const SlotData<Element> from = slot_data<Element>(cache, from_slot), to = slot_data<Element>(cache, to_slot);
+  for (int d = 0; d < cache.dim; ++d) to.key[d * kPage] = from.key[d * kPage];
+  std::memmove(to.value, from.value, cache.dim * sizeof(Element));
+  if (cache.quantized) *to.key_scale = *from.key_scale, *to.value_scale = *from.value_scale;
+}
+
 }  // namespace
 
-CacheShape::CacheShape(int heads, int head_dim, int slots)
+CacheShape::CacheShape(int heads, int head_dim, int slots, bool quantized)
     : heads(within(heads, 1, 4096)),
       head_dim(within(head_dim, 1, 4096)),
       dim((head_dim + kTile - 1) / kTile * kTile),
-      pages((within(slots, 1, 1 << 26) + kPage - 1) / kPage) {}
+      pages((within(slots, 1, 1 << 26) + kPage - 1) / kPage),
+      quantized(quantized) {}
 
 HistoryShape::HistoryShape(int width, int kept, int room)
     : width(within(width, 1, 1 << 24)), kept(within(kept, 0, 64)), room(within(room, 1, 1 << 20)) {}
@@ -31,10 +40,7 @@ void AttentionLayer::keep(int length, const Path& path) const {
   if (path.back() == int(path.size()) - 1) return;  // a chain is in place already
   for (int h = 0; h < shape.heads; ++h) {
     for (int i = 0; i < int(path.size()); ++i) {
-      if (path[i] == i) continue;
-      const SlotData from = slot_data(head(h), length + path[i]), to = slot_data(head(h), length + i);
-      for (int d = 0; d < shape.dim; ++d) to.key[d * kTile] = from.key[d * kTile];
-      std::memmove(to.value, from.value, shape.dim * sizeof(Half));
+      if (path[i] != i) (shape.quantized ? move_slot<int8_t> : move_slot<Half>)(head(h), length + path[i], length + i);
     }
   }
 }

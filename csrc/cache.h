@@ -13,27 +13,25 @@ namespace tokenleap {
 using Path = std::vector<int>;
 
 struct CacheShape {
-  CacheShape(int heads, int head_dim, int slots);
+  CacheShape(int heads, int head_dim, int slots, bool quantized);
 
-  size_t head_elements() const { return size_t(2) * kPage * dim; }
-  size_t bytes() const { return head_elements() * heads * pages * sizeof(Half); }
+  size_t bytes() const { return 2 * page_bytes(dim, quantized) * heads * pages; }
 
   int heads;
   int head_dim;
   int dim;
   int pages;
+  bool quantized;
 };
 
 // Keys and values, laid out as layouts.h says.
 struct AttentionLayer {
-  HeadCache head(int index) const {
-    return {data + index * shape.head_elements(), shape.heads * shape.head_elements(), shape.pages, shape.dim};
-  }
+  HeadCache head(int index) const { return {data, shape.heads, index, shape.pages, shape.dim, shape.quantized}; }
   void keep(int length, const Path&) const;
   size_t settled_bytes() const { return shape.bytes(); }
 
   CacheShape shape;
-  Half* data;
+  uint8_t* data;
 };
 
 struct HistoryShape {

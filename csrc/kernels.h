@@ -87,7 +87,7 @@ struct Kernels {
   void (*curve)(Curve, const float* x, const float* times, int n, float* out);  // `times` may be null
   void (*delta_step)(const DeltaStep&);
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)
-  float (*stream)(const float* x, size_t n);                          // reads memory as fast as it comes
+  float (*stream)(const float* x, size_t n, bool fetch);              // only reads memory, with or without prefetching
 };
 
 }  // namespace tokenleap

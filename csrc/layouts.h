@@ -137,30 +137,60 @@ struct Activation {
 };
 static_assert(sizeof(Activation) == 48);
 
-// A layer's cache is a ring of pages. In a page, each head has its keys as [kPage / 16][dim][16], so that sixteen
-// scores need no horizontal sum, then its values as [kPage][dim]. `dim` is padded to a multiple of 16.
+// A layer's cache is a ring of pages of kPage slots. A page of one head's keys is [dim][kPage], so that scores need no
+// horizontal sum, and a page of its values is [kPage][dim]. `dim` is padded to a multiple of 16. An element is a Half
+// or, in a quantised cache, an int8_t; there each page ends with a float scale for each slot.
+//
+// Pages are gathered in extents, which hold each head's keys and then its values: memory comes at full speed only in
+// long runs. Extents double in size, so that a short text touches little of it.
 constexpr int kPage = 64;
+constexpr int kSmallestExtent = 4, kLargestExtent = 32;  // in pages
 
 struct HeadCache {
-  Half* first_page;
-  size_t page_stride;
+  uint8_t* layer;
+  int heads;
+  int head;
   int pages;
   int dim;
+  bool quantized;
 };
 
-struct SlotData {
-  Half* key;  // its dimensions are kTile apart
-  Half* value;
-};
-
-static inline Half* page_of(const HeadCache& cache, int slot) {
-  return cache.first_page + size_t(slot / kPage % cache.pages) * cache.page_stride;
+static inline size_t page_bytes(int dim, bool quantized) {
+  return kPage * (quantized ? dim + sizeof(float) : dim * sizeof(Half));
 }
 
-static inline SlotData slot_data(const HeadCache& cache, int slot) {
-  const int row = slot % kPage;
-  Half* page = page_of(cache, slot);
-  return {page + row / kTile * cache.dim * kTile + row % kTile, page + (kPage + row) * cache.dim};
+struct Page {
+  uint8_t* keys;
+  uint8_t* values;
+};
+
+static inline Page page_of(const HeadCache& cache, int slot) {
+  const int page = slot / kPage % cache.pages;
+  int size = kSmallestExtent;
+  while (2 * size <= page && size < kLargestExtent) size *= 2;
+  const int first = page & -size;
+  if (size > cache.pages - first) size = cache.pages - first;
+  const size_t bytes = page_bytes(cache.dim, cache.quantized);
+  uint8_t* keys = cache.layer + bytes * (2 * (size_t(cache.heads) * first + cache.head * size) + page - first);
+  return {keys, keys + bytes * size};
+}
+
+static inline float* scales_of(uint8_t* page, int dim) { return reinterpret_cast<float*>(page + kPage * dim); }
+
+template <class Element>
+struct SlotData {
+  Element* key;  // its dimensions are kPage apart
+  Element* value;
+  float* key_scale;  // these two only in a quantised cache
+  float* value_scale;
+};
+
+template <class Element>
+static inline SlotData<Element> slot_data(const HeadCache& cache, int slot) {
+  const int row = slot % kPage, dim = cache.dim;
+  const Page page = page_of(cache, slot);
+  return {reinterpret_cast<Element*>(page.keys) + row, reinterpret_cast<Element*>(page.values) + row * dim,
+          scales_of(page.keys, dim) + row, scales_of(page.values, dim) + row};
 }
 
 }  // namespace tokenleap

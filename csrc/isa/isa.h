@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "../kernels.h"
 
@@ -9,9 +10,11 @@
 #ifdef PLAIN_LOOPS
 #define LAMBDA_INLINE
 #define ALWAYS_INLINE inline
+#define UNROLL
 #else
 #define LAMBDA_INLINE __attribute__((always_inline))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define NEVER_INLINE __attribute__((noinline))
 

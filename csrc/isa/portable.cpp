@@ -1,5 +1,5 @@
 // The vocabulary of the kernels in plain C++: it runs anywhere, and defines what the other sets must compute.
-#define PLAIN_LOOPS
+#define PLAIN_LOOPS 1
 #include "../half.h"
 #include "isa.h"
 
@@ -8,7 +8,9 @@ namespace {
 
 // The most rows whose sums fit the registers, and the best number to take at a time when there are more.
 constexpr int kFewRows = 1, kRowsAtOnce = 1;
-constexpr int kSums = 4;  // how many `Floats` attention may keep in registers: 4, 8 or 16
+constexpr int kSums = 4;  // how many `Floats` attention may keep in registers: 4 or 16
+// How far ahead weights are asked for: into the first level of cache and, unless 0, into the second.
+constexpr size_t kFetchNear = 3072, kFetchFar = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {

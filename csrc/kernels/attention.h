@@ -1,4 +1,4 @@
-// Attention of a few queries over one head's half-precision cache. Included through table.h.
+// Attention of a few queries over one head's cache, whose elements are E: Half or int8_t. Included through table.h.
 //
 // A query's result depends on what it sees and in which order, never on the slots that hold it:
 // a score is summed within one lane; the softmax runs over scores laid out by position; and values are added in slot
@@ -6,38 +6,60 @@
 
 constexpr float kHidden = -__builtin_inff();
 
-void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
-  const SlotData to = slot_data(cache, slot);
+template <class E>
+constexpr bool kScaled = sizeof(E) == 1;
+
+// Writes a key or a value, with its dimensions `step` apart.
+template <class E>
+void store_vector(const float* x, int n, E* out, int step, float* scale) {
   // The cache stays finite, or a hidden slot's zero weight would not cancel it.
-  const auto finite = [](Floats x) { return min(max(x, splat(-65504.f)), splat(65504.f)); };
-  for (int i = 0; i < cache.dim; i += kTile) {
-    Half rounded[kTile];
-    store(rounded, finite(load_some(key + i, head_dim - i)));
-    for (int j = 0; j < kTile; ++j) to.key[(i + j) * kTile] = rounded[j];
-    store(to.value + i, finite(load_some(value + i, head_dim - i)));
+  const auto finite = [&](int i) { return min(max(load_some(x + i, n - i), splat(-65504.f)), splat(65504.f)); };
+  Floats peaks = splat(1e-30f);
+  for (int i = 0; kScaled<E> && i < n; i += kTile) peaks = max(peaks, magnitude(finite(i)));
+  const float peak = max_lanes(peaks);
+  if constexpr (kScaled<E>) *scale = peak / 127.f;
+  for (int i = 0; i < n; i += kTile) {
+    E rounded[kTile];
+    store(step == 1 ? out + i : rounded, kScaled<E> ? round_nearest(finite(i) * splat(127.f / peak)) : finite(i));
+    for (int j = 0; step != 1 && j < kTile; ++j) out[(i + j) * step] = rounded[j];
   }
 }
 
+void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
+  const auto write = [&](auto to) {
+    store_vector(key, head_dim, to.key, kPage, to.key_scale);
+    store_vector(value, head_dim, to.value, 1, to.value_scale);
+  };
+  cache.quantized ? write(slot_data<int8_t>(cache, slot)) : write(slot_data<Half>(cache, slot));
+}
+
+// How many runs of sixteen sums each of Q queries keeps in registers.
+template <int Q>
+constexpr int kRuns = kSums >= 8 * Q   ? 8
+                      : kSums >= 4 * Q ? 4
+                                       : kSums / Q;
+
 // Scores of Q queries for a page of keys, B runs of sixteen at a time.
-template <int Q, int B = Q == 1   ? 4
-                         : Q == 2 ? 2
-                                  : 1>
-NEVER_INLINE void score_page(const Attention& a, int first_query, const Half* keys, size_t next_page, float* scores) {
+template <class E, int Q, int B = smaller(kRuns<Q>, kPage / kTile)>
+NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, size_t ahead, float* scores) {
   const float* q[Q];
   unrolled<Q>([&](auto i) { q[i] = a.queries[first_query + i].q; });
-  const int run = a.cache.dim * kTile;
-  for (int first = 0; first < kPage / kTile; first += B, keys += B * run) {
+  const E* keys = reinterpret_cast<const E*>(page);
+  for (int first = 0; first < kPage / kTile; first += B) {
     Floats sums[Q][B];
     unrolled<Q * B>([&](auto i) { sums[i / B][i % B] = splat(0.f); });
     for (int d = 0; d < a.head_dim; ++d) {
-      prefetch<B * kTile * sizeof(Half)>(keys + d * B * kTile, next_page);
+      prefetch<B * kTile * sizeof(E), 2>(keys + (first * a.head_dim + d * B) * kTile, ahead);
       unrolled<B>([&](auto b) LAMBDA_INLINE {
-        const Floats key = load(keys + b * run + d * kTile);
+        const Floats key = load(keys + d * kPage + (first + b) * kTile);
         unrolled<Q>([&](auto i) LAMBDA_INLINE { sums[i][b] = multiply_add(splat(q[i][d]), key, sums[i][b]); });
       });
     }
     unrolled<Q * B>([&](auto i) {
-      store(scores + i / B * a.scores_stride + (first + i % B) * kTile, sums[i / B][i % B] * splat(a.scale));
+      const int slot = (first + i % B) * kTile;
+      Floats score = sums[i / B][i % B] * splat(a.scale);
+      if constexpr (kScaled<E>) score = score * load(scales_of(page, a.cache.dim) + slot);
+      store(scores + i / B * a.scores_stride + slot, score);
     });
   }
 }
@@ -70,15 +92,15 @@ inline float soften(const Query& query, int begin, int span, float cap, float* s
 }
 
 // Adds a page's first `slots` values, D runs of sixteen dimensions of them, to the sums of Q queries.
-template <int Q, int D>
-NEVER_INLINE void mix_values(const Attention& a, const Half* values, size_t ahead, int slots, const float* weights,
+template <int Q, int D, class E>
+NEVER_INLINE void mix_values(const Attention& a, const E* values, size_t ahead, int slots, const float* weights,
                              float* out) {
   const int dim = a.cache.dim;
   const size_t stride = a.scores_stride;
   Floats sums[Q][D];
   unrolled<Q * D>([&](auto i) { sums[i / D][i % D] = load(out + i / D * dim + i % D * kTile); });
   for (int s = 0; s < slots; ++s) {
-    prefetch<D * kTile * sizeof(Half)>(values + s * D * kTile, ahead);
+    prefetch<D * kTile * sizeof(E), 2>(values + s * D * kTile, ahead);
     unrolled<D>([&](auto d) LAMBDA_INLINE {
       const Floats value = load(values + s * dim + d * kTile);
       unrolled<Q>([&](auto i)
@@ -88,45 +110,57 @@ NEVER_INLINE void mix_values(const Attention& a, const Half* values, size_t ahea
   unrolled<Q * D>([&](auto i) { store(out + i / D * dim + i % D * kTile, sums[i / D][i % D]); });
 }
 
-template <int Q, int D = Q == 1   ? 4
-                         : Q == 2 ? 2
-                                  : 1>
-void mix_page(const Attention& a, const Half* values, size_t next_page, int slots, const float* weights, float* out) {
-  // Each call fetches the next stretch of the following page, so that it too arrives as one stream.
-  const auto ahead = [&](int d) { return next_page + d * (kPage - 1) * sizeof(Half); };
+template <class E, int Q>
+void mix_page(const Attention& a, uint8_t* page, size_t ahead, int slots, float* weights, float* out) {
+  for (int s = 0; kScaled<E> && s < slots; s += kTile) {
+    const Floats scales = load(scales_of(page, a.cache.dim) + s);
+    for (int i = 0; i < Q; ++i)
+      store(weights + i * a.scores_stride + s, load(weights + i * a.scores_stride + s) * scales);
+  }
+  const E* values = reinterpret_cast<const E*>(page);
   int d = 0;
-  for (; d + D * kTile <= a.cache.dim; d += D * kTile)
-    mix_values<Q, D>(a, values + d, ahead(d), slots, weights, out + d);
-  for (; d < a.cache.dim; d += kTile) mix_values<Q, 1>(a, values + d, ahead(d), slots, weights, out + d);
+  const auto mix = [&](auto runs) {
+    for (; d + runs * kTile <= a.cache.dim; d += runs * kTile) {
+      // Each call asks for the next stretch of the later page, so that it too arrives as one stream.
+      mix_values<Q, runs>(a, values + d, ahead + d * (kPage - 1) * sizeof(E), slots, weights, out + d);
+    }
+  };
+  mix(Index<kRuns<Q>>{});
+  if constexpr (kRuns<Q> > 4) mix(Index<4>{});
+  mix(Index<1>{});
 }
 
-void attend(const Attention& a) {
+template <class E>
+void attend_to(const Attention& a) {
   const int dim = a.cache.dim;
-  const size_t to_values = size_t(kPage) * dim;
-  // Calls body(query count, first query, page's data, bytes to the data wanted next, slot) page by page.
-  const auto sweep = [&](size_t offset, const Half* afterwards, const auto& body) {
-    for (int slot = a.begin; slot < a.end; slot += kPage) {
-      const Half* data = page_of(a.cache, slot) + offset;
-      const Half* next = slot + kPage < a.end ? page_of(a.cache, slot + kPage) + offset : afterwards;
+  // The keys of each page are read, then the values of each, and most likely then the next head's keys.
+  const int pages = (a.end - a.begin + kPage - 1) / kPage;
+  const auto address = [&](int turn) {
+    const Page page = page_of(a.cache, a.begin + turn % pages * kPage);
+    return uintptr_t(page.keys) + turn / pages * (page.values - page.keys);
+  };
+  // Calls body(query count, first query, page's data, bytes to the data to ask for meanwhile, slot) page by page.
+  const auto sweep = [&](int turn, const auto& body) {
+    for (int slot = a.begin; slot < a.end; slot += kPage, ++turn) {
+      uint8_t* data = reinterpret_cast<uint8_t*>(address(turn));
+      const size_t ahead = address(turn + 2) - uintptr_t(data);
+      if constexpr (kScaled<E>) prefetch<kPage * sizeof(float), 2>(scales_of(data, dim), ahead);
       for (int first = 0; first < a.count; first += 4) {
-        with_constant<4>(smaller(4, a.count - first),
-                         [&](auto count) { body(count, first, data, uintptr_t(next) - uintptr_t(data), slot); });
+        with_constant<4>(smaller(4, a.count - first), [&](auto count) { body(count, first, data, ahead, slot); });
       }
     }
   };
   const auto scores_at = [&](int query, int slot) { return a.scores + query * a.scores_stride + (slot - a.begin); };
-  const Half* first_values = page_of(a.cache, a.begin) + to_values;
-  const Half* next_head = first_values + to_values;
 
-  sweep(0, first_values, [&](auto count, int first, const Half* keys, size_t next, int slot) {
-    score_page<count>(a, first, keys, next, scores_at(first, slot));
+  sweep(0, [&](auto count, int first, uint8_t* keys, size_t next, int slot) {
+    score_page<E, count>(a, first, keys, next, scores_at(first, slot));
   });
   float totals[kQueries];
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;
   for (int i = 0; i < a.count; ++i) totals[i] = soften(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
   for (int i = 0; i < a.count * dim; ++i) a.sums[i] = 0.f;
-  sweep(to_values, next_head, [&](auto count, int first, const Half* values, size_t next, int slot) {
-    mix_page<count>(a, values, next, smaller(kPage, a.end - slot), scores_at(first, slot), a.sums + first * dim);
+  sweep(pages, [&](auto count, int first, uint8_t* values, size_t next, int slot) {
+    mix_page<E, count>(a, values, next, smaller(kPage, a.end - slot), scores_at(first, slot), a.sums + first * dim);
   });
   for (int i = 0; i < a.count; ++i) {
     for (int d = 0; d < dim; d += kTile) {
@@ -134,3 +168,5 @@ void attend(const Attention& a) {
     }
   }
 }
+
+void attend(const Attention& a) { a.cache.quantized ? attend_to<int8_t>(a) : attend_to<Half>(a); }

@@ -71,11 +71,11 @@ float exp_sum(const float* x, int n, float shift, float scale) {
   return sum_lanes(total);
 }
 
-float stream(const float* x, size_t n) {
+float stream(const float* x, size_t n, bool fetch) {
   Floats peak = splat(0.f);
-  for (size_t i = 0; i + kTile <= n; i += kTile) {
-    prefetch<1>(x + i, kPrefetchBytes);
-    peak = max(peak, load(x + i));
+  for (size_t i = 0; i + 2 * kTile <= n; i += 2 * kTile) {
+    if (fetch) prefetch<2 * sizeof(Floats)>(x + i, 3072);
+    peak = max(peak, max(load(x + i), load(x + i + kTile)));
   }
   return max_lanes(peak);
 }

@@ -1,18 +1,19 @@
 // Helpers over the instruction set's 16-lane `Floats`. Included through table.h.
 
-inline int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 // Calls body(Index<i>) for i in [0, N), so that i is a constant in the body.
 template <int I>
 struct Index {
   constexpr operator int() const { return I; }
 };
-template <int N, int I = 0, class Body>
+template <class Body, int... I>
+ALWAYS_INLINE void call_each(const Body& body, std::integer_sequence<int, I...>) {
+  (body(Index<I>{}), ...);
+}
+template <int N, class Body>
 ALWAYS_INLINE void unrolled(const Body& body) {
-  if constexpr (I < N) {
-    body(Index<I>{});
-    unrolled<N, I + 1>(body);
-  }
+  call_each(body, std::make_integer_sequence<int, N>{});
 }
 
 // Calls body(Index<n>) for a run-time n in [1, Most].
@@ -40,6 +41,8 @@ inline void store_some(float* out, Floats x, int n) {
   for (int i = 0; i < n; ++i) out[i] = lanes[i];
 }
 
+ALWAYS_INLINE Floats magnitude(Floats x) { return max(x, splat(0.f) - x); }
+
 // Relative error under 3e-7. Exactly zero below -87.7, which masked attention scores rely on.
 ALWAYS_INLINE Floats exponential(Floats x) {
   x = min(splat(88.f), max(splat(-88.f), x));
@@ -63,8 +66,18 @@ ALWAYS_INLINE Floats times_sigmoid(Floats factor, Floats x) {
 // Absolute error under 3e-7.
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) { return times_sigmoid(splat(2.f), x + x) - splat(1.f); }
 
-// Asks for `Size` bytes that start `distance` past `here`. They need not exist.
-template <int Size>
+// Asks for `Size` bytes that start `distance` past `here`, into the first or second level of cache. They need not
+// exist.
+template <int Size, int Level = 1>
 ALWAYS_INLINE void prefetch(const void* here, size_t distance) {
-  for (int i = 0; i < Size; i += 64) __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(here) + distance + i));
+  for (int i = 0; i < Size; i += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(here) + distance + i), 0, 4 - Level);
+  }
+}
+
+// Keeps a stream of weights arriving while the arithmetic runs. Call it for each `Size` bytes that are used.
+template <int Size>
+ALWAYS_INLINE void fetch_ahead(const void* here, size_t offset = 0) {
+  if constexpr (kFetchFar > 0) prefetch<Size, 2>(here, offset + kFetchFar);
+  prefetch<Size>(here, offset + kFetchNear);
 }

@@ -66,7 +66,7 @@ void cache_write(Frame& frame, int k_register, int v_register, int layer) {
   require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "cache_write: bad shape");
   for (const Segment& segment : frame.segments)
     require(segment.rows <= int(segment.parents.size()), "cache_write: more rows than nodes");
-  frame.machine.pool.run(shape.heads, [&](int head, int) {
+  frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {  // a key is scattered
     const int column = head * shape.head_dim;
     int row = 0;
     for (const Segment& segment : frame.segments) {

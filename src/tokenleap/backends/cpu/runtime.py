@@ -46,9 +46,11 @@ class CpuRuntime:
         memory = allocate(1 << 30).view(np.float32)  # far more than a processor's cache
         memory.fill(1)
 
-        def measure() -> float:
+        def measure(part: Floats, fetch: bool) -> float:
             start = time.perf_counter()
-            self._machine.stream(memory)
-            return memory.nbytes / (time.perf_counter() - start)
+            self._machine.stream(part, fetch)
+            return part.nbytes / (time.perf_counter() - start)
 
-        return measure
+        # Prefetching helps some processors and hinders others, and the limit is the faster way.
+        first, second = np.split(memory, 2)
+        return lambda: max(measure(first, False), measure(second, True))
