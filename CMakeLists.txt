@@ -11,22 +11,44 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp csrc/cache.cpp csrc/dispatch.cpp csrc/pack.cpp csrc/pool.cpp csrc/quantize.cpp csrc/rank.cpp
   csrc/ops/attention.cpp csrc/ops/experts.cpp csrc/ops/linear.cpp csrc/ops/recurrent.cpp csrc/ops/rowwise.cpp
-  csrc/ops/select.cpp
-  csrc/isa/portable.cpp)
+  csrc/ops/select.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Exactness needs every tile shape to round alike, so the compiler may not fuse a product and a sum by itself.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
 
-set_source_files_properties(csrc/isa/portable.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
-
 # Only these files are built for more than the baseline; dispatch.cpp picks among them at run time.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+function(add_instruction_set name)
+  target_sources(_native PRIVATE csrc/isa/${name}.cpp)
+  set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+add_instruction_set(portable -O2 -ftree-vectorize)
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")  # a build for two at once gets the portable kernels alone
+endif()
+if(processor MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
   target_compile_definitions(_native PRIVATE TOKENLEAP_X86)
-  target_sources(_native PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
-  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
+  if(HAS_AVX_VNNI)
+    target_compile_definitions(_native PRIVATE TOKENLEAP_AVX_VNNI)
+    add_instruction_set(avx_vnni ${avx2} -mavxvnni)
+  endif()
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  target_compile_definitions(_native PRIVATE TOKENLEAP_ARM)
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+option(TOKENLEAP_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(TOKENLEAP_SANITIZE)
+  target_compile_definitions(_native PRIVATE TOKENLEAP_SANITIZE PLAIN_LOOPS)
+  target_compile_options(_native PRIVATE -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_link_options(_native PRIVATE -fsanitize=address,undefined)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tokenleap/backends/cpu)

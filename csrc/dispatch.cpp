@@ -2,15 +2,17 @@
 
 #include "isa/isa.h"
 
-#ifdef TOKENLEAP_X86
+#if defined(TOKENLEAP_X86)
 #include <cpuid.h>
+#elif defined(TOKENLEAP_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace tokenleap {
 
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
-#ifdef TOKENLEAP_X86
+#if defined(TOKENLEAP_X86)
   unsigned a, b, c, d;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   // The builtin also checks that the operating system saves the wide registers.
@@ -20,7 +22,14 @@ std::vector<const Kernels*> usable_kernels() {
       __builtin_cpu_supports("avx512vnni")) {
     usable.push_back(&kAvx512);
   }
+#ifdef TOKENLEAP_AVX_VNNI
+  if (avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI)) usable.push_back(&kAvxVnni);
+#endif
   if (avx2) usable.push_back(&kAvx2);
+#elif defined(TOKENLEAP_ARM) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&kNeon);
+#elif defined(TOKENLEAP_ARM) && defined(__APPLE__)
+  usable.push_back(&kNeon);  // every Arm Mac has the dot product
 #endif
   usable.push_back(&kPortable);
   return usable;

@@ -23,7 +23,7 @@ class Buffer {
   T* reserve(size_t count) {
     if (count * sizeof(T) > bytes_ || !data_) {
       constexpr std::align_val_t kLine{64};
-      const size_t bytes = count * sizeof(T) * 5 / 4;
+      const size_t bytes = count * sizeof(T) + count * sizeof(T) / 4 * kSpare;
       data_.reset(operator new(bytes, kLine), [](void* p) { operator delete(p, kLine); });
       bytes_ = bytes;
     }
@@ -32,6 +32,12 @@ class Buffer {
   const std::shared_ptr<void>& owner() const { return data_; }
 
  private:
+#ifdef TOKENLEAP_SANITIZE
+  static constexpr bool kSpare = false;  // room to grow would hide an overrun
+#else
+  static constexpr bool kSpare = true;
+#endif
+
   std::shared_ptr<void> data_;
   size_t bytes_ = 0;
 };

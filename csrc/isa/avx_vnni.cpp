@@ -1,0 +1,24 @@
+// The vocabulary of portable.cpp for AVX2 with the 256-bit form of VNNI.
+#include "pairs256.h"
+
+namespace tokenleap {
+namespace {
+
+constexpr int kFewRows = 5, kRowsAtOnce = 4, kSums = 4;
+constexpr size_t kFetchNear = 3072, kFetchFar = 0;
+constexpr Dot kDot = Dot::kUnsigned;
+
+ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) { return nearest_int(sum_lanes(codes) * float(-offset)); }
+ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* inputs) {
+  const __m256i x = broadcast4(inputs);
+  return {_mm256_dpbusd_epi32(dots.a, weights.a, x), _mm256_dpbusd_epi32(dots.b, weights.b, x)};
+}
+ALWAYS_INLINE Floats to_floats(Dots dots) { return {_mm256_cvtepi32_ps(dots.a), _mm256_cvtepi32_ps(dots.b)}; }
+
+#include "../kernels/table.h"
+
+}  // namespace
+
+const Kernels kAvxVnni = make_table("avx-vnni");
+
+}  // namespace tokenleap
