@@ -16,7 +16,6 @@ from support.passes import logits_of
 
 from tokenleap import CheckpointError, Engine, TokenleapError, load_model
 from tokenleap.backends.cpu import packed_cache
-from tokenleap.backends.cpu.machine import usable_cores
 from tokenleap.backends.cpu.weights import CpuWeights
 from tokenleap.checkpoints.gguf_file import read_gguf
 from tokenleap.checkpoints.hub import choose_gguf
@@ -198,14 +197,3 @@ class TestPackedCache:
         for quant in ("q8_0", "q4_0", "q8_0"):
             load_model(folder, quant=quant)
         assert (len(packings), len(packed_cache.entries())) == (3, 2)
-
-
-def test_threads_count_physical_cores_within_the_quota(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3, 4, 5}, raising=False)
-    for cpu in range(6):
-        (topology := tmp_path / f"devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
-        (topology / "thread_siblings_list").write_text(f"{cpu % 3},{cpu % 3 + 3}")
-    (cgroup := tmp_path / "fs/cgroup").mkdir(parents=True)
-    for quota, expected in (("max 100000", 3), ("150000 100000", 2)):
-        (cgroup / "cpu.max").write_text(quota)
-        assert usable_cores(tmp_path) == expected

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,21 +29,32 @@ def new_machine(threads: int | None = None) -> tuple[_native.Machine, str]:
         raise OptionError(f"cannot start {threads} threads ({error}); ask for fewer") from None
 
 
-def usable_cores(root: Path = Path("/sys")) -> int:
+def usable_cores(root: Path = Path("/")) -> int:
     """The physical cores that this process may run on, within its container's CPU quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
         cores = min(cores, len(allowed))
         with suppress(OSError):
-            topology = root / "devices/system/cpu"
+            topology = root / "sys/devices/system/cpu"
             cores = len({(topology / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-            quota, period = map(int, " ".join((root / "fs/cgroup" / name).read_text() for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return max(cores, 1)
+    return max(min([cores, *_quotas(root)]), 1)
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """In cores, of this process's control group and those above it, under either version of cgroups."""
+    mount, groups = root / "sys/fs/cgroup", {Path("/")}
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups |= {Path(own), *Path(own).parents}
+    for group in groups:
+        for files in ([f".{group}/cpu.max"], [f"cpu{group}/cpu.cfs_quota_us", f"cpu{group}/cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                quota, period = map(int, " ".join((mount / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def allocate(num_bytes: int) -> NDArray[np.uint8]:
