@@ -35,8 +35,8 @@ def run(runtime, function, segments=(), **inputs):
     return program(segments, **inputs)["out"].copy()
 
 
-def rounded_to_8_bits(x):
-    groups = x.reshape(len(x), -1, 32).astype(np.float64)
+def rounded_to_8_bits(x, group=32):
+    groups = x.reshape(len(x), -1, group).astype(np.float64)
     scales = np.abs(groups).max(-1, keepdims=True) / 127
     return (np.round(groups / scales) * scales).reshape(x.shape)
 
@@ -89,8 +89,11 @@ def test_our_quantiser_is_at_least_as_close_as_the_reference(runtime, tmp_path, 
     assert 0 < np.mean((ours - values) ** 2) < ratio * np.mean((theirs - values) ** 2)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 4, 64), (6, 2, 24), (5, 1, 80), (2, 1, 128)])
-def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(4, 4, 64), (6, 2, 24), (5, 1, 80), (2, 1, 128), (1, 1, 208)]
+)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_dim, quantized):
     parents = [*range(-1, 125), 120, 125, 126, 126, -1, 130, 128]
     n = len(parents)
     q, k, v = (
@@ -98,7 +101,7 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
         normal(n, kv_heads * head_dim, seed=1),
         normal(n, kv_heads * head_dim, seed=2),
     )
-    segment, _ = runtime.new_cache([AttentionSpec(kv_heads, head_dim)], n).extend([0] * n, parents)
+    segment, _ = runtime.new_cache([AttentionSpec(kv_heads, head_dim, quantized=quantized)], n).extend([0] * n, parents)
 
     def attention(ops, q, k, v):
         ops.remember(None, 0, k, v)
@@ -107,21 +110,44 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
     visible = np.eye(n, dtype=bool)
     for node, parent in enumerate(parents):
         visible[node] |= visible[parent] & (parent >= 0)
-    keys, values = (np.float16(t).astype(float).reshape(n, kv_heads, -1).repeat(heads // kv_heads, 1) for t in (k, v))
+    stored = (rounded_to_8_bits(t, head_dim) if quantized else np.float16(t).astype(float) for t in (k, v))
+    keys, values = (t.reshape(n, kv_heads, -1).repeat(heads // kv_heads, 1) for t in stored)
     weights = np.exp(0.3 * np.einsum("qhd,khd->hqk", q.reshape(n, heads, -1), keys)) * visible
     expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(n, -1)
     np.testing.assert_allclose(run(runtime, attention, [segment], q=q, k=k, v=v), expected, atol=2e-5)
 
 
-def test_values_beyond_half_precision_stay_finite_and_hidden(runtime):
-    segment, _ = runtime.new_cache([AttentionSpec(1, 16)], 2).extend([0, 0], [-1, -1])
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("window", [0, 2500])
+def test_each_slot_and_head_of_a_long_cache_has_its_own_memory(runtime, quantized, window):
+    """With equal scores, a row gets the mean of the values that it sees. 4,500 slots cross every size of extent."""
+    n, chunk = 4500, 500
+    v = np.random.default_rng(0).integers(-127, 128, (n, 3, 16)).astype(np.float32)
+    v[..., 0] = 127  # so that 8 bits hold them exactly
+    cache = runtime.new_cache([AttentionSpec(3, 16, window, quantized)], n, chunk)
+
+    def remember(ops, v):
+        ops.remember(None, 0, v, v)
+        return v
+
+    for rows in v.reshape(-1, chunk, 48):
+        run(runtime, remember, [cache.extend([0] * chunk, list(range(-1, chunk - 1)))[0]], v=rows)
+        cache.keep(range(chunk))
+    sight, segment = Sight(window, from_anchor=True, causal=False), cache.extend([], [])[0]._replace(rows=1)
+    out = run(runtime, lambda ops, q: ops.attend(None, 0, q, 0.0, sight), [segment], q=normal(1, 48))
+    np.testing.assert_allclose(out[-1], v[-window:].mean(0).reshape(-1), atol=1e-5)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_values_beyond_half_precision_stay_finite_and_hidden(runtime, quantized):
+    segment, _ = runtime.new_cache([AttentionSpec(1, 16, quantized=quantized)], 2).extend([0, 0], [-1, -1])
     x = np.float32([[1e9] * 16, [2] * 16])
 
     def attention(ops, x):
         ops.remember(None, 0, x, x)
         return ops.attend(None, 0, x, 1.0, Sight())
 
-    np.testing.assert_array_equal(run(runtime, attention, [segment], x=x), [[65504] * 16, [2] * 16])
+    np.testing.assert_allclose(run(runtime, attention, [segment], x=x), [[65504] * 16, [2] * 16], rtol=2e-7)
 
 
 def test_norm_of_each_head_with_an_awkward_size(runtime):

@@ -1,9 +1,10 @@
 """One sequence's cache: which tokens it holds, and which rows of a pass it keeps. Backends store the numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+KV_QUANTS = ("none", "q8_0")
 _MOST_SNAPSHOTS = 3
 
 
@@ -14,13 +15,15 @@ class AttentionSpec:
     heads: int
     head_dim: int
     window: int = 0
+    quantized: bool = False  # bytes and a float scale for each key and value, in place of half precision
 
     def slots(self, in_all: int, most_pending: int) -> int:
         return min(in_all, self.window + most_pending) if self.window else in_all
 
     def bytes_read(self, length: int) -> int:
         """By a pass that follows `length` tokens."""
-        return 4 * self.heads * self.head_dim * min(length, self.window or length)
+        vector_bytes = self.head_dim + 4 if self.quantized else 2 * self.head_dim
+        return 2 * self.heads * vector_bytes * min(length, self.window or length)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class DeltaSpec:
 
 
 CacheSpec: TypeAlias = AttentionSpec | HistorySpec | DeltaSpec
+
+
+def with_kv_quant(specs: Sequence[CacheSpec], kv_quant: str) -> list[CacheSpec]:
+    quantized = kv_quant != "none"
+    return [replace(spec, quantized=quantized) if isinstance(spec, AttentionSpec) else spec for spec in specs]
 
 
 def forgets(spec: CacheSpec, slots: int, most_pending: int) -> bool:

@@ -4,6 +4,7 @@ import time
 from statistics import median
 from typing import Any
 
+from tokenleap.backends.cache import with_kv_quant
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import Feed, Runner
@@ -14,13 +15,14 @@ _ROUNDS = 9
 _CHUNK = 64
 
 
-def time_rows(target: Model, threads: int | None, depth: int) -> dict[str, Any]:
+def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> dict[str, Any]:
     """Each figure is a median over rounds that visit every row count, and the bandwidth, in turn."""
     network, runtime = target.network, target.backend.runtime(threads)
     if depth + ROW_COUNTS[-1] > network.max_context:
         raise OptionError(f"depth can be at most {network.max_context - ROW_COUNTS[-1]:,} for {target.name}")
     runner = Runner(network, runtime)
-    cache = runner.new_cache(depth + _CHUNK)
+    specs = with_kv_quant(network.cache_specs, kv_quant)
+    cache = runtime.new_cache(specs, depth + _CHUNK)
 
     def tokens(count: int) -> list[int]:  # varied, so that a mixture of experts is not flattered
         return [(len(cache.tokens) + i) * 7919 % network.vocab_size for i in range(count)]
@@ -43,7 +45,7 @@ def time_rows(target: Model, threads: int | None, depth: int) -> dict[str, Any]:
             bandwidths.append(measure())
             advance(1)
 
-    bytes_read = target.bytes_per_pass + sum(spec.bytes_read(depth) for spec in network.cache_specs)
+    bytes_read = target.bytes_per_pass + sum(spec.bytes_read(depth) for spec in specs)
     return {
         "model": target.name,
         "machine": runtime.describe(),

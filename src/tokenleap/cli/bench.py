@@ -55,7 +55,7 @@ def bench(
     target = load_model(model, quant=quant, device=device)
 
     if rows:
-        report = time_rows(target, engine_flags.threads, depth)
+        report = time_rows(target, engine_flags.threads, depth, engine_flags.kv_quant)
         return print_json(report) if json else _print_rows(report)
 
     sampling = sampling_flags.over(Sampling(temperature=0, seed=0))

@@ -47,7 +47,9 @@ class Engine:
             chosen.draft_device,
             policy.most_expanded,
         )
-        self._loop = Loop(host, start_drafters(chosen.draft, chosen.draft_quant, host), policy)
+        self._loop = Loop(
+            host, start_drafters(chosen.draft, chosen.draft_quant, host), policy, kv_quant=chosen.kv_quant
+        )
         self._slot = self._loop.new_slot()
         self._intake = Intake(target, self._context, self._slot.cache.needs_snapshots)
         self._generation: Generation | None = None

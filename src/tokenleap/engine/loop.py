@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from tokenleap.backends.cache import forgets
+from tokenleap.backends.cache import forgets, with_kv_quant
 from tokenleap.backends.interface import Array
 from tokenleap.drafters.protocol import ROOT, Drafter, Host
 from tokenleap.engine.request import Request, Slot
@@ -17,23 +17,29 @@ from tokenleap.models.runner import Feed, Pass, Runner
 
 class Loop:
     def __init__(
-        self, host: Host, drafters: Sequence[Drafter], policy: Policy, clock: Clock = time.perf_counter
+        self,
+        host: Host,
+        drafters: Sequence[Drafter],
+        policy: Policy,
+        clock: Clock = time.perf_counter,
+        kv_quant: str = "none",
     ) -> None:
         self.host = host
         self.drafters = drafters
         self._clock = clock
+        self._specs = with_kv_quant(host.target.network.cache_specs, kv_quant)
         self._scheduler = Scheduler(drafters, policy, clock)
         self._runner = Runner(host.target.network, host.runtime, [i for drafter in drafters for i in drafter.capture])
 
     def new_slot(self) -> Slot:
-        cache = self._runner.new_cache(self.host.slots, self.host.most_pending)
+        cache = self.host.runtime.new_cache(self._specs, self.host.slots, self.host.most_pending)
         return Slot(cache, [drafter.new_state() for drafter in self.drafters])
 
     def held_bytes(self, slot: Slot) -> int:
         """About what the slot's text takes: in the target's layers, in their snapshots and in the drafters."""
         length, host = len(slot.cache.tokens), self.host
         total = sum(drafter.held_bytes(length) for drafter in self.drafters)
-        for spec in host.target.network.cache_specs:
+        for spec in self._specs:
             copies = 1 + slot.cache.num_snapshots * forgets(spec, host.slots, host.most_pending)
             total += copies * spec.bytes_read(length)
         return total

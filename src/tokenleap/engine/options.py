@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenleap.backends import check_device
+from tokenleap.backends.cache import KV_QUANTS
 from tokenleap.checks import check_choice, check_int, check_number
 from tokenleap.drafters.loading import DraftOption, draft_choices
 from tokenleap.engine.tree import SCHEDULES
@@ -19,6 +20,7 @@ class Options:
 
     draft: DraftOption = "auto"
     draft_quant: str | None = None
+    kv_quant: str = "none"
     context: int | None = None
     batch: int | None = None
     threads: int | None = None
@@ -40,6 +42,7 @@ class Options:
         draft_choices(self.draft)
         if self.draft_quant is not None:
             check_choice("draft_quant", self.draft_quant, QUANTS)
+        check_choice("kv_quant", self.kv_quant, KV_QUANTS)
         for name, low, high in (("context", 2, 1 << 24), ("batch", 1, 1 << 16), ("threads", 1, 1024)):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), low, high)

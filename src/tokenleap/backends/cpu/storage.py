@@ -39,7 +39,7 @@ def _shape(
 ) -> _native.CacheShape | _native.HistoryShape | _native.DeltaShape:
     match spec:
         case AttentionSpec():
-            return _native.CacheShape(spec.heads, spec.head_dim, spec.slots(slots, most_pending), False)
+            return _native.CacheShape(spec.heads, spec.head_dim, spec.slots(slots, most_pending), spec.quantized)
         case HistorySpec():
             return _native.HistoryShape(spec.width, spec.kept, most_pending)
         case DeltaSpec():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenleap.backends.cache import Cache, CacheSpec
+from tokenleap.backends.cache import AttentionSpec, Cache, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
 from tokenleap.backends.interface import Choice, Floats, PassFunction
 from tokenleap.backends.pytorch.program import Capture, TorchProgram, cuda_capture
@@ -32,6 +32,8 @@ class TorchRuntime:
         return TorchProgram(function, self._device, self._new_capture())
 
     def new_cache(self, specs: Sequence[CacheSpec], slots: int, most_pending: int | None = None) -> Cache:
+        if any(isinstance(spec, AttentionSpec) and spec.quantized for spec in specs):
+            raise OptionError("kv_quant needs the device cpu; the torch backend has no 8-bit cache")
         try:
             return Cache(TorchStorage(specs, slots, most_pending or slots, self._device, self._dtype))
         except (torch.OutOfMemoryError, MemoryError):
