@@ -1,6 +1,7 @@
 """Whatever a checkpoint's metadata says, it runs or is refused in one line, without taking much memory."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from support import damage, families, tiny
@@ -32,6 +33,7 @@ def test_any_setting_or_tensor(tmp_path, kind):
         ("qwen3", {"attn_logit_softcapping": 50.0}),
         ("qwen3", {"quantization": {"bits": 4}}),
         ("qwen3", {"layer_types": ["chunked_attention"] * 3}),
+        ("qwen3", {"full_attention": None, "rope_parameters": {"full_attention": {"rope_theta": 5.0}}}),
         ("qwen3_5", {"attn_output_gate": False}),
         ("qwen3_5", {"output_gate_type": "sigmoid"}),
         ("qwen3_5_moe", {"mlp_only_layers": [0]}),
@@ -44,3 +46,14 @@ def test_a_setting_that_is_not_supported_is_refused_by_name(tmp_path, family, ch
     tiny.edit_config(tiny.save_model(tmp_path, families.reference(family)), **change)
     with pytest.raises(TokenleapError, match=f"cannot use {next(iter(change))}"):
         load_model(tmp_path)
+
+
+def test_tensors_of_the_right_size_in_a_strange_form(tmp_path):
+    checkpoint = open_checkpoint(tiny.save_model(tmp_path, families.build("gemma4_moe", moe_intermediate_size=16)))
+
+    def runs_with(name, **change):
+        changed = {name: replace(checkpoint.tensors[name], **change)}
+        return damage.runs(replace(checkpoint, tensors=checkpoint.tensors | changed))
+
+    assert runs_with("model.layers.0.experts.gate_up_proj", shape=(6, 32, 64, 1))
+    assert not runs_with("model.layers.0.experts.down_proj", format="I32")

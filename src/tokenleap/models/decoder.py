@@ -21,6 +21,9 @@ class Network:
         self.sizes = sizes = Sizes.of(config)
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("max_position_embeddings", 2048)
+        if "dual_chunk_attention_config" in config:  # within its first chunk, that is ordinary attention
+            chunks = config.section("dual_chunk_attention_config")
+            self.max_context = max(chunks.count("chunk_size") - chunks.count("local_size", low=0), 2)
         self.cache_specs: list[CacheSpec] = []
         self.embedding = self.head = params.matrix(
             "model.embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary"

@@ -78,7 +78,8 @@ class GemmaExperts:
             params.floats("router.scale", sizes.hidden) * np.float32(sizes.hidden**-0.5)
         )
         self.router = params.matrix("router.proj.weight", total, sizes.hidden, "exact")
-        width, count = config.count("moe_intermediate_size"), config.count("top_k_experts", high=total)
+        width = config.count("moe_intermediate_size", config.get("expert_intermediate_size"))
+        count = config.count("top_k_experts", high=total)
         self.experts = load_experts(
             params / "experts", sizes, width, count, True, params.floats("router.per_expert_scale", total)
         )

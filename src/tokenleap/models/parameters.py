@@ -37,25 +37,29 @@ class Parameters:
         return self._tensors[name].shape
 
     def take(self, name: str, *shape: int) -> StoredTensor:
+        """Dimensions of size 1 do not count."""
         found = self.shape(name)
         name = self._prefix + name
-        uneven = found[-1] != shape[-1] and self._tensors[name].format not in (*FLOAT_FORMATS, "I32", "I64")
+        tensor = self._tensors[name]
+        uneven = found[-1] != shape[-1] and tensor.format not in (*FLOAT_FORMATS, "I32", "I64")
         if uneven or [n for n in found if n != 1] != [n for n in shape if n != 1]:
             raise CheckpointError(
                 f"{self.origin}: {name} has the shape {list(found)}, but the config implies {list(shape)}"
             )
         self._unused.discard(name)
-        return self._tensors[name]
+        return replace(tensor, shape=shape) if len(shape) > 1 else tensor
 
     @property
     def bytes_per_pass(self) -> int:
         return round(sum(matrix.nbytes * share for matrix, share in self.usage.items()))
 
     def matrix(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Matrix:
-        return self.adopt(replace(self.take(name, outputs, inputs), shape=(outputs, inputs)), role)
+        return self.adopt(self.take(name, outputs, inputs), role)
 
     def adopt(self, tensor: StoredTensor, role: Role = "body") -> Matrix:
         """For a part of a tensor that has been taken."""
+        if tensor.format not in FLOAT_FORMATS and tensor.shape[-1] % 32:  # so it is no type of block either
+            raise CheckpointError(f"{self.origin} has a matrix of type {tensor.format}, which is not supported")
         matrix = self.weights.matrix(tensor, role)
         self.usage[matrix] = 1
         return matrix

@@ -23,6 +23,9 @@ def rope_settings(config: Settings) -> Settings:
 
 class Rotary:
     def __init__(self, params: Parameters, rope: Settings, head_dim: int) -> None:
+        for key, value in rope.values.items():
+            if isinstance(value, dict):
+                rope.refuse(key, "this architecture has one set of rope_parameters for all its layers")
         kind = rope.text("rope_type" if "rope_type" in rope else "type", "default", among=_SCALINGS)
         share = 1.0 if kind == "proportional" else rope.number("partial_rotary_factor", 1.0)
         dims = int(head_dim * share) // 2 * 2
