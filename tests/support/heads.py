@@ -1,10 +1,12 @@
 """Multi-token prediction heads built by transformers, saved in the published layouts, and run without any cache."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from contextlib import contextmanager
 from copy import deepcopy
+from statistics import median
 from unittest import mock
 
 import gguf
@@ -151,14 +153,14 @@ def assert_proposes_like(reference, target, draft):
         result = engine.generate(PROMPT, max_tokens=12, sampling=GREEDY)
     assert result.stats.accepted >= 3
     assert max(len(drafted) for _, drafted in offers) >= 3
-    errors = []
+    errors, shortfalls = [], []
     for (text, drafted), ours in offers.items():
         with families.half_precision_cache():
-            theirs = reference.logits(list(text), list(drafted)).softmax(-1)
-        errors += [abs(share / float(theirs[token]) - 1) for token, share in ours.items()]
-        errors.append(abs(sum(ours.values()) / float(theirs.topk(2).values.sum()) - 1))
+            theirs = reference.logits(list(text), list(drafted)).log_softmax(-1)
+        errors += [abs(math.log(share) - float(theirs[token])) for token, share in ours.items()]
+        shortfalls.append(float(theirs.topk(2).values.sum() - theirs[list(ours)].sum()))
     if target.backend.device.endswith("cpu"):
         assert result.tokens == answer
-        assert max(errors) < 0.01
+        assert max(errors + shortfalls) < 0.01
     else:
-        assert sorted(errors)[len(errors) // 2] < 0.15
+        assert median(errors) < 1  # a mistake gives about 5

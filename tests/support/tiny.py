@@ -50,7 +50,7 @@ def randomised(model, seed=0):
             if not tensor.is_floating_point():
                 continue
             noise = torch.randn(tensor.shape, generator=generator)
-            if tensor.ndim == 1:
+            if tensor.ndim <= 1:
                 tensor.copy_(tensor + 0.2 * noise)
             else:
                 tensor.copy_(noise * (0.3 if "embed" in name or "lm_head" in name else tensor.shape[-1] ** -0.5))
