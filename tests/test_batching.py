@@ -2,6 +2,7 @@
 
 import math
 
+import psutil
 import pytest
 from support import tiny
 from support.scripted import GREEDY, plain
@@ -10,6 +11,7 @@ from tokenleap import Engine, OptionError, PromptError, Sampling
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import parts_of
 from tokenleap.engine.pool import SlotPool
+from tokenleap.models.runner import Feed, Runner
 
 PROMPTS = [tiny.some_tokens(length, seed=length) for length in (3, 150, 20, 64, 65, 7, 31)]
 BYTES_A_TOKEN = 3 * 2 * 2 * 16 * 2  # layers, keys and values, heads, their size, half precision
@@ -101,6 +103,14 @@ def test_the_least_recently_used_prefix_leaves_a_full_cache(target):
     cached = [bench.run(prompt, 1).stats.cached_tokens for prompt in (a, b, a, c, a, b, PROMPTS[1], b)]
     assert cached == [0, 0, 49, 0, 49, 0, 0, 49]
     assert bench.pool.idle_bytes == 100 * BYTES_A_TOKEN
+
+
+def test_a_slot_with_a_short_text_touches_no_huge_page(target):
+    runtime, specs = target.backend.runtime(1), target.network.cache_specs
+    runner, before = Runner(target.network, runtime), psutil.Process().memory_info().rss
+    caches = [runtime.new_cache(specs, 1 << 16, 64) for _ in range(20)]
+    runner.run([Feed.chain(cache, [1, 2, 3]) for cache in caches])
+    assert psutil.Process().memory_info().rss - before < 20e6  # a huge page for each layer would be 126 MB
 
 
 def test_a_drafters_state_counts_against_the_budget(target, sibling_folder):

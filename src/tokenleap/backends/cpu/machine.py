@@ -57,8 +57,12 @@ def _quotas(root: Path) -> Iterator[int]:
                     yield math.ceil(quota / period)
 
 
-def allocate(num_bytes: int) -> NDArray[np.uint8]:
-    """Zeroed memory that costs nothing until touched, on huge pages where the system has them."""
+def allocate(num_bytes: int, *, gradual: bool = False) -> NDArray[np.uint8]:
+    """Zeroed memory that costs nothing until touched, on huge pages where the system has them.
+
+    `gradual` memory starts with small pages. A huge one for each layer would make a cache's first pass take up to
+    0.1 s longer, and the scheduler would take that for the cost of a pass.
+    """
     huge = num_bytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
     try:
         pages = mmap.mmap(-1, max(num_bytes, 1) + huge * HUGE_PAGE, access=mmap.ACCESS_COPY)
@@ -66,7 +70,10 @@ def allocate(num_bytes: int) -> NDArray[np.uint8]:
         raise MemoryError(f"cannot reserve {num_bytes:,} bytes") from None
     memory = np.frombuffer(pages, np.uint8)
     if huge:
+        start = -memory.ctypes.data % HUGE_PAGE
         with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        memory = memory[-memory.ctypes.data % HUGE_PAGE :]
+            pages.madvise(mmap.MADV_HUGEPAGE, start + gradual * HUGE_PAGE)
+            if gradual:
+                pages.madvise(mmap.MADV_NOHUGEPAGE, start, HUGE_PAGE)
+        memory = memory[start:]
     return memory[:num_bytes]

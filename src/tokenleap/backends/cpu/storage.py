@@ -17,7 +17,7 @@ class CpuStorage(_native.Cache):
         self._recurrent = [index for index, spec in enumerate(specs) if not isinstance(spec, AttentionSpec)]
         for index, spec in enumerate(specs):
             shape = _shape(spec, slots, most_pending)
-            memory = allocate(shape.bytes)
+            memory = allocate(shape.bytes, gradual=isinstance(spec, AttentionSpec))
             self.add_layer(shape, memory)
             if forgets(spec, slots, most_pending):
                 self._forgetting[index] = memory
