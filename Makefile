@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 # An editable install lists the packages once, so a new one means installing again.
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f) $(shell find src -name __init__.py)
 
-.PHONY: run test lint install dev clean
+.PHONY: run test gpu-check lint install dev clean
 
 run: install
 	$(BIN)/tokenleap run $(MODEL) "$(PROMPT)" --quant q4_0 --temperature 0 --max-tokens 200 --show-drafts
@@ -18,6 +18,13 @@ run: install
 
 test: lint
 	$(BIN)/pytest -q
+
+# It has an environment of its own, since the one for tests holds a torch without CUDA.
+DEVICE ?= cuda
+GPU_BIN := .venv/gpu/bin
+gpu-check: .venv/gpu/installed
+	TOKENLEAP_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/pytest -q $(patsubst %,tests/test_%.py,families mtp block_formats torch_backend)
+	$(GPU_BIN)/python benchmarks/full_size.py --device $(DEVICE)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -43,6 +50,12 @@ dev: .venv/installed .venv/dev-installed
 	fi
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --no-build-isolation --editable ".[dev]"
 	$(PIP) install --no-deps dflash==0.1.0  # a test oracle; what it pins would replace transformers
+	touch $@
+
+.venv/gpu/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv/gpu
+	$(GPU_BIN)/pip install --editable ".[dev]" --config-settings build-dir=.venv/gpu/build
+	$(GPU_BIN)/pip install --no-deps dflash==0.1.0
 	touch $@
 
 clean:
