@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src/tokenleap"
-ORDER = ["cli", "server", "daemon", "bench", "engine", "drafters", "models", "checkpoints", "backends"]
+ORDER = ["cli", "server", "daemon", "training", "bench", "engine", "drafters", "models", "checkpoints", "backends"]
 
 
 def test_no_package_imports_from_one_above_it():

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tokenleap.engine.engine import Engine
     from tokenleap.engine.sampling import Sampling
     from tokenleap.models.loading import load_model
+    from tokenleap.training.api import train
 
 __all__ = [
     "CheckpointError",
@@ -24,6 +25,7 @@ __all__ = [
     "TokenleapError",
     "load_draft",
     "load_model",
+    "train",
 ]
 
 _MODULES = {
@@ -31,6 +33,7 @@ _MODULES = {
     "Sampling": "engine.sampling",
     "load_draft": "drafters.loading",
     "load_model": "models.loading",
+    "train": "training.api",
 }
 
 

@@ -19,6 +19,12 @@ def cache_folder() -> Path:
     return Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("tokenleap")
 
 
+def data_folder() -> Path:
+    """Holds what cannot be rebuilt."""
+    home = os.environ.get("TOKENLEAP_HOME")
+    return Path(home).expanduser() if home else platformdirs.user_data_path("tokenleap")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a temporary file that takes the place of `path` once it is complete."""

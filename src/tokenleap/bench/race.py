@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from tokenleap.bench.contestants import Contestant
+from tokenleap.bench.contestants import Answer, Contestant
 from tokenleap.bench.suite import Case
 from tokenleap.engine.sampling import Sampling
 from tokenleap.reporting import progress
@@ -48,20 +48,28 @@ def race(
     for contestant in contestants:
         contestant.answer(warm_up, sampling, min(max_tokens, 24))
 
-    timings, turn, count = [], 0, len(contestants)
-    with progress(f"timing {len(suite)} prompts", len(suite) * repeat * count) as advance:
-        for case in suite:
-            answers = [[] for _ in contestants]  # type: ignore[var-annotated]
-            for _ in range(repeat):
-                turn += 1  # who goes first changes, so that nobody always follows the same rival
-                for index in ((turn + offset) % count for offset in range(count)):
-                    answers[index].append(contestants[index].answer(case, sampling, max_tokens))
-                    advance(1)
-            for contestant, own in zip(contestants, answers, strict=True):
-                texts, prompt_tokens, generated, prefill, decode, steps = zip(*own, strict=True)
-                medians = median(generated), median(prefill), median(decode), None if None in steps else median(steps)
-                same = set(texts) == {answers[0][0].text}
-                timings.append(Timing(case.task, contestant.name, prompt_tokens[0], *medians, same))
+    timings: list[Timing] = []
+    with progress(f"timing {len(suite)} prompts", len(suite)) as advance:
+        for number, case in enumerate(suite):
+            timings += heat(contestants, case, sampling, max_tokens, range(number * repeat, (number + 1) * repeat))
+            advance(1)
+    return timings
+
+
+def heat(
+    contestants: Sequence[Contestant], case: Case, sampling: Sampling, max_tokens: int, turns: range
+) -> list[Timing]:
+    """One prompt, once for each turn. Who goes first changes with the turn, so that nobody always follows one rival."""
+    answers: list[list[Answer]] = [[] for _ in contestants]
+    for turn in turns:
+        for index in ((turn + offset) % len(contestants) for offset in range(len(contestants))):
+            answers[index].append(contestants[index].answer(case, sampling, max_tokens))
+    timings = []
+    for contestant, own in zip(contestants, answers, strict=True):
+        texts, prompt_tokens, generated, prefill, decode, steps = zip(*own, strict=True)
+        medians = median(generated), median(prefill), median(decode), None if None in steps else median(steps)
+        same = set(texts) == {answers[0][0].text}
+        timings.append(Timing(case.task, contestant.name, prompt_tokens[0], *medians, same))
     return timings
 
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tokenleap.cli import bench, cache, daemon, inspect, run, serve
+from tokenleap.cli import bench, cache, daemon, inspect, run, serve, train
 from tokenleap.cli.terminal import printable, show_notes
 from tokenleap.errors import TokenleapError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(serve.serve)
+app.command()(train.train)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(daemon.draft_daemon)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ from tokenleap.checks import check_choice
 from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.lookup import LookupDraft
 from tokenleap.drafters.mtp import MtpDraft, is_mtp_draft
-from tokenleap.drafters.pairs import Candidate, candidates
+from tokenleap.drafters.pairs import Candidate, candidates, with_trained
 from tokenleap.drafters.protocol import Draft, Drafter, Host
 from tokenleap.drafters.small_model import SmallModelDraft
 from tokenleap.errors import DraftError, OptionError, TokenleapError
@@ -81,7 +82,7 @@ def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
                 f"the files of {target.name} have no multi-token prediction head; name a file that has, or use auto"
             )
         with _finding:
-            choice = _shared(heads[0], quant, host)
+            choice = _shared(heads[0], quant, target, bool(host.draft_device))
     elif isinstance(choice, Model):
         choice = SmallModelDraft(choice)
     elif not isinstance(choice, Draft):
@@ -96,7 +97,7 @@ def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
 def _automatic(quant: str | None, host: Host) -> list[Drafter]:
     """The first candidate that works. Only a target's first engine reports on them."""
     target = host.target
-    known = candidates(target.checkpoint)
+    known = with_trained(target)
     with _finding:
         if not known and target not in _found:
             log.info("no draft is known for %s; drafting by lookup", target.name)
@@ -108,7 +109,7 @@ def _automatic(quant: str | None, host: Host) -> list[Drafter]:
                     return [draft.drafter(host)]
                 continue
             try:
-                drafter = _shared(candidate, quant, host).drafter(host)
+                drafter = _shared(candidate, quant, target, bool(host.draft_device)).drafter(host)
             except TokenleapError as error:
                 found[key] = None
                 alone = "by lookup alone, " * (candidate is known[-1])
@@ -119,15 +120,22 @@ def _automatic(quant: str | None, host: Host) -> list[Drafter]:
     return []
 
 
-def _shared(candidate: Candidate, quant: str | None, host: Host) -> Draft:
-    target = host.target
+def known_draft(target: Model) -> Draft | None:
+    """What `auto` would use if no draft had been trained for the target."""
+    for candidate in candidates(target.checkpoint):
+        with suppress(TokenleapError), _finding:
+            return _shared(candidate, None, target, remote=False)
+    return None
+
+
+def _shared(candidate: Candidate, quant: str | None, target: Model, remote: bool) -> Draft:
     found, key = _found.setdefault(target, {}), _key(candidate, quant, target)
     if draft := found.get(key):
         return draft
     if candidate.fetch is None:
         draft = MtpDraft(target.checkpoint, target.backend, Precision(key[1], key[1]))
     else:
-        draft = _load(candidate.fetch(), key[1], target.backend, bool(host.draft_device))
+        draft = _load(candidate.fetch(), key[1], target.backend, remote)
     found[key] = draft
     return draft
 

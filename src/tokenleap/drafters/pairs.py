@@ -1,12 +1,17 @@
-"""The drafts that `auto` knows for a target: those that come with it, and published pairs."""
+"""The drafts that `auto` knows for a target: those that come with it, known pairs, and those trained here."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source
 from tokenleap.checkpoints.companions import companions, letters
+from tokenleap.drafters.trained import TRAINED_QUANT, trained_for
+from tokenleap.models.loading import Model
 from tokenleap.models.mtp import has_head
+
+BUNDLED = Path(__file__).with_name("bundled")
 
 
 class Pair(NamedTuple):
@@ -41,6 +46,17 @@ def candidates(target: Checkpoint) -> list[Candidate]:
     found += [Candidate(each.path.name, each.fetch, each.kind == "mtp") for each in companions(target)]
     pairs = known_pairs(target.aliases)
     return found + [Candidate(pair.draft, partial(str, pair.draft), quant=pair.quant) for pair in pairs]
+
+
+def with_trained(target: Model) -> list[Candidate]:
+    """`candidates`, with each draft that was trained for the target before or after them, as it measured."""
+    before: list[Candidate] = []
+    after: list[Candidate] = []
+    for draft in trained_for(target):
+        (before if draft.beats_known else after).append(
+            Candidate(str(draft.path), partial(str, draft.path), quant=TRAINED_QUANT)
+        )
+    return before + candidates(target.checkpoint) + after
 
 
 def known_pairs(aliases: Iterable[str]) -> list[Pair]:

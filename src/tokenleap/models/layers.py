@@ -79,8 +79,10 @@ class Norm:
 
     def __init__(self, params: Parameters, sizes: Sizes, size: int | None = None, gain: float | None = None) -> None:
         size = size or sizes.hidden
-        values = params.floats("weight", size) + sizes.centred_norms if gain is None else np.full(size, gain)
-        self.weight = params.weights.vector(values.astype(np.float32))
+        if gain is None:
+            self.weight = params.vector("weight", size, plus=sizes.centred_norms)
+        else:
+            self.weight = params.weights.vector(np.full(size, gain, np.float32))
         self.epsilon = sizes.epsilon
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

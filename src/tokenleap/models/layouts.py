@@ -194,6 +194,14 @@ def from_gguf(
     return replace(checkpoint, settings=settings, tensors=tensors)
 
 
+def gguf_name(name: str, names: Mapping[str, str], layer_names: Mapping[str, str]) -> str:
+    """The reverse of `from_gguf`'s renaming, for a name without `model.`. Of several that would do, it is the first."""
+    layer = re.fullmatch(r"layers\.(\d+)\.(.+)", name)
+    table = {**_LAYER_NAMES, **layer_names} if layer else {**_NAMES, **names}
+    reverse = {ours.removeprefix("model."): theirs for theirs, ours in reversed(table.items())}
+    return f"blk.{layer[1]}.{_rename(layer[2], reverse)}" if layer else _rename(name, reverse)
+
+
 def _target_layers(own: Settings) -> int:
     """GGUF counts a head's layers among the blocks. In Gemma's assistant they are all there is."""
     blocks = own.count("block_count")

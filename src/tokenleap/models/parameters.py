@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from tokenleap.backends.interface import Floats, Matrix, Role, Vector, Weights
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
@@ -16,7 +18,8 @@ class Parameters:
         self.weights = weights
         self.origin = origin
         self.usage: dict[Matrix, float] = {}  # the share of each matrix that a one-row pass reads
-        self._tensors = tensors
+        self.tensors = tensors
+        self.named: dict[str, Matrix | Vector] = {}  # those that were handed over whole, for training
         self._unused = set(tensors)
         self._prefix = ""
 
@@ -26,21 +29,21 @@ class Parameters:
         return view
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._tensors
+        return self._prefix + name in self.tensors
 
     def shape(self, name: str) -> tuple[int, ...]:
         name = self._prefix + name
-        if name not in self._tensors:
+        if name not in self.tensors:
             raise CheckpointError(
                 f"{self.origin} lacks the tensor {name}; it is incomplete, or not what its config says"
             )
-        return self._tensors[name].shape
+        return self.tensors[name].shape
 
     def take(self, name: str, *shape: int) -> StoredTensor:
         """Dimensions of size 1 do not count."""
         found = self.shape(name)
         name = self._prefix + name
-        tensor = self._tensors[name]
+        tensor = self.tensors[name]
         uneven = found[-1] != shape[-1] and tensor.format not in (*FLOAT_FORMATS, "I32", "I64")
         if uneven or [n for n in found if n != 1] != [n for n in shape if n != 1]:
             raise CheckpointError(
@@ -54,7 +57,8 @@ class Parameters:
         return round(sum(matrix.nbytes * share for matrix, share in self.usage.items()))
 
     def matrix(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Matrix:
-        return self.adopt(self.take(name, outputs, inputs), role)
+        self.named[self._prefix + name] = matrix = self.adopt(self.take(name, outputs, inputs), role)
+        return matrix
 
     def adopt(self, tensor: StoredTensor, role: Role = "body") -> Matrix:
         """For a part of a tensor that has been taken."""
@@ -67,8 +71,9 @@ class Parameters:
     def floats(self, name: str, *shape: int) -> Floats:
         return self.take(name, *shape).read_floats().reshape(shape)
 
-    def vector(self, name: str, *shape: int) -> Vector:
-        return self.weights.vector(self.floats(name, *shape))
+    def vector(self, name: str, *shape: int, plus: float = 0) -> Vector:
+        self.named[self._prefix + name] = vector = self.weights.vector(self.floats(name, *shape) + np.float32(plus))
+        return vector
 
     def skip(self, *patterns: str) -> None:
         """Declares that the tensors that match these shell patterns play no part."""

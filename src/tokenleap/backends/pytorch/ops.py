@@ -88,23 +88,7 @@ class TorchOps:
             ring = sequence.layer(layer, KeysAndValues)
             mask = sequence.mask(sight, ring.capacity)
             held = ring.committed[:, :, : mask.shape[1]]
-            keys, values = held.float() if held.device.type == "cpu" else held
-            # A cached head's queries are stacked, [kv heads, group * rows, head_dim], so its keys are not copied.
-            heads = rows.unflatten(1, (-1, keys.shape[2])).transpose(0, 1)
-            queries = heads.reshape(len(keys), -1, keys.shape[2]).to(keys.dtype)
-            mask = mask.repeat(len(heads) // len(keys), 1)
-            if cap or sinks is not None:
-                scores = (queries @ keys.mT).float() * scale
-                scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~mask, -math.inf)
-                total = scores.logsumexp(-1, keepdim=True)
-                if sinks is not None:
-                    total = total.logaddexp(_spread(sinks.view(len(keys), -1), len(rows))[..., None])
-                out = (scores - total).exp().to(values.dtype) @ values
-            else:
-                out = functional.scaled_dot_product_attention(
-                    queries[None], keys[None], values[None], mask, scale=scale
-                )
-            outs.append(out.reshape(heads.shape).transpose(0, 1).flatten(1).float())
+            outs.append(attention(rows, held, mask, scale, cap, sinks))
         return torch.cat(outs)
 
     def parent_rows(self, context: PassContext, x: Tensor) -> Tensor:
@@ -194,6 +178,25 @@ class TorchOps:
 
     def choose(self, logits: Tensor, rules: Tensor) -> Tensor:
         return choose(logits, rules.view(-1, 6))
+
+
+def attention(rows: Tensor, held: Tensor, mask: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
+    """`held` is keys and values, [2, kv heads, slots, head_dim], and `mask` is [rows, slots]."""
+    keys, values = held.float() if held.device.type == "cpu" else held
+    # A cached head's queries are stacked, [kv heads, group * rows, head_dim], so its keys are not copied.
+    heads = rows.unflatten(1, (-1, keys.shape[2])).transpose(0, 1)
+    queries = heads.reshape(len(keys), -1, keys.shape[2]).to(keys.dtype)
+    mask = mask.repeat(len(heads) // len(keys), 1)
+    if cap or sinks is not None:
+        scores = (queries @ keys.mT).float() * scale
+        scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~mask, -math.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            total = total.logaddexp(_spread(sinks.view(len(keys), -1), len(rows))[..., None])
+        out: Tensor = (scores - total).exp().to(values.dtype) @ values
+    else:
+        out = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
+    return out.reshape(heads.shape).transpose(0, 1).flatten(1).float()
 
 
 def _spread(x: Tensor, run: int) -> Tensor:

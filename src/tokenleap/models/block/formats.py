@@ -102,7 +102,7 @@ def _flat_config(outer: Settings) -> Settings:
     if "aux_hidden_state_layer_ids" in config:  # they count the state that enters a layer
         changes["target_layer_ids"] = [index - 1 for index in config.counts("aux_hidden_state_layer_ids")]
     if "speculators_model_type" in config or nested[0] in outer:
-        changes["window_from_anchor"] = True
+        changes["window_from_anchor"] = config.flag("window_from_anchor", True)
     if "swa_window_size" in config:
         changes["sliding_window"] = config.get("swa_window_size")
     if config.flag("use_swa", False):

@@ -72,7 +72,7 @@ class BlockCheckpoint:
         network, ids = target.network, heads.token_ids
         size = network.vocab_size
         outputs = size if ids is None else len(ids)
-        self._check_vocabulary(heads, target, outputs)
+        self.check_vocabulary(target)
         if (markov := heads.markov) and (markov.num_inputs, markov.num_outputs) != (size, outputs):
             log.warning(
                 "%s: going on without its Markov head, which maps %d tokens to %d and should map %d to %d",
@@ -95,8 +95,10 @@ class BlockCheckpoint:
             weights.finish(f"the output head for {self.name}")
         return replace(heads, columns=weights.vector(columns))
 
-    def _check_vocabulary(self, heads: Heads, target: Model, outputs: int) -> None:
+    def check_vocabulary(self, target: Model) -> None:
+        heads = self.heads_outline
         size, hidden, ids = target.network.vocab_size, self.outline.sizes.hidden, heads.token_ids
+        outputs = size if ids is None else len(ids)
         found = [self.config.count("vocab_size", size), heads.embedding.source.num_rows if heads.embedding else size]
         for count in [*found, heads.selector.num_tokens if heads.selector else size]:
             if count != size:

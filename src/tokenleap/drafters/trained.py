@@ -1,0 +1,51 @@
+"""The record of the drafts that were trained on this machine, by target, from which `auto` takes the best."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenleap.checkpoints.settings import read_settings
+from tokenleap.errors import CheckpointError
+from tokenleap.files import data_folder, replacing
+from tokenleap.models.loading import Model
+
+_VERSION = 1
+TRAINED_QUANT = "q4_0"  # a draft loses little acceptance to it, and its time is mostly that of reading its head
+
+
+class Trained(NamedTuple):
+    path: Path
+    gain: float  # its speed over plain decoding's
+    beats_known: bool  # whether it was faster than the draft that `auto` knew, if there was one
+
+
+def fingerprint(target: Model) -> str:
+    """From the final norm, which a model's quantisations leave alone and a full fine-tune does not."""
+    network = target.network
+    norm = target.backend.runtime(1).to_numpy(network.norm.weight).astype(np.float16)
+    return hashlib.sha256(f"{network.sizes.layers} {network.vocab_size}".encode() + norm.tobytes()).hexdigest()[:16]
+
+
+def record(target: Model, draft: Trained) -> None:
+    name = hashlib.sha256(bytes(draft.path)).hexdigest()[:16]
+    entry = {"version": _VERSION, "target": fingerprint(target), **draft._asdict(), "path": str(draft.path)}
+    with replacing(data_folder() / "drafts" / f"{name}.json") as file:
+        file.write(json.dumps(entry, indent=2).encode())
+
+
+def trained_for(target: Model) -> list[Trained]:
+    """Fastest first, without those that have vanished."""
+    files = sorted((data_folder() / "drafts").glob("*.json"))
+    drafts, own = [], fingerprint(target) if files else None
+    for file in files:
+        try:
+            entry = read_settings(file)
+            draft = Trained(Path(entry.text("path")), entry.number("gain", 0.0), entry.flag("beats_known", True))
+        except CheckpointError:
+            continue
+        if entry.get("version") == _VERSION and entry.get("target") == own and (draft.path / "config.json").exists():
+            drafts.append(draft)
+    return sorted(drafts, key=lambda draft: -draft.gain)

@@ -1,0 +1,25 @@
+"""`tokenleap.train`, which can be imported without torch."""
+
+import time
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from tokenleap.checkpoints.checkpoint import Source
+from tokenleap.errors import TokenleapError
+from tokenleap.training.options import TrainOptions
+
+if TYPE_CHECKING:
+    from tokenleap.training.run import TrainingResult
+
+
+def train(model: Source, output: Source, **options: Any) -> "TrainingResult":
+    """Trains a draft for `model`, and saves it in the folder `output`. docs/training.md lists the options.
+
+    Calling it again after an interruption goes on from where that run was.
+    """
+    started, chosen = time.monotonic(), TrainOptions.of(options)
+    if find_spec("torch") is None:
+        raise TokenleapError('training needs PyTorch; in tokenleap\'s source folder, run: pip install ".[train]"')
+    from tokenleap.training.run import run_training
+
+    return run_training(model, output, chosen, started)

@@ -1,0 +1,59 @@
+"""The model card that goes with a trained draft."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from tokenleap.models.loading import Model
+from tokenleap.training.options import TrainOptions
+from tokenleap.training.trial import Trial
+
+_TITLES = {"dspark": "DSpark", "dflash": "DFlash", "mtp": "MTP"}
+
+
+def model_card(
+    target: Model,
+    method: str,
+    options: TrainOptions,
+    *,
+    tokens: int,
+    steps: int,
+    proposals: int,
+    before: float,
+    after: float,
+    trial: Trial,
+) -> str:
+    flags = [f"--method {method}", f"--minutes {options.minutes:g}"]
+    for field in fields(options)[2:]:
+        value = getattr(options, field.name)
+        if value != field.default and field.name not in ("overwrite", "keep_data"):
+            shown = Path(value).name if field.name in ("prompts", "init") and Path(value).exists() else value
+            flags.append(f"--{field.name.replace('_', '-')}" + ("" if value is True else f" {shown}"))
+    source = "the prompts in a file" if options.prompts else "prompts that it wrote itself"
+    machine = target.backend.runtime(options.threads).describe()
+    return f"""---
+base_model: "{target.name}"
+tags: [speculative-decoding, {method}, tokenleap]
+---
+
+# A {_TITLES[method]} draft for {target.name}
+
+It proposes tokens for that model to check, which changes the model's speed and not its text.
+
+    tokenleap run {target.name} --draft THIS_FOLDER
+
+## Recipe
+
+    tokenleap train {target.name} {" ".join(flags)} --output THIS_FOLDER
+
+The target answered {source}, {tokens:,} tokens in all. The draft was then distilled from the target's
+distributions for {steps:,} steps.
+
+## Measured
+
+| On held-out prompts, greedy | |
+|---|---|
+| Tokens a pass with a chain of {proposals} | {after:.2f} ({before:.2f} before training) |
+| Speed over plain decoding | {trial.gain:.2f}x, from {trial.plain_speed:.1f} tokens a second |
+
+The speed is that of this draft alone on {trial.prompts} of them, on {machine}.
+"""

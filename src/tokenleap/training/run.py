@@ -1,0 +1,251 @@
+"""A training run from start to end: write text, learn from it, save the draft and time it."""
+
+import hashlib
+import math
+import shutil
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
+from tokenleap.drafters import trained
+from tokenleap.errors import OptionError, TokenleapError
+from tokenleap.models.loading import load_model
+from tokenleap.reporting import format_bytes, log, progress
+from tokenleap.training import recipe
+from tokenleap.training.card import model_card
+from tokenleap.training.data import Dataset, Sample, bytes_per_token
+from tokenleap.training.export import export, write_folder
+from tokenleap.training.gguf_export import write_gguf
+from tokenleap.training.learner import Learner
+from tokenleap.training.objective import Objective, features_of
+from tokenleap.training.options import SHAPE_OPTIONS, TrainOptions
+from tokenleap.training.output import check_output, put_in_place
+from tokenleap.training.prompts import LONGEST_PROMPT, OwnPrompts, UserPrompts, read_prompts
+from tokenleap.training.run_folder import RunFolder
+from tokenleap.training.start import Start
+from tokenleap.training.students import BlockStudent, MtpStudent, Student
+from tokenleap.training.trial import run_trial
+from tokenleap.training.writer import LONGEST_ANSWER, Writer
+
+_WRITING_SHARE = 0.45  # of the time. More text is worth more than going over the same text again.
+_LONGEST_TRIAL = 45.0  # seconds
+_REPORTS = 8
+_SHARD_BYTES = 1 << 26
+_SAVE_SECONDS = 60.0
+_LEAST_TOKENS = 20_000  # that the disk must have room for
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    path: Path
+    tokens_per_pass: float  # on held-out text
+    tokens_per_pass_before: float
+    speedup: float
+
+
+def run_training(model: Source, output: Source, options: TrainOptions, started: float) -> TrainingResult:
+    run = _Run(model, check_output(output, options.overwrite), options, started)
+    with ExitStack() as stack:
+        run.output.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(lock := run.output.with_name(f"{run.output.name}.lock"), timeout=0))
+        except Timeout:
+            raise OptionError(f"another run is training {run.output}; wait for it, or choose another output") from None
+        stack.callback(lock.unlink, missing_ok=True)
+        return run.carry_out()
+
+
+class _Run:
+    def __init__(self, model: Source, output: Path, options: TrainOptions, started: float) -> None:
+        """Refuses all that it can, before any long work."""
+        self.output, self._options, self._started = output, options, started
+        conversations = None if options.prompts is None else read_prompts(options.prompts)
+        self._target = target = load_model(model, quant=options.quant, device=options.device)
+        self._start = Start(target, options)
+        longest = min(target.network.max_context, LONGEST_PROMPT + LONGEST_ANSWER)
+        self._prompts = (
+            OwnPrompts(target)
+            if conversations is None
+            else UserPrompts(target, conversations, str(options.prompts), longest)
+        )
+        self._context = min(self._prompts.longest + LONGEST_ANSWER, longest)
+        self._device = torch.device(target.backend.device.removeprefix("torch-"))
+        self._budget = 60 * options.minutes
+        self._identity = {
+            "target": trained.fingerprint(target),
+            "quant": options.quant,
+            "captured states": self._start.capture,
+            "prompts": conversations and hashlib.sha256(repr(conversations).encode()).hexdigest()[:16],
+        }
+
+    def carry_out(self) -> TrainingResult:
+        options, target = self._options, self._target
+        token_bytes = bytes_per_token(len(self._start.capture) * target.network.sizes.hidden)
+        room = self._disk_room(token_bytes)
+        self._folder = folder = RunFolder(self.output, self._identity, self._started)
+        self._data = data = Dataset(folder.path)
+        if len(data):
+            log.info("going on from %s, with %s tokens", folder.path, f"{data.num_tokens:,}")
+        if folder.writing:
+            self._write(
+                min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room),
+                token_bytes,
+            )
+        student, config = self._student()
+        before, after, steps = self._learn(student)
+
+        made = folder.path / "result"
+        shutil.rmtree(made, ignore_errors=True)
+        export(made, self._start.method, config, student.tensors(), student.token_ids, target, options.compact)
+        if options.gguf:
+            write_gguf(made / f"{self._start.method}-BF16.gguf", open_checkpoint(made), target)
+        prompts = [
+            sample.tokens[: sample.answer_start].tolist()
+            for sample in map(data.__getitem__, data.numbers(held_out=True))
+        ]
+        seconds = min(self._budget - folder.seconds, _LONGEST_TRIAL)
+        trial = run_trial(target, made, prompts, seconds, self._context, options.threads)
+        facts: dict[str, Any] = {
+            "tokens": data.num_tokens,
+            "steps": steps,
+            "proposals": student.length,
+            "before": before,
+            "after": after,
+        }
+        (made / "README.md").write_text(model_card(target, self._start.method, options, trial=trial, **facts), "utf-8")
+        put_in_place(made, self.output, options.overwrite)
+        trained.record(target, trained.Trained(self.output, trial.gain, trial.beats_known))
+        if options.keep_data:
+            folder.forget_training()
+        else:
+            folder.remove()
+        return TrainingResult(self.output, after, before, trial.gain)
+
+    def _disk_room(self, token_bytes: int) -> float:
+        """How many more tokens there is room for, beside the checkpoints and the result."""
+        spare = 40 * self._start.rough_size
+        free = shutil.disk_usage(self.output.parent).free
+        needed = spare + min(self._options.tokens or _LEAST_TOKENS, _LEAST_TOKENS) * token_bytes
+        if free < needed:
+            raise TokenleapError(
+                f"training needs at least {format_bytes(needed)} in {self.output.parent}, "
+                f"which has {format_bytes(free)} free; make room, or put the output on another disk"
+            )
+        if self._options.disk_gb * 1e9 < needed - spare:
+            raise OptionError(
+                f"disk_gb leaves too little room for the text; give it at least {(needed - spare) / 1e9:.2g}"
+            )
+        return 0.9 * (free - spare) / token_bytes
+
+    def _write(self, most_tokens: float, token_bytes: int) -> None:
+        folder, data, until = self._folder, self._data, self._budget * (0.9 if self._options.tokens else _WRITING_SHARE)
+        writer = Writer(self._target, self._start.capture, self._prompts, self._context, self._options.threads)
+        kinds = {kind for kind in (False, True) if data.numbers(held_out=kind)}
+        waiting: list[Sample] = []
+        tokens, saved, shown = data.num_tokens, folder.seconds, 0.0
+
+        def flush() -> None:
+            if waiting:
+                data.add(waiting)
+                waiting.clear()
+            folder.save()
+
+        with progress("the target is writing text to learn from", 1) as advance, ExitStack() as stack:
+            stack.callback(flush)
+            for done in writer.passes(len(data), self._options.seed):
+                waiting += done
+                kinds |= {sample.held_out for sample in done}
+                tokens += sum(len(sample.tokens) for sample in done)
+                share = max(folder.seconds / until, (tokens + writer.tokens_under_way) / most_tokens)
+                advance(min(share, 1) - shown)
+                shown = min(share, 1)
+                if share >= 1 and kinds | writer.kinds_under_way == {False, True}:
+                    waiting += writer.unfinished()
+                    break
+                if share >= 1 and writer.num_started > 20 * len(data) + 20 * len(waiting) + 1000:
+                    raise TokenleapError(f"{self._target.name} gives no answers to learn from; give it other prompts")
+                if (tokens - data.num_tokens) * token_bytes > _SHARD_BYTES or folder.seconds > saved + _SAVE_SECONDS:
+                    flush()
+                    saved = folder.seconds
+        folder.writing = False
+        folder.save()
+        log.info(
+            "%s tokens in %s sequences, of which %d are held out",
+            f"{data.num_tokens:,}",
+            f"{len(data):,}",
+            len(data.numbers(held_out=True)),
+        )
+
+    def _student(self) -> tuple[Student, dict[str, Any]]:
+        options, target, data, start = self._options, self._target, self._data, self._start
+        if options.threads:
+            torch.set_num_threads(options.threads)
+        self._mass = data.token_mass(target.network.vocab_size)
+        shape = recipe.shape_for(start.method, target, options, data.num_tokens)
+        checkpoint = start.checkpoint
+        if checkpoint is None:
+            first = self._folder.path / "start"
+            write_folder(
+                first,
+                *recipe.new_draft(
+                    start.method, target, shape, [i - 1 for i in start.capture], self._mass, options.seed
+                ),
+            )
+            checkpoint = open_checkpoint(first)
+        student: Student
+        if start.method == "mtp":
+            student = MtpStudent(checkpoint, target, self._device, shape.block_size)
+        else:
+            # The first token's states are unlike all others, and the last token has none.
+            rows = torch.cat([features_of(data[number])[1:-1] for number in range(min(len(data), 48))])
+            student = BlockStudent(
+                checkpoint, target, self._device, rows.square().mean(0).sqrt().clamp(min=1e-3), start.checkpoint is None
+            )
+        return student, start.config_of(checkpoint)
+
+    def _learn(self, student: Student) -> tuple[float, float, int]:
+        """Held-out tokens a pass before and after, and the steps taken."""
+        options, folder = self._options, self._folder
+        rate = options.learning_rate or (2e-3 if options.init is None else 4e-4)
+        learner = Learner(
+            student, Objective(student, self._mass, self._device), self._data, rate, options.seed, self._device
+        )
+        judging = time.monotonic()
+        before = learner.tokens_per_pass()
+        judging = time.monotonic() - judging
+        setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")} | {
+            "method": self._start.method,
+            "init": self._start.name,
+        }
+        begun, checkpoint = folder.begin_training(setup), folder.checkpoint
+        if checkpoint.exists():
+            learner.restore(checkpoint)
+            log.info("going on from step %d", learner.step)
+        until = self._budget - min(_LONGEST_TRIAL, 0.06 * self._budget) - judging
+
+        def share() -> float:
+            by_time = (folder.seconds - begun) / max(until - begun, 1e-3) if learner.step else 0.0
+            return min(learner.step / options.steps if options.steps and by_time < 1 else by_time, 1.0)
+
+        # Judging takes at most a twentieth of the time.
+        reports = max(min(_REPORTS, int((until - begun) / judging / 20)), 1)
+        saved, shown = folder.seconds, 0.0
+        with progress("training the draft", 1) as advance:
+            while (done := share()) < 1:
+                learner.learn(done)
+                advance(done - shown)
+                shown = done
+                due = int(done * reports) < int(share() * reports) < reports
+                if due or share() == 1 or folder.seconds > saved + min(_SAVE_SECONDS, self._budget / 20):
+                    learner.save(checkpoint)
+                    folder.save()
+                    saved = folder.seconds
+                if due:
+                    log.info("step %d: %.2f tokens a pass on held-out text", learner.step, learner.tokens_per_pass())
+        return before, learner.tokens_per_pass(), learner.step

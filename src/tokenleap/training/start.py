@@ -1,0 +1,64 @@
+"""What a run starts from: nothing, or a draft that is to be adapted."""
+
+from typing import Any
+
+from tokenleap.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from tokenleap.drafters.mtp import wire_head
+from tokenleap.errors import DraftError, OptionError
+from tokenleap.models.block.formats import is_block_draft
+from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.loading import Model, unread_weights
+from tokenleap.models.mtp import MtpHead, has_head
+from tokenleap.models.registry import family_by_name
+from tokenleap.models.runner import NORMED
+from tokenleap.training import recipe
+from tokenleap.training.gguf_export import check_expressible
+from tokenleap.training.options import TrainOptions
+
+
+class Start:
+    def __init__(self, target: Model, options: TrainOptions) -> None:
+        self.checkpoint = checkpoint = None if options.init is None else open_checkpoint(options.init)
+        self.name = checkpoint and checkpoint.name
+        self.method = options.method or "dspark"
+        self.capture = [layer + 1 for layer in recipe.captured_layers(target)]  # as `Pass.states` numbers them
+        hidden = target.network.sizes.hidden
+        self.rough_size = 12 * hidden**2 * (options.layers or 1) + 256 * target.network.vocab_size  # in weights
+        if checkpoint:
+            self.method = self._adopt(checkpoint, target, options)
+            if options.method not in (None, self.method):
+                raise OptionError(
+                    f"method is {options.method}, but {checkpoint.name} is a {self.method} draft; leave method out"
+                )
+        if self.method == "mtp":
+            self.capture = [NORMED]
+        options.check_for(self.method)
+
+    def config_of(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """In the standard layout, which the student's tensors are in."""
+        if self.method == "mtp":
+            return dict(family_by_name(checkpoint.settings).standardise(checkpoint).settings.values)
+        config = BlockCheckpoint(checkpoint).config.overlaid(
+            {"target_layer_ids": [index - 1 for index in self.capture]}
+        )
+        return dict(config.with_defaults({"block_size": 16}).values)
+
+    def _adopt(self, checkpoint: Checkpoint, target: Model, options: TrainOptions) -> str:
+        if is_block_draft(checkpoint):
+            draft = BlockCheckpoint(checkpoint)
+            self.capture = draft.captured_states(target)
+            draft.check_vocabulary(target)
+            self.rough_size = sum(tensor.num_rows * tensor.shape[-1] for tensor in checkpoint.tensors.values())
+            if options.gguf:
+                check_expressible(draft)
+            return "dspark" if draft.method == "dspark" else "dflash"
+        if not has_head(checkpoint):
+            raise DraftError(
+                f"{checkpoint.name} is not a DFlash or DSpark draft, or a Qwen or GLM MTP head, so init cannot adapt it"
+            )
+        head, params = wire_head(checkpoint, unread_weights())
+        assert isinstance(head, MtpHead)
+        if (head.target_hidden, head.vocab_size) != (target.network.sizes.hidden, target.network.vocab_size):
+            raise DraftError(f"{checkpoint.name} does not fit {target.name}: its hidden size or its vocabulary differs")
+        self.rough_size = sum(matrix.source.num_rows * matrix.source.shape[-1] for matrix in params.usage)
+        return "mtp"

@@ -1,0 +1,313 @@
+"""Trains tiny drafts. Runs are bounded by tokens and steps, so that they do not depend on the machine's speed."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from dflash.model import DFlashDraftModel
+from safetensors.torch import load_file, save_file
+from support import families, tiny
+from support.block_drafts import HIDDEN, RANK, Naive, assert_proposals_match, trees_of
+from support.command import COMMAND, tokenleap
+from support.heads import Head
+from support.scripted import GREEDY, plain
+
+from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_model, train
+from tokenleap.drafters import pairs, trained
+from tokenleap.training import learner
+from tokenleap.training.data import Dataset
+
+SMALL = {"tokens": 5000, "quant": "none", "threads": 1, "minutes": 10}
+PROMPT = tiny.some_tokens(21)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("tokenleap.training.run._LONGEST_TRIAL", 0.0)
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Its layers are weak, so that the next token depends mostly on the last, and seconds are enough to learn that."""
+    model = tiny.llama()
+    with torch.no_grad():
+        for name, values in model.named_parameters():
+            values *= 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "target", model)
+
+
+@pytest.fixture(scope="module")
+def text(folder, tmp_path_factory):
+    """A run's folder with only its text, for block drafts."""
+    output = tmp_path_factory.mktemp("text") / "draft"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENLEAP_HOME", str(output.parent))
+        patch.setattr("tokenleap.training.run._LONGEST_TRIAL", 0.0)
+        train(folder, output, steps=1, keep_data=True, **SMALL)
+    return output.with_name("draft.training")
+
+
+@pytest.fixture
+def output(text, tmp_path):
+    shutil.copytree(text, tmp_path / "my draft.training")
+    return tmp_path / "my draft"
+
+
+def served_tokens_per_pass(target, draft, samples, length):
+    engine, tokens, passes = Engine(target, draft, schedule="chain", max_draft=length, threads=1), 0, 0
+    for sample in samples:
+        prompt, answer = sample.tokens[: sample.answer_start].tolist(), sample.tokens[sample.answer_start :].tolist()
+        result = engine.generate(prompt, max_tokens=len(answer), sampling=GREEDY)
+        assert result.tokens == answer
+        tokens, passes = tokens + len(answer) - 1, passes + result.stats.steps
+    return tokens / passes
+
+
+def held_out(output):
+    data = Dataset(output.with_name(f"{output.name}.training"))
+    return [data[number] for number in data.numbers(held_out=True)]
+
+
+def test_a_killed_command_goes_on_and_acceptance_rises(folder, tmp_path):
+    output, run = tmp_path / "draft", tmp_path / "draft.training"
+    flags = ["train", folder, "--output", output, "--steps", 40, "--json"]
+    flags += [word for name, value in SMALL.items() for word in (f"--{name}", value)]
+    with subprocess.Popen([*COMMAND, *map(str, flags)], stderr=subprocess.DEVNULL) as process:
+        while not (run / "checkpoint.safetensors").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(signal.SIGKILL)
+    assert not output.exists()
+
+    out, err = tokenleap(*flags)
+    result = json.loads(out)
+    assert "going on from step" in err
+    assert "writing text" not in err
+    assert result["tokens_per_pass"] > result["tokens_per_pass_before"] + 0.5
+    assert f"{result['tokens_per_pass']:.2f}" in (output / "README.md").read_text()
+    assert {path.name for path in tmp_path.iterdir()} == {"draft", "home"}
+
+
+def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_path, monkeypatch):
+    shutil.copytree(text, tmp_path / "whole.training")
+    monkeypatch.setattr(learner, "_is_bfloat16_faster", lambda device: False)
+    train(folder, tmp_path / "whole", steps=8, **SMALL)
+    learn = learner.Learner.learn
+
+    def interrupted(self, progress):
+        if self.step == 5:
+            raise KeyboardInterrupt
+        learn(self, progress)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(learner.Learner, "learn", interrupted)
+        train(folder, output, steps=8, **SMALL)
+    with pytest.raises(OptionError, match="whose layers was None, not 2"):
+        train(folder, output, steps=8, layers=2, **SMALL)
+    train(folder, output, steps=8, **SMALL)
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (output, tmp_path / "whole")))
+
+
+def test_the_text_holds_the_targets_own_states_and_choices(model, text):
+    sample = Dataset(text)[1]
+    with torch.no_grad():
+        out = model(torch.tensor(sample.tokens[None]).long(), output_hidden_states=True)
+    features = torch.from_numpy(sample.features).view(torch.bfloat16).float()
+    torch.testing.assert_close(features[:-1], torch.cat(out.hidden_states[1:3], -1)[0, :-1], atol=0.01, rtol=0.01)
+    answer = slice(sample.answer_start, None)
+    shares = (
+        out.logits[0, sample.answer_start - 1 : -1].softmax(1).gather(1, torch.tensor(sample.likeliest[answer]).long())
+    )
+    torch.testing.assert_close(torch.tensor(sample.shares[answer]).float(), shares, atol=0.005, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"markov_head": "rnn", "layers": 2}, 4),
+        ({"markov_head": "gated", "vocabulary": 200, "compact": True, "block_size": 3}, 3),
+        ({"method": "mtp", "vocabulary": 200}, 3),
+    ],
+    ids=["rnn", "gated and compact", "mtp"],
+)
+def test_the_engine_accepts_as_much_as_training_measured(folder, output, options, length):
+    if options.get("method") == "mtp":
+        output = output.with_name("mtp")
+    result = train(folder, output, steps=25, keep_data=True, learning_rate=0.01, **options, **SMALL)
+    assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
+    served = served_tokens_per_pass(load_model(folder, quant="none"), output, held_out(output), length)
+    assert served == pytest.approx(result.tokens_per_pass, rel=0.05)
+
+
+def test_the_dflash_package_loads_the_result_and_proposes_the_same(model, folder, output):
+    train(folder, output, method="dflash", steps=10, **SMALL)
+    oracle, report = DFlashDraftModel.from_pretrained(output, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values())
+
+    @torch.no_grad()
+    def scores_for(text):
+        states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        features = torch.cat([states[layer + 1] for layer in oracle.target_layer_ids], -1)
+        block = model.get_input_embeddings()(
+            torch.tensor([[text[-1]] + [oracle.mask_token_id] * (oracle.block_size - 1)])
+        )
+        rows = oracle(
+            torch.arange(len(text) - 1 + oracle.block_size)[None], noise_embedding=block, target_hidden=features
+        )
+        logits = model.lm_head(rows)[0]
+        return lambda path: (logits[len(path)], None)
+
+    engine = Engine(load_model(folder, quant="none"), output, schedule="chain", threads=1)
+    assert_proposals_match(trees_of(engine, PROMPT, 12)[1], scores_for)
+
+
+def offers(target, draft):
+    _, steps = trees_of(Engine(target, draft, schedule="chain", threads=1), PROMPT, 8)
+    return [pytest.approx(own, rel=0.02) for _, tree, _ in steps for node in tree.offers for own in node.values()]
+
+
+@pytest.mark.parametrize("options", [{"vocabulary": 200}, {}, {"method": "dflash"}])
+def test_the_gguf_proposes_what_the_folder_does(folder, output, options):
+    train(folder, output, steps=3, gguf=True, **options, **SMALL)
+    target, (file,) = load_model(folder, quant="none"), output.glob("*.gguf")
+    assert [each.expected for each in offers(target, file)] == offers(target, output) != []
+
+
+DSPARK = {"anchor_predicts": True, "markov": "vanilla", "confidence": HIDDEN + RANK}
+PUBLISHED = {
+    "z-lab": lambda path: (naive := Naive(windows=(9, 0), causal=(True, False), biases=True)).save(path, naive.zlab()),
+    "DFlash2": lambda path: (naive := Naive(dflash2=True)).save(path, naive.zlab()),
+    "DeepSpec": lambda path: (naive := Naive(**DSPARK, own_tables=True)).save(path, naive.deepspec()),
+    "speculators": lambda path: (naive := Naive(**DSPARK, reduced=True, windows=(9, 9))).save(
+        path, naive.speculators()
+    ),
+    "Qwen3.5 head": lambda path: Head(tiny.llama(), families.reference("qwen3_5")).save_alone(path),
+}
+
+
+@pytest.mark.parametrize("layout", PUBLISHED)
+def test_init_keeps_what_a_published_draft_computes(folder, tmp_path, layout):
+    start, target = PUBLISHED[layout](tmp_path / "start"), load_model(folder, quant="none")
+    tensors = load_file(start / "model.safetensors")  # as a result is saved in bfloat16
+    save_file(
+        {k: v.bfloat16() if v.is_floating_point() else v for k, v in tensors.items()}, start / "model.safetensors"
+    )
+    train(folder, tmp_path / "adapted", init=start, steps=1, learning_rate=1e-9, **SMALL | {"tokens": 500})
+    assert [each.expected for each in offers(target, tmp_path / "adapted")] == offers(target, start) != []
+
+
+def test_init_improves_a_draft_on_the_users_prompts(folder, output, tmp_path):
+    train(folder, output, steps=4, **SMALL)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": f"Count to {n}"}) + "\r\n" for n in range(20)), "utf-16")
+    result = train(
+        folder,
+        tmp_path / "adapted",
+        init=output,
+        prompts=prompts,
+        steps=25,
+        learning_rate=0.01,
+        keep_data=True,
+        **SMALL,
+    )
+    assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
+    data = Dataset(tmp_path / "adapted.training")
+    held, seen = (
+        {data[n].tokens[: data[n].answer_start].tobytes() for n in data.numbers(held_out=kind)}
+        for kind in (True, False)
+    )
+    assert (len(held), len(seen), held & seen) == (3, 17, set())
+
+
+def test_auto_takes_the_best_draft_that_is_still_there(folder, llama_folder, output, tmp_path, monkeypatch):
+    def chosen(path=folder):
+        target = load_model(path, quant="q4_0")
+        result = Engine(target, threads=1).generate(PROMPT, max_tokens=12, sampling=GREEDY)
+        assert result.tokens == plain(target, PROMPT, 12).tokens
+        return set(result.stats.by_drafter) - {"lookup"}
+
+    assert chosen() == set()
+    speedup = train(folder, output, steps=1, **SMALL).speedup
+    assert chosen() == {"dspark"}
+    assert chosen(tiny.save_model(tmp_path / "other", tiny.llama(seed=1))) == set()
+    trained.record(load_model(folder), trained.Trained(better := PUBLISHED["z-lab"](tmp_path / "z"), speedup + 1, True))
+    assert chosen() == {"dflash"}
+    shutil.rmtree(better)
+    assert chosen() == {"dspark"}
+
+    monkeypatch.setattr(pairs, "PAIRS", [pairs.Pair("target", str(llama_folder), "q8_0")])
+    assert chosen() == {"dspark"}
+    trained.record(load_model(folder), trained.Trained(output, speedup, beats_known=False))
+    assert chosen() == {"model"}
+
+
+def test_an_output_is_replaced_only_when_asked_and_only_if_it_is_ours(folder, output):
+    train(folder, output, steps=1, keep_data=True, **SMALL)
+    first = (output / "model.safetensors").read_bytes()
+    with pytest.raises(OptionError, match="already holds a draft"):
+        train(folder, output, steps=2, **SMALL)
+    with pytest.raises(OptionError, match="not a draft that tokenleap trained"):
+        train(folder, folder, overwrite=True)
+    (output / "notes.txt").write_text("mine")
+    with pytest.raises(OptionError, match=r"notes\.txt, which would be lost"):
+        train(folder, output, overwrite=True)
+    assert (output / "model.safetensors").read_bytes() == first
+    (output / "notes.txt").unlink()
+    train(folder, output, steps=2, overwrite=True, **SMALL)
+    assert (output / "model.safetensors").read_bytes() != first
+
+
+def test_a_run_for_other_options_or_from_a_later_release_is_refused(folder, output):
+    with pytest.raises(OptionError, match="whose quant was 'none', not 'q8_0'"):
+        train(folder, output)
+    tiny.edit_config(output.with_name("my draft.training"), "run.json", version=2)
+    with pytest.raises(TokenleapError, match="later release"):
+        train(folder, output, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("\n", {}, "has no prompts"),
+        ('{"prompt": "a"}\n{"prompt": "b"\n', {}, "line 2 is not JSON"),
+        ('{"prompt": "a"}\n' * 3, {}, "one distinct prompt"),
+        ('{"prompt": "a"}\n{"prompt": "' + "b" * 2000 + '"}', {}, "prompt 2"),
+        (None, {"method": "eagle"}, "method"),
+        (None, {"minutes": 0}, "minutes"),
+        (None, {"epochs": 1}, "no option epochs"),
+        (None, {"method": "dflash", "markov_rank": 8}, "markov_rank cannot be used"),
+        (None, {"disk_gb": 1e-4}, "disk_gb leaves too little"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(folder, tmp_path, prompts, options, message):
+    if prompts is not None:
+        options = {"prompts": tmp_path / "prompts.jsonl"}
+        options["prompts"].write_text(prompts)
+    with pytest.raises(TokenleapError, match=message):
+        train(folder, tmp_path / "out/draft", **options)
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_full_disk_a_wrong_init_and_a_base_model(folder, tmp_path, monkeypatch):
+    with pytest.raises(DraftError, match="init cannot adapt it"):
+        train(folder, tmp_path / "draft", init=folder)
+    base = shutil.copytree(folder, tmp_path / "base")
+    (base / "tokenizer_config.json").unlink()
+    with pytest.raises(PromptError, match="no chat template"):
+        train(base, tmp_path / "draft")
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Once"}\n{"prompt": "Twice"}')
+    assert train(base, tmp_path / "draft", prompts=tmp_path / "prompts.jsonl", tokens=500, steps=1).path.exists()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
+    with pytest.raises(TokenleapError, match=r"has 1\.0 MB free"):
+        train(folder, tmp_path / "other")
