@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 
 #include "dispatch.h"
@@ -21,6 +22,9 @@ namespace {
 template <class T, int Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// A longer pass returns to Python in between, so that Ctrl-C is noticed.
+constexpr auto kLongestRun = std::chrono::milliseconds(200);
 
 // A recorded pass: operations in order, and the registers between them.
 struct Plan {
@@ -163,7 +167,8 @@ void bind_plan(nb::module_& m) {
            })
       .def(
           "run",
-          [](Plan& self, Machine& machine, std::vector<std::tuple<Cache*, int, std::vector<int>, int, int>> sequences) {
+          [](Plan& self, Machine& machine, std::vector<std::tuple<Cache*, int, std::vector<int>, int, int>> sequences,
+             size_t next) {
             std::vector<Segment> segments;
             for (auto& [cache, length, parents, rows, first] : sequences) {
               require(cache, "a sequence has no cache");
@@ -171,7 +176,12 @@ void bind_plan(nb::module_& m) {
             }
             std::lock_guard<std::mutex> lock(machine.busy);
             Frame frame{machine, self.registers, segments};
-            for (const auto& step : self.steps) step(frame);
+            const auto pause = std::chrono::steady_clock::now() + kLongestRun;
+            while (next < self.steps.size()) {
+              self.steps[next++](frame);
+              if (std::chrono::steady_clock::now() > pause) return next;
+            }
+            return size_t(0);
           },
           WithoutGil())
       .def("linear", recorder(ops::linear), nb::keep_alive<1, 3>())

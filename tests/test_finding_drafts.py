@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from fnmatch import fnmatch
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -63,12 +62,10 @@ def hub(tmp_path, monkeypatch):
         calls.append("list")
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files()])
 
-    def snapshot_download(name, allow_patterns):
-        for file in (file for file in files() for pattern in allow_patterns if fnmatch(file, pattern)):
-            calls.append(file)
-            (cache / "snapshots/1" / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(repo / file, cache / "snapshots/1" / file)
-        return str(cache / "snapshots/1")
+    def download(name, file):
+        calls.append(file)
+        (cache / "snapshots/1" / file).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(repo / file, cache / "snapshots/1" / file)
 
     (cache / "refs").mkdir(parents=True)
     (cache / "refs/main").write_text("1")
@@ -76,7 +73,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return SimpleNamespace(repo=repo, calls=calls)
 
 

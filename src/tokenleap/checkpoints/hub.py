@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tokenleap.checkpoints.safetensors_files import INDEX, weight_files
@@ -34,11 +35,9 @@ def fetch(name: str, vet: Callable[[Settings], object] | None = None) -> Path:
 
 
 def fetch_file(repo: str, file: str) -> Path:
-    from huggingface_hub import snapshot_download
-
     log.info("downloading %s from %s", file, repo)
     with _fetching(f"{repo}/{file}"):
-        return Path(snapshot_download(repo, allow_patterns=[file])) / file
+        return _download_files(repo, [file]) / file
 
 
 def repo_listing(path: Path) -> tuple[str, Path, list[str]] | None:
@@ -115,7 +114,7 @@ def _cached(repo: str, quant: str | None) -> Path | None:
 
 
 def _download(repo: str, quant: str | None, vet: Callable[[Settings], object] | None) -> Path:
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi
 
     files = [sibling.rfilename for sibling in HfApi().model_info(repo, timeout=20).siblings or []]
     weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
@@ -124,13 +123,21 @@ def _download(repo: str, quant: str | None, vet: Callable[[Settings], object] | 
         with suppress(OSError), replacing(_listing_path(repo)) as listing:  # so that later starts need not ask
             listing.write("\n".join(drafts).encode())
     if quant is None and weights and "config.json" in files:
-        folder = Path(snapshot_download(repo, allow_patterns=_SMALL_FILES))
+        folder = _download_files(repo, [file for file in files if any(fnmatchcase(file, p) for p in _SMALL_FILES)])
         if vet:
             vet(read_settings(folder / "config.json"))
         if INDEX in files:
             weights = [path.name for path in weight_files(folder)]
         elif "model.safetensors" in weights:
             weights = ["model.safetensors"]
-        return Path(snapshot_download(repo, allow_patterns=weights))
+        return _download_files(repo, weights)
     first = Path(choose_gguf(files, quant, repo))
-    return Path(snapshot_download(repo, allow_patterns=[part.as_posix() for part in split_parts(first)])) / first
+    return _download_files(repo, [part.as_posix() for part in split_parts(first)]) / first
+
+
+def _download_files(repo: str, files: list[str]) -> Path:
+    """Returns the snapshot's folder. They come in turn, since Ctrl-C would wait for other threads' downloads."""
+    from huggingface_hub import hf_hub_download
+
+    paths = [Path(hf_hub_download(repo, file)) for file in files]
+    return paths[-1].parents[files[-1].count("/")]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 import typer
 
@@ -29,7 +30,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     show_notes()
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="tokenleap", standalone_mode=False)
+        status = _dispatch(sys.argv[1:] or ["--help"])
+        sys.stdout.flush()
     except TokenleapError as error:
         status = _fail(str(error), 1)
     except MemoryError:
@@ -37,12 +39,27 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         status = 130
     except OSError as error:
-        status = _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+        with suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or what is left would fail again at exit
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        status = 141 if isinstance(error, BrokenPipeError) else _fail(cause, 1)
     except Exception as error:
         if not hasattr(error, "format_message"):  # a usage error; its class is not public in every release of typer
             raise
         status = _fail(error.format_message(), 2)
     sys.exit(status)
+
+
+def _dispatch(arguments: list[str]) -> int | None:
+    """As calling `app` would, but every error is left to the caller."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("tokenleap", arguments) as context:
+            command.invoke(context)
+    except typer.Exit as request:
+        return request.exit_code
+    return None
 
 
 def _fail(message: str, status: int) -> int:

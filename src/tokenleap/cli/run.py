@@ -1,6 +1,5 @@
 """`tokenleap run`: answers a prompt, or chats."""
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -139,18 +138,14 @@ def _print_answer(generation: "Generation", *, as_json: bool, coloured: bool) ->
             return text
         return f"\x1b[{_COLOURS[drafters.index(drafter) % len(_COLOURS)]}m{text}\x1b[0m"
 
-    try:
-        for step in generation:
-            if not as_json:
-                print("".join(paint(printable(text), drafter) for text, drafter in step.spans), end="", flush=True)
-        if as_json:
-            result = {name: getattr(generation, name) for name in ("text", "tokens", "finish_reason")}
-            print_json(result | {"stats": generation.stats.as_dict()})
-        elif not generation.text.endswith("\n"):
-            print(flush=True)
-    except BrokenPipeError:  # the reader has what it wanted; keep Python from flushing into the pipe again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(141) from None
+    for step in generation:
+        if not as_json:
+            print("".join(paint(printable(text), drafter) for text, drafter in step.spans), end="", flush=True)
+    if as_json:
+        result = {name: getattr(generation, name) for name in ("text", "tokens", "finish_reason")}
+        print_json(result | {"stats": generation.stats.as_dict()})
+    elif not generation.text.endswith("\n"):
+        print(flush=True)
     print(_summary(generation.stats, paint), file=sys.stderr)
 
 

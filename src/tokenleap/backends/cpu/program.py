@@ -28,7 +28,9 @@ class CpuProgram:
                 plan.write_ids(self._inputs[name], value)
             else:
                 plan.write(self._inputs[name], value)
-        plan.run(self._machine, segments)
+        step = 0
+        while step := plan.run(self._machine, segments, step):
+            pass
         return {name: plan.read(register) for name, register in self._outputs.items()}
 
     def _record(self, input_names: Iterable[str]) -> _native.Plan:
