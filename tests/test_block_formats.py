@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
-from support import block_gguf, tiny
+from support import block_gguf, llama_cpp, tiny
 from support.block_drafts import (
     HEAD_DIM,
     HIDDEN,
@@ -276,3 +276,20 @@ def test_a_markov_head_that_does_not_fit_is_dropped_with_one_warning(targets, tm
     for _ in range(2):
         check(targets["cpu"], draft, naive)
     assert sum("without its Markov head" in record.message for record in caplog.records) == 1
+
+
+@llama_cpp.needed
+def test_files_that_llama_cpps_converter_wrote(folder, targets, tmp_path):
+    dflash, dspark, reduced = Naive(), Naive(**DSPARK), Naive(**DSPARK, reduced=True, own_tables=True)
+    configs = [
+        (dflash, dflash.zlab()),
+        (dspark, dspark.deepspec()),
+        (reduced, reduced.speculators(architectures=["DSparkDraftModel"], sample_from_anchor=True)),
+    ]
+    jobs = [
+        (naive.save(tmp_path / str(i), config), tmp_path / f"{i}.gguf", "--target-model-dir", str(folder))
+        for i, (naive, config) in enumerate(configs)
+    ]
+    llama_cpp.convert(jobs)
+    for (naive, _), (_, path, *_) in zip(configs, jobs, strict=True):
+        check(targets["cpu"], path, naive)

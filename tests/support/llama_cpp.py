@@ -17,11 +17,15 @@ _DRIVER = """
 import json, sys
 import convert_hf_to_gguf as script
 from conversion.base import TextModel
+from conversion.llama import LlamaModel
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 def write(model, write=TextModel.write):
     model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
-    model.set_vocab = model._set_vocab_gpt2
+    if model.target_model_dir is None:
+        model.set_vocab = model._set_vocab_gpt2
+    else:  # a draft, which borrows its target's way of setting it
+        LlamaModel.set_vocab = TextModel._set_vocab_gpt2
     write(model)
     type(model).no_mtp = type(model).mtp_only = False
 
