@@ -25,6 +25,8 @@ from tokenleap.reporting import log
 DraftChoice: TypeAlias = Source | Draft | Model
 DraftOption: TypeAlias = DraftChoice | Sequence[DraftChoice] | None
 
+NAMED: dict[str, Draft] = {"lookup": LookupDraft()}  # those that need no checkpoint
+
 # The drafts that came with each target, by name and quantisation, so that all its engines share one copy.
 _found: WeakKeyDictionary[Model, dict[tuple[str, str], Draft | None]] = WeakKeyDictionary()
 _finding = threading.Lock()
@@ -61,7 +63,7 @@ def start_drafters(option: DraftOption, quant: str | None, host: Host) -> list[D
     if "auto" in choices:
         drafters += [] if "mtp" in choices else _automatic(quant, host)
         if "lookup" not in choices:
-            drafters.append(LookupDraft().drafter(host))
+            drafters.append(NAMED["lookup"].drafter(host))
     if host.draft_device and not any(isinstance(drafter, BlockDrafter) for drafter in drafters):
         log.warning("draft_device has no effect without a DFlash or DSpark draft")
     names = [drafter.name for drafter in drafters]
@@ -73,8 +75,8 @@ def start_drafters(option: DraftOption, quant: str | None, host: Host) -> list[D
 
 def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
     target = host.target
-    if choice == "lookup":
-        choice = LookupDraft()
+    if isinstance(choice, str) and choice in NAMED:
+        choice = NAMED[choice]
     elif choice == "mtp":
         heads = [candidate for candidate in candidates(target.checkpoint) if candidate.is_mtp]
         if not heads:
