@@ -9,7 +9,7 @@ TORCH := torch==2.13.0
 # An editable install lists the packages once, so a new one means installing again.
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f) $(shell find src -name __init__.py)
 
-.PHONY: run test gpu-check lint install dev clean
+.PHONY: run test wheel-check sanitize gpu-check lint install dev clean
 
 run: install
 	$(BIN)/tokenleap run $(MODEL) "$(PROMPT)" --quant q4_0 --temperature 0 --max-tokens 200 --show-drafts
@@ -18,6 +18,12 @@ run: install
 
 test: lint
 	$(BIN)/pytest -q
+
+wheel-check: dev
+	tests/check-wheel
+
+sanitize: dev
+	tests/native/sanitize
 
 # It has an environment of its own, since the one for tests holds a torch without CUDA.
 DEVICE ?= cuda
