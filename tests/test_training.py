@@ -119,6 +119,12 @@ def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_pa
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (output, tmp_path / "whole")))
 
 
+def test_it_also_learns_in_bfloat16_with_muon(folder, output, monkeypatch):
+    monkeypatch.setattr(learner, "_is_bfloat16_faster", lambda device: True)
+    result = train(folder, output, steps=20, **SMALL)
+    assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
+
+
 def test_the_text_holds_the_targets_own_states_and_choices(model, text):
     sample = Dataset(text)[1]
     with torch.no_grad():
@@ -135,7 +141,7 @@ def test_the_text_holds_the_targets_own_states_and_choices(model, text):
 @pytest.mark.parametrize(
     ("options", "length"),
     [
-        ({"markov_head": "rnn", "layers": 2}, 4),
+        ({"markov_head": "rnn", "layers": 2, "block_size": 4}, 4),
         ({"markov_head": "gated", "vocabulary": 200, "compact": True, "block_size": 3}, 3),
         ({"method": "mtp", "vocabulary": 200}, 3),
     ],
@@ -144,7 +150,7 @@ def test_the_text_holds_the_targets_own_states_and_choices(model, text):
 def test_the_engine_accepts_as_much_as_training_measured(folder, output, options, length):
     if options.get("method") == "mtp":
         output = output.with_name("mtp")
-    result = train(folder, output, steps=25, keep_data=True, learning_rate=0.01, **options, **SMALL)
+    result = train(folder, output, steps=25, keep_data=True, **options, **SMALL)
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
     served = served_tokens_per_pass(load_model(folder, quant="none"), output, held_out(output), length)
     assert served == pytest.approx(result.tokens_per_pass, rel=0.05)
@@ -217,7 +223,6 @@ def test_init_improves_a_draft_on_the_users_prompts(folder, output, tmp_path):
         init=output,
         prompts=prompts,
         steps=25,
-        learning_rate=0.01,
         keep_data=True,
         **SMALL,
     )

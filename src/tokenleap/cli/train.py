@@ -27,7 +27,7 @@ class TrainFlags:
     disk_gb: Annotated[float, Option(help="The most disk that the text may take.")] = 20.0
     tokens: Annotated[int | None, Option(help="Write this much text, instead of for 45 % of the time.")] = None
     steps: Annotated[int | None, Option(help="Stop after this many steps, if time remains.")] = None
-    learning_rate: Annotated[float | None, Option(help="Default: 0.002, or 0.0004 with --init.")] = None
+    learning_rate: Annotated[float | None, Option(help="Default: 0.5 over the hidden size, or 0.2 with --init.")] = None
     seed: Annotated[int, Option(help="For the text and the first weights.")] = 0
     layers: Annotated[int | None, Option(help="The draft's depth.")] = None
     mlp_width: Annotated[int | None, Option(help="The width of its MLPs.")] = None

@@ -14,14 +14,15 @@ from tokenleap.training.data import Dataset
 from tokenleap.training.objective import Objective
 from tokenleap.training.students import Student
 
-_SEQUENCES = 16  # in a step
+_SEQUENCES = 8  # in a step
 _WARM_UP = 0.03
 _TABLES = ("markov_w", "codebook")  # matrices with a row for each token
-_TABLE_RATE = 6.0  # most of their rows are touched seldom, so they take larger steps
+_MUON_RATE = 3.0  # times Adam's
+_TABLE_RATE = 25.0  # most of their rows are touched seldom, so they take larger steps
 
 
 class Learner:
-    """Muon for the layers' matrices, since it gets more from the same text than Adam, and Adam for the rest."""
+    """Adam, but where bfloat16 is fast, Muon for the layers' matrices: it gets more from the same text."""
 
     def __init__(
         self, student: Student, objective: Objective, data: Dataset, rate: float, seed: int, device: torch.device
@@ -30,10 +31,11 @@ class Learner:
         self._student, self._objective, self._data, self._seed = student, objective, data, seed
         self._numbers = data.numbers(held_out=False)
         self._held_out = data.numbers(held_out=True)
-        self._precision = torch.autocast(device.type, torch.bfloat16, enabled=_is_bfloat16_faster(device))
+        halved = _is_bfloat16_faster(device)
+        self._precision = torch.autocast(device.type, torch.bfloat16, enabled=halved)
         tables = [own for name, own in student.weights.items() if any(part in name for part in _TABLES)]
         others = [own for name, own in student.weights.items() if not any(part in name for part in _TABLES)]
-        is_matrix = [own.ndim == 2 and min(own.shape) > 1 and self._precision._enabled for own in others]
+        is_matrix = [own.ndim == 2 and min(own.shape) > 1 and halved for own in others]
         matrices, vectors = (
             [own for own, it in zip(others, is_matrix, strict=True) if it == kind] for kind in (True, False)
         )
@@ -41,9 +43,9 @@ class Learner:
         self._optimisers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
         ]
-        if matrices:  # Muon works in bfloat16, and would crawl where that is emulated
+        if matrices:  # in float32, Muon's own arithmetic would cost as much as it gains
             self._optimisers.append(
-                torch.optim.Muon(matrices, rate, 0.1, 0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
+                torch.optim.Muon(matrices, _MUON_RATE * rate, 0.1, 0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
             )
         self._groups = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
 

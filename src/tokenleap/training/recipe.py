@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenleap.models.loading import Model
+from tokenleap.training.head_start import look_back
 from tokenleap.training.options import TrainOptions
 
 _USUAL_VOCABULARY = 16384
@@ -32,7 +33,7 @@ def shape_for(method: str, target: Model, options: TrainOptions, num_tokens: int
     """A larger draft needs more text to learn from. On a CPU every proposal costs time, so its block is short."""
     hidden, vocab_size, on_cpu = target.network.sizes.hidden, target.network.vocab_size, options.device.endswith("cpu")
     plenty = num_tokens > 5e6
-    proposals = {"dspark": 4, "dflash": 4, "mtp": 3}[method] if on_cpu or method == "mtp" else 7
+    proposals = 3 if on_cpu or method == "mtp" else 7
     return Shape(
         options.layers or (1 if method == "mtp" else 1 + plenty + (num_tokens > 5e7)),
         options.mlp_width or hidden * (2 + plenty),
@@ -46,9 +47,9 @@ def shape_for(method: str, target: Model, options: TrainOptions, num_tokens: int
 
 
 def new_draft(
-    method: str, target: Model, shape: Shape, captured: list[int], mass: np.ndarray, seed: int
+    method: str, target: Model, shape: Shape, captured: list[int], mass: np.ndarray, features: Tensor, seed: int
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its config and its tensors. `mass` is how common each token is."""
+    """Its config and its tensors. `mass` is how common each token is, and `features` are some rows of its input."""
     network, generator = target.network, torch.Generator().manual_seed(seed)
     hidden, head_dim = network.sizes.hidden, 64 if network.sizes.hidden < 2048 else 128
     heads = max(hidden // head_dim, 1)
@@ -112,6 +113,8 @@ def new_draft(
     }
     for index in range(shape.layers):
         tensors |= layer(f"layers.{index}")
+    usual = np.concatenate([np.argsort(-mass, kind="stable")[:3000], [config["mask_token_id"]] * 1000])
+    look_back(config, tensors, features, torch.tensor(network.embedding.source.read_floats()[usual]))
     if method == "dspark":
         rank = shape.markov_rank
         config |= {"markov_rank": rank, "markov_head_type": shape.markov_head}

@@ -188,31 +188,27 @@ class _Run:
             torch.set_num_threads(options.threads)
         self._mass = data.token_mass(target.network.vocab_size)
         shape = recipe.shape_for(start.method, target, options, data.num_tokens)
+        # The first token's states are unlike all others, and the last token has none.
+        rows = torch.cat([features_of(data[number])[1:-1] for number in range(min(len(data), 48))])
+        sizes = rows.square().mean(0).sqrt().clamp(min=1e-3)
         checkpoint = start.checkpoint
         if checkpoint is None:
-            first = self._folder.path / "start"
+            first, layers = self._folder.path / "start", [index - 1 for index in start.capture]
             write_folder(
-                first,
-                *recipe.new_draft(
-                    start.method, target, shape, [i - 1 for i in start.capture], self._mass, options.seed
-                ),
+                first, *recipe.new_draft(start.method, target, shape, layers, self._mass, rows / sizes, options.seed)
             )
             checkpoint = open_checkpoint(first)
         student: Student
         if start.method == "mtp":
             student = MtpStudent(checkpoint, target, self._device, shape.block_size)
         else:
-            # The first token's states are unlike all others, and the last token has none.
-            rows = torch.cat([features_of(data[number])[1:-1] for number in range(min(len(data), 48))])
-            student = BlockStudent(
-                checkpoint, target, self._device, rows.square().mean(0).sqrt().clamp(min=1e-3), start.checkpoint is None
-            )
+            student = BlockStudent(checkpoint, target, self._device, sizes, start.checkpoint is None)
         return student, start.config_of(checkpoint)
 
     def _learn(self, student: Student) -> tuple[float, float, int]:
         """Held-out tokens a pass before and after, and the steps taken."""
         options, folder = self._options, self._folder
-        rate = options.learning_rate or (2e-3 if options.init is None else 4e-4)
+        rate = options.learning_rate or (0.5 if options.init is None else 0.2) / self._target.network.sizes.hidden
         learner = Learner(
             student, Objective(student, self._mass, self._device), self._data, rate, options.seed, self._device
         )
