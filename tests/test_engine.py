@@ -3,13 +3,17 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support import tiny
 from support.gguf_files import convert_llama
+from support.passes import logits_of
 from support.scripted import GREEDY, Scripted, plain
 
 from tokenleap import DraftError, Engine, OptionError, PromptError, Sampling, load_draft, load_model
 from tokenleap.drafters import pairs
+from tokenleap.drafters.shortlist import Shortlist
+from tokenleap.models.runner import Feed, Runner
 
 PROMPT = tiny.some_tokens(30)
 
@@ -175,3 +179,18 @@ def test_auto_goes_by_the_name_in_the_metadata(
         engines = [Engine(target), Engine(target)]
     assert [list(engine.generate("Hi", max_tokens=3).stats.by_drafter) for engine in engines] == [drafters] * 2
     assert sum(note in message for message in caplog.messages) == 1
+
+
+@pytest.mark.real_model
+def test_a_shortlist_keeps_the_common_tokens_and_those_of_the_text(smollm_folder):
+    model = load_model(smollm_folder)
+    runner, text = Runner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]
+
+    def scored(text):
+        mask = Shortlist(model).mask([text])
+        return runner.run([Feed.chain(runner.new_cache(64), text, 1)], mask=mask).logits[0].copy()
+
+    cut, kept = scored(text), [*range(16384), *range(40000, 40016)]
+    assert np.flatnonzero(np.isfinite(cut)).tolist() == kept
+    np.testing.assert_array_equal(cut[kept], logits_of(model, text)[-1, kept])
+    assert np.isfinite(scored([*range(300, 310), *range(40000, 40005)])).all()

@@ -76,7 +76,7 @@ def runs(checkpoint, target=None):
     backend, precision, draft = backend_for("cpu"), Precision("q8_0", "q8_0"), "none"
     try:
         with memory_cap(), warnings.catch_warnings(action="ignore"):
-            model = target or build_model(checkpoint, backend, precision)
+            model = target or build_model(checkpoint, backend, "q8_0")
             if target or has_head(checkpoint):
                 draft = MtpDraft(checkpoint, backend, precision)
             engine = Engine(model, draft, schedule="chain", max_draft=2, threads=1)

@@ -37,13 +37,13 @@ def load_draft(draft: Source, *, quant: str = "q8_0", device: str = "cpu") -> Dr
     return _load(draft, check_choice("quant", quant, QUANTS), backend_for(device), remote=False)
 
 
-def _load(source: Source, quant: str, backend: Backend, remote: bool) -> Draft:
+def _load(source: Source, quant: str, backend: Backend, remote: bool, *, automatic: bool = False) -> Draft:
     checkpoint = open_checkpoint(source)
     if is_block_draft(checkpoint):
         return BlockDraft(checkpoint, backend, quant, remote=remote)
     if is_mtp_draft(checkpoint):
         return MtpDraft(checkpoint, backend, Precision(quant, quant))
-    return SmallModelDraft(build_model(checkpoint, backend, Precision(quant, quant)))
+    return SmallModelDraft(build_model(checkpoint, backend, quant), shortlisted=automatic)
 
 
 def draft_choices(option: DraftOption) -> list[DraftChoice]:
@@ -137,7 +137,7 @@ def _shared(candidate: Candidate, quant: str | None, target: Model, remote: bool
     if candidate.fetch is None:
         draft = MtpDraft(target.checkpoint, target.backend, Precision(key[1], key[1]))
     else:
-        draft = _load(candidate.fetch(), key[1], target.backend, remote)
+        draft = _load(candidate.fetch(), key[1], target.backend, remote, automatic=True)
     found[key] = draft
     return draft
 

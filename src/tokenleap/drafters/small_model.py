@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from weakref import WeakSet
 
 from tokenleap.backends.cache import Cache
-from tokenleap.backends.interface import Array
-from tokenleap.drafters.protocol import Draft, Drafter, Host, Job
+from tokenleap.backends.interface import Array, Floats
+from tokenleap.drafters.protocol import Draft, Drafter, Host, Job, Stages
+from tokenleap.drafters.shortlist import Shortlist
 from tokenleap.drafters.stepwise import Growth, StepwiseDrafter
 from tokenleap.errors import DraftError
 from tokenleap.models.loading import Model
@@ -13,8 +14,8 @@ from tokenleap.models.runner import Feed, Runner
 
 
 class SmallModelDraft(Draft):
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, *, shortlisted: bool = False) -> None:
+        self.model, self._shortlist = model, Shortlist(model) if shortlisted else None
         self.name, self.device = model.name, model.backend.device
         self._fits: WeakSet[Model] = WeakSet()
 
@@ -22,14 +23,16 @@ class SmallModelDraft(Draft):
         if host.target not in self._fits:
             _check_vocabulary(self.model, host.target)
             self._fits.add(host.target)
-        return SmallModelDrafter(self.model, host)
+        return SmallModelDrafter(self.model, host, self._shortlist)
 
 
 class SmallModelDrafter(StepwiseDrafter):
     name = "model"
 
-    def __init__(self, model: Model, host: Host) -> None:
+    def __init__(self, model: Model, host: Host, shortlist: Shortlist | None) -> None:
         super().__init__(host)
+        self._shortlist = shortlist
+        self._mask: dict[str, Floats] = {}  # for this step
         self._runner = Runner(model.network, host.runtime)
         self.relative_cost = model.bytes_per_pass / host.target.bytes_per_pass
 
@@ -42,18 +45,23 @@ class SmallModelDrafter(StepwiseDrafter):
     def begin(self, state: Cache, prompt: list[int], cached: int) -> None:
         state.reuse(self._known(prompt))
 
+    def propose(self, jobs: Sequence[Job], states: Sequence[Cache]) -> Stages:
+        if self._shortlist:
+            self._mask = {"mask": self._shortlist.mask([job.text for job in jobs])}
+        return super().propose(jobs, states)
+
     def settle(self, job: Job, state: Cache) -> int:
         if state.num_pending:
             state.follow(job.text[len(state.tokens) : -1])
         return len(job.text) - 1 - len(state.tokens)
 
     def catch_up(self, state: Cache, tokens: list[int]) -> None:
-        self._runner.run([Feed.chain(state, self._known(tokens))])
+        self._runner.run([Feed.chain(state, self._known(tokens))], **self._mask)
         state.keep(range(len(tokens)))
 
     def run(self, growths: Sequence[Growth]) -> Array:
         feeds = [growth.feed(growth.state) for growth in growths]
-        return self._runner.run([feed._replace(tokens=self._known(feed.tokens)) for feed in feeds]).logits
+        return self._runner.run([feed._replace(tokens=self._known(feed.tokens)) for feed in feeds], **self._mask).logits
 
     def _known(self, tokens: list[int]) -> list[int]:
         """The target's embedding may have more spare rows than the draft's."""

@@ -8,7 +8,7 @@ from tokenleap.engine.costs import CostCurve
 from tokenleap.engine.tree import Tree
 
 _LOOK_AHEAD = 4  # passes; costs have steps, so one that does not pay alone may pay with those after it
-_MARGIN = 0.02  # the best of several uncertain options looks better than it is
+_MARGIN = 0.02  # for starting to draft: the best of several uncertain options looks better than it is
 
 
 class Outlook:
@@ -30,20 +30,21 @@ class Outlook:
                 best_rate, best_count = rate, count
         return best_rate, best_count
 
-    def saving(self, stage: Stage, hit_rates: Sequence[float], seconds: float) -> float:
+    def saving(self, stage: Stage, hit_rates: Sequence[float], seconds: float, *, first: bool) -> float:
         """The seconds a token that running the stage, and perhaps more like it, should save."""
+        margin = 1 + _MARGIN * first
         now = self.best(sorted((s for tree in self.trees for s in tree.survivals[1:]), reverse=True))[0]
         hopes = [_hoped(*each, stage.reach) for each in zip(self.trees, stage.nodes, hit_rates, strict=True)]
         survivals = [survival for hope in hopes for survival in hope.survivals]
         best = self.best(sorted(survivals, reverse=True), seconds)[0]
         for passes in range(2, _LOOK_AHEAD + 1 if stage.repeats else 0):
-            if best > now * (1 + _MARGIN) and not stage.backlog:  # only catching up needs to know by how much
+            if best > now * margin and not stage.backlog:  # only catching up needs to know by how much
                 break
             survivals += [
                 h.tip * rate ** (passes - 1) for h, rate in zip(hopes, hit_rates, strict=True) if passes - 1 <= h.room
             ]
             best = max(best, self.best(sorted(survivals, reverse=True), passes * seconds)[0])
-        return 1 / now - (1 + _MARGIN) / best
+        return 1 / now - margin / best
 
 
 class _Hope(NamedTuple):

@@ -153,7 +153,7 @@ class Scheduler:
     def _pays(self, record: _Record, stage: Stage, curve: CostCurve, outlook: Outlook, first: bool) -> bool:
         seconds = curve.seconds(stage.rows)
         hit_rates = [record.calibrations[tree.request.sampler.greedy].hit_rate for tree in outlook.trees]
-        saving = outlook.saving(stage, hit_rates, seconds)
+        saving = outlook.saving(stage, hit_rates, seconds, first=first)
         if not first:
             return saving > 0
 

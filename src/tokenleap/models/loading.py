@@ -40,12 +40,11 @@ def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Mo
     """
     check_choice("quant", quant, QUANTS)
     backend = backend_for(device)
-    # A 4-bit head moves every logit, and saves little.
-    precision = Precision(quant, "q8_0" if quant == "q4_0" else quant)
-    return build_model(open_checkpoint(model, vet=family_of), backend, precision)
+    return build_model(open_checkpoint(model, vet=family_of), backend, quant)
 
 
-def build_model(checkpoint: Checkpoint, backend: Backend, precision: Precision) -> Model:
+def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
+    precision = Precision(quant, "q8_0" if quant == "q4_0" else quant)  # a 4-bit head would move every logit
     network, params = _wire(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)

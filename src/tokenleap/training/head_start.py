@@ -1,4 +1,4 @@
-"""Wires a new block draft to look at the last rows of its context, which it would otherwise take many steps to learn."""
+"""Wires a new block draft to look at the last rows of its context, which would take it many steps to learn."""
 
 from typing import Any
 

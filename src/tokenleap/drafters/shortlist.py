@@ -1,0 +1,34 @@
+"""Cuts a small model's head, which is a large part of its pass, to the tokens that the text is likely to go on with."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenleap.backends.interface import Floats
+from tokenleap.models.loading import Model
+
+_RUN = 16  # tokens that are kept or cut together
+_LEAST_COMMON = 16384
+_RECENT = 1024  # tokens of each text that are looked at
+_MOST_UNCOMMON = 0.2
+
+
+class Shortlist:
+    """Tokenizers number common tokens first, so it keeps the first third, the added tokens and those of the text."""
+
+    def __init__(self, model: Model) -> None:
+        size = model.network.vocab_size
+        self._num_runs = -(-size // _RUN)
+        self._common = np.arange(self._num_runs) * _RUN < max(size // 3, _LEAST_COMMON)
+        self._common[[token // _RUN for token in model.tokenizer.core.get_added_tokens_decoder() if token < size]] = (
+            True
+        )
+
+    def mask(self, texts: Sequence[list[int]]) -> Floats:
+        """For `Ops.linear_where`. Text that is mostly in another language than the tokenizer's gets the whole head."""
+        kept = self._common.copy()
+        for text in texts:
+            runs = np.minimum(np.array(text[-_RECENT:]) // _RUN, self._num_runs - 1)
+            kept[runs] = True
+            kept |= 1 - self._common[runs].mean() > _MOST_UNCOMMON
+        return np.where(kept, np.float32(0), np.float32(-np.inf))[None]
