@@ -7,6 +7,7 @@ import subprocess
 import time
 from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
 from dflash.model import DFlashDraftModel
@@ -188,6 +189,13 @@ def test_the_gguf_proposes_what_the_folder_does(folder, output, options):
     train(folder, output, steps=3, gguf=True, **options, **SMALL)
     target, (file,) = load_model(folder, quant="none"), output.glob("*.gguf")
     assert [each.expected for each in offers(target, file)] == offers(target, output) != []
+    names = {
+        tensor.name.removesuffix(".weight") for tensor in gguf.GGUFReader(file).tensors if "blk" not in tensor.name
+    }
+    expected = {"fc", "enc.output_norm", "output_norm"} | ({"d2t", "output"} if "vocabulary" in options else set())
+    assert names == expected | (
+        set() if "method" in options else {"markov_w1", "markov_w2", "conf_proj", "conf_proj.bias"}
+    )
 
 
 DSPARK = {"anchor_predicts": True, "markov": "vanilla", "confidence": HIDDEN + RANK}

@@ -11,7 +11,7 @@ from tokenleap.drafters.trained import TRAINED_QUANT, trained_for
 from tokenleap.models.loading import Model
 from tokenleap.models.mtp import has_head
 
-BUNDLED = Path(__file__).with_name("bundled")
+BUNDLED = Path(__file__).with_name("bundled")  # each has its command in its README.md
 
 
 class Pair(NamedTuple):
@@ -23,6 +23,7 @@ class Pair(NamedTuple):
 # The first of a target's pairs that can be fetched is used.
 PAIRS = [
     Pair("SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-135M-Instruct", "q4_0"),
+    Pair("SmolLM2-360M", str(BUNDLED / "SmolLM2-360M-Instruct-DSpark"), "q4_0"),
     Pair("Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7", "q4_0"),
     Pair("Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16", "q4_0"),
     Pair("Qwen3-8B", "deepseek-ai/dspark_qwen3_8b_block7", "q4_0"),
@@ -45,7 +46,10 @@ def candidates(target: Checkpoint) -> list[Candidate]:
     found = [Candidate("its own MTP head", None, is_mtp=True)] if has_head(target) else []
     found += [Candidate(each.path.name, each.fetch, each.kind == "mtp") for each in companions(target)]
     pairs = known_pairs(target.aliases)
-    return found + [Candidate(pair.draft, partial(str, pair.draft), quant=pair.quant) for pair in pairs]
+    return found + [
+        Candidate(pair.draft.replace(f"{BUNDLED}/", "the bundled "), partial(str, pair.draft), quant=pair.quant)
+        for pair in pairs
+    ]
 
 
 def with_trained(target: Model) -> list[Candidate]:

@@ -20,9 +20,8 @@ class Shortlist:
         size = model.network.vocab_size
         self._num_runs = -(-size // _RUN)
         self._common = np.arange(self._num_runs) * _RUN < max(size // 3, _LEAST_COMMON)
-        self._common[[token // _RUN for token in model.tokenizer.core.get_added_tokens_decoder() if token < size]] = (
-            True
-        )
+        added = model.tokenizer.core.get_added_tokens_decoder()
+        self._common[[token // _RUN for token in added if token < size]] = True
 
     def mask(self, texts: Sequence[list[int]]) -> Floats:
         """For `Ops.linear_where`. Text that is mostly in another language than the tokenizer's gets the whole head."""

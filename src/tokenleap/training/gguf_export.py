@@ -71,7 +71,7 @@ def write_gguf(path: Path, folder: Checkpoint, target: Model) -> None:
     for name, stored in tensors.items():
         floats, name = (
             stored.read_floats().reshape(stored.shape),
-            gguf_name(name, gguf_dialects.NAMES, gguf_dialects.LAYER_NAMES),
+            gguf_name(name, gguf_dialects.LLAMA_CPP_NAMES, gguf_dialects.LAYER_NAMES),
         )
         kind_of_tensor = (
             gguf.GGMLQuantizationType.BF16 if floats.ndim == 2 and len(floats) > 1 else gguf.GGMLQuantizationType.F32

@@ -7,8 +7,7 @@ from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.settings import Settings
 from tokenleap.models import gemma4, layouts
 
-# llama.cpp's names come first.
-NAMES = {
+LLAMA_CPP_NAMES = {
     "fc": "fc",
     "enc.output_norm": "hidden_norm",
     "markov_w1": "markov_head.markov_w1",
@@ -19,6 +18,8 @@ NAMES = {
     "selector_successor": "candidate_selector.successor_codebook",
     "selector_hidden": "candidate_selector.hidden_projection",
     "d2t": "draft_token_ids",  # ids, where safetensors' d2t holds offsets
+}
+_NAMES = LLAMA_CPP_NAMES | {
     **dict.fromkeys(["dflash_fc", "dflash.fc"], "fc"),
     **dict.fromkeys(["dflash_hidden_norm", "dflash.hidden_norm"], "hidden_norm"),
     "dflash.dspark.markov.w1": "markov_head.markov_w1.weight",
@@ -76,7 +77,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         "embeds_as_target": True,
     }
     layer_names = LAYER_NAMES | (gemma4.GGUF_LAYER_NAMES if sandwiched else {})
-    standard = layouts.from_gguf(checkpoint, config=config, names=NAMES, layer_names=layer_names)
+    standard = layouts.from_gguf(checkpoint, config=config, names=_NAMES, layer_names=layer_names)
     return replace(standard, settings=standard.settings.overlaid({"tie_word_embeddings": False}))
 
 
