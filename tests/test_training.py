@@ -18,7 +18,7 @@ from support.command import COMMAND, tokenleap
 from support.heads import Head
 from support.scripted import GREEDY, plain
 
-from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_model, train
+from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_draft, load_model, train
 from tokenleap.drafters import pairs, trained
 from tokenleap.training import learner
 from tokenleap.training.data import Dataset
@@ -310,6 +310,19 @@ def test_bad_input_is_refused_before_any_work(folder, tmp_path, prompts, options
     with pytest.raises(TokenleapError, match=message):
         train(folder, tmp_path / "out/draft", **options)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_draft_outlives_a_home_that_cannot_be_written_and_knows_its_format(folder, tmp_path, caplog):
+    (tmp_path / "home").write_text("a file where the folder should be")
+    with pytest.raises(TokenleapError, match="cannot write"):
+        train(folder, tmp_path / "home/draft")
+    for method in ("mtp", "dspark"):
+        draft = train(folder, tmp_path / method, method=method, steps=1, **SMALL | {"tokens": 500}).path
+        assert f"auto will not find {draft}" in caplog.text
+        load_draft(draft)
+        tiny.edit_config(draft, tokenleap_format=2)
+        with pytest.raises(TokenleapError, match="later release"):
+            load_draft(draft)
 
 
 def test_a_full_disk_a_wrong_init_and_a_base_model(folder, tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """Checks on the options that callers pass."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import fields
 from numbers import Integral, Real
+from typing import Any
 
 from tokenleap.errors import OptionError
 
@@ -30,3 +32,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     raise OptionError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_names(owner: str, given: Iterable[str], options: type[Any]) -> None:
+    """That each is a field of the dataclass `options`."""
+    known = [field.name for field in fields(options)]
+    if unknown := sorted(set(given) - set(known)):
+        raise OptionError(f"{owner} has no option {unknown[0]}; it has {', '.join(known)}")

@@ -11,6 +11,7 @@ from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job
 from tokenleap.drafters.stepwise import Growth, StepwiseDrafter, rows_of
 from tokenleap.errors import CheckpointError, DraftError
 from tokenleap.models import gemma4_assistant
+from tokenleap.models.block.formats import check_format_version
 from tokenleap.models.gemma4_assistant import Assistant
 from tokenleap.models.layouts import check_honoured
 from tokenleap.models.mtp import MtpHead, is_only_head
@@ -26,6 +27,7 @@ def is_mtp_draft(checkpoint: Checkpoint) -> bool:
 def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assistant, Parameters]:
     """From a checkpoint that holds only a head, or a model and its head. The weights are left to be finished."""
     check_honoured(checkpoint)
+    check_format_version(checkpoint.settings)
     if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
         standard, build_layer = gemma4_assistant.standardise(checkpoint), None
     else:

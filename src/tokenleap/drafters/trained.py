@@ -11,6 +11,7 @@ from tokenleap.checkpoints.settings import read_settings
 from tokenleap.errors import CheckpointError
 from tokenleap.files import data_folder, replacing
 from tokenleap.models.loading import Model
+from tokenleap.reporting import log
 
 _VERSION = 1
 TRAINED_QUANT = "q4_0"  # a draft loses little acceptance to it, and its time is mostly that of reading its head
@@ -32,8 +33,11 @@ def fingerprint(target: Model) -> str:
 def record(target: Model, draft: Trained) -> None:
     name = hashlib.sha256(bytes(draft.path)).hexdigest()[:16]
     entry = {"version": _VERSION, "target": fingerprint(target), **draft._asdict(), "path": str(draft.path)}
-    with replacing(data_folder() / "drafts" / f"{name}.json") as file:
-        file.write(json.dumps(entry, indent=2).encode())
+    try:
+        with replacing(data_folder() / "drafts" / f"{name}.json") as file:
+            file.write(json.dumps(entry, indent=2).encode())
+    except OSError as error:
+        log.warning("auto will not find %s, since %s cannot be written (%s)", draft.path, data_folder(), error.strerror)
 
 
 def trained_for(target: Model) -> list[Trained]:

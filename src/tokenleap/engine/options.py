@@ -1,11 +1,11 @@
 """An engine's options, checked before anything is loaded."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from tokenleap.backends import check_device
 from tokenleap.backends.cache import KV_QUANTS
-from tokenleap.checks import check_choice, check_int, check_number
+from tokenleap.checks import check_choice, check_int, check_names, check_number
 from tokenleap.drafters.loading import DraftOption, draft_choices
 from tokenleap.engine.tree import SCHEDULES
 from tokenleap.errors import OptionError
@@ -33,9 +33,7 @@ class Options:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)]
-        if unknown := sorted(given.keys() - known):
-            raise OptionError(f"an engine has no option {unknown[0]}; it has {', '.join(known)}")
+        check_names("an engine", given, cls)
         return cls(**given)
 
     def __post_init__(self) -> None:

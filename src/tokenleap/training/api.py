@@ -22,4 +22,9 @@ def train(model: Source, output: Source, **options: Any) -> "TrainingResult":
         raise TokenleapError('training needs PyTorch; in tokenleap\'s source folder, run: pip install ".[train]"')
     from tokenleap.training.run import run_training
 
-    return run_training(model, output, chosen, started)
+    try:
+        return run_training(model, output, chosen, started)
+    except OSError as error:
+        raise TokenleapError(
+            f"cannot write {error.filename or output}: {error.strerror or error}; mend that and repeat the run to go on"
+        ) from None

@@ -1,12 +1,12 @@
 """A training run's options, checked before anything is loaded."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from tokenleap.backends import check_device
 from tokenleap.checkpoints.checkpoint import Source
-from tokenleap.checks import check_choice, check_int, check_number
+from tokenleap.checks import check_choice, check_int, check_names, check_number
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import QUANTS
 
@@ -44,9 +44,7 @@ class TrainOptions:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "TrainOptions":
-        known = [field.name for field in fields(cls)]
-        if unknown := sorted(given.keys() - known):
-            raise OptionError(f"train has no option {unknown[0]}; it has {', '.join(known)}")
+        check_names("train", given, cls)
         return cls(**given)
 
     def __post_init__(self) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import shutil
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +15,11 @@ from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
 from tokenleap.drafters import trained
 from tokenleap.errors import OptionError, TokenleapError
 from tokenleap.models.loading import load_model
-from tokenleap.reporting import format_bytes, log, progress
+from tokenleap.reporting import format_bytes, log
 from tokenleap.training import recipe
 from tokenleap.training.card import model_card
-from tokenleap.training.data import Dataset, Sample, bytes_per_token
+from tokenleap.training.collecting import collect
+from tokenleap.training.data import Dataset, bytes_per_token
 from tokenleap.training.export import export, write_folder
 from tokenleap.training.gguf_export import write_gguf
 from tokenleap.training.learner import Learner
@@ -30,14 +30,12 @@ from tokenleap.training.prompts import LONGEST_PROMPT, OwnPrompts, UserPrompts, 
 from tokenleap.training.run_folder import RunFolder
 from tokenleap.training.start import Start
 from tokenleap.training.students import BlockStudent, MtpStudent, Student
+from tokenleap.training.teaching import teach
 from tokenleap.training.trial import run_trial
 from tokenleap.training.writer import LONGEST_ANSWER, Writer
 
 _WRITING_SHARE = 0.45  # of the time. More text is worth more than going over the same text again.
 _LONGEST_TRIAL = 45.0  # seconds
-_REPORTS = 8
-_SHARD_BYTES = 1 << 26
-_SAVE_SECONDS = 60.0
 _LEAST_TOKENS = 20_000  # that the disk must have room for
 
 
@@ -93,12 +91,18 @@ class _Run:
         if len(data):
             log.info("going on from %s, with %s tokens", folder.path, f"{data.num_tokens:,}")
         if folder.writing:
-            self._write(
-                min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room),
-                token_bytes,
-            )
+            writer = Writer(target, self._start.capture, self._prompts, self._context, options.threads)
+            most = min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room)
+            until = self._budget * (0.9 if options.tokens else _WRITING_SHARE)
+            collect(writer, folder, data, until=until, most_tokens=most, token_bytes=token_bytes, seed=options.seed)
+            del writer  # its caches are large
+
         student, config = self._student()
-        before, after, steps = self._learn(student)
+        learner = self._learner(student)
+        setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")}
+        setup |= {"method": self._start.method, "init": self._start.name}
+        until = self._budget - min(_LONGEST_TRIAL, 0.06 * self._budget)
+        before, after = teach(learner, folder, setup, until=until, steps=options.steps)
 
         made = folder.path / "result"
         shutil.rmtree(made, ignore_errors=True)
@@ -113,7 +117,7 @@ class _Run:
         trial = run_trial(target, made, prompts, seconds, self._context, options.threads)
         facts: dict[str, Any] = {
             "tokens": data.num_tokens,
-            "steps": steps,
+            "steps": learner.step,
             "proposals": student.length,
             "before": before,
             "after": after,
@@ -143,45 +147,6 @@ class _Run:
             )
         return 0.9 * (free - spare) / token_bytes
 
-    def _write(self, most_tokens: float, token_bytes: int) -> None:
-        folder, data, until = self._folder, self._data, self._budget * (0.9 if self._options.tokens else _WRITING_SHARE)
-        writer = Writer(self._target, self._start.capture, self._prompts, self._context, self._options.threads)
-        kinds = {kind for kind in (False, True) if data.numbers(held_out=kind)}
-        waiting: list[Sample] = []
-        tokens, saved, shown = data.num_tokens, folder.seconds, 0.0
-
-        def flush() -> None:
-            if waiting:
-                data.add(waiting)
-                waiting.clear()
-            folder.save()
-
-        with progress("the target is writing text to learn from", 1) as advance, ExitStack() as stack:
-            stack.callback(flush)
-            for done in writer.passes(len(data), self._options.seed):
-                waiting += done
-                kinds |= {sample.held_out for sample in done}
-                tokens += sum(len(sample.tokens) for sample in done)
-                share = max(folder.seconds / until, (tokens + writer.tokens_under_way) / most_tokens)
-                advance(min(share, 1) - shown)
-                shown = min(share, 1)
-                if share >= 1 and kinds | writer.kinds_under_way == {False, True}:
-                    waiting += writer.unfinished()
-                    break
-                if share >= 1 and writer.num_started > 20 * len(data) + 20 * len(waiting) + 1000:
-                    raise TokenleapError(f"{self._target.name} gives no answers to learn from; give it other prompts")
-                if (tokens - data.num_tokens) * token_bytes > _SHARD_BYTES or folder.seconds > saved + _SAVE_SECONDS:
-                    flush()
-                    saved = folder.seconds
-        folder.writing = False
-        folder.save()
-        log.info(
-            "%s tokens in %s sequences, of which %d are held out",
-            f"{data.num_tokens:,}",
-            f"{len(data):,}",
-            len(data.numbers(held_out=True)),
-        )
-
     def _student(self) -> tuple[Student, dict[str, Any]]:
         options, target, data, start = self._options, self._target, self._data, self._start
         if options.threads:
@@ -205,43 +170,8 @@ class _Run:
             student = BlockStudent(checkpoint, target, self._device, sizes, start.checkpoint is None)
         return student, start.config_of(checkpoint)
 
-    def _learn(self, student: Student) -> tuple[float, float, int]:
-        """Held-out tokens a pass before and after, and the steps taken."""
-        options, folder = self._options, self._folder
+    def _learner(self, student: Student) -> Learner:
+        options = self._options
         rate = options.learning_rate or (0.5 if options.init is None else 0.2) / self._target.network.sizes.hidden
-        learner = Learner(
-            student, Objective(student, self._mass, self._device), self._data, rate, options.seed, self._device
-        )
-        judging = time.monotonic()
-        before = learner.tokens_per_pass()
-        judging = time.monotonic() - judging
-        setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")} | {
-            "method": self._start.method,
-            "init": self._start.name,
-        }
-        begun, checkpoint = folder.begin_training(setup), folder.checkpoint
-        if checkpoint.exists():
-            learner.restore(checkpoint)
-            log.info("going on from step %d", learner.step)
-        until = self._budget - min(_LONGEST_TRIAL, 0.06 * self._budget) - judging
-
-        def share() -> float:
-            by_time = (folder.seconds - begun) / max(until - begun, 1e-3) if learner.step else 0.0
-            return min(learner.step / options.steps if options.steps and by_time < 1 else by_time, 1.0)
-
-        # Judging takes at most a twentieth of the time.
-        reports = max(min(_REPORTS, int((until - begun) / judging / 20)), 1)
-        saved, shown = folder.seconds, 0.0
-        with progress("training the draft", 1) as advance:
-            while (done := share()) < 1:
-                learner.learn(done)
-                advance(done - shown)
-                shown = done
-                due = int(done * reports) < int(share() * reports) < reports
-                if due or share() == 1 or folder.seconds > saved + min(_SAVE_SECONDS, self._budget / 20):
-                    learner.save(checkpoint)
-                    folder.save()
-                    saved = folder.seconds
-                if due:
-                    log.info("step %d: %.2f tokens a pass on held-out text", learner.step, learner.tokens_per_pass())
-        return before, learner.tokens_per_pass(), learner.step
+        objective = Objective(student, self._mass, self._device)
+        return Learner(student, objective, self._data, rate, options.seed, self._device)

@@ -12,6 +12,7 @@ from tokenleap.errors import OptionError
 from tokenleap.files import PARTIAL_SUFFIX, replacing
 
 RUN_VERSION = 1
+SAVE_SECONDS = 60.0  # the most work that a kill should lose
 
 
 class RunFolder:
