@@ -1,8 +1,11 @@
 """The benchmark's bookkeeping. Nothing here depends on how long anything takes."""
 
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 from support.command import tokenleap
@@ -86,3 +89,15 @@ def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "suite.jsonl").write_bytes(SUITE.encode() + line)
     with pytest.raises(PromptError, match="line 4"):
         read_suite(tmp_path / "suite.jsonl")
+
+
+def test_the_scripts_run(llama_folder):
+    def script(name, *arguments):
+        path = Path(__file__).parents[1] / "benchmarks" / name
+        return subprocess.run([sys.executable, path, *arguments], capture_output=True, text=True, check=True).stdout
+
+    assert "DSpark, a chain of 7" in script("full_size.py", "--small", "--threads", "1")
+    own = f"own=draft:'{llama_folder}' schedule:chain max_draft:3"
+    table = script("drafts.py", llama_folder, own, "--limit=1", "--max-tokens=9")
+    name, *_, tokens_per_pass, _, same = table.splitlines()[-1].split()
+    assert (name, tokens_per_pass, same) == ("own", "4.00", "5/5")

@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,6 +20,7 @@ from support.scripted import GREEDY, plain
 
 from tokenleap import Engine, load_model
 from tokenleap.backends.cpu import packed_cache
+from tokenleap.backends.cpu.program import CpuProgram
 
 RUN = ["Hi", "--raw", "--temperature", "0", "--max-tokens", "8", "--json"]
 COMMIT = "a" * 40
@@ -80,7 +80,9 @@ def hub_of(folder, monkeypatch, home, stall=False):
 
 def test_ctrl_c_ends_a_stalled_download_and_the_next_start_completes_it(llama_folder, target, tmp_path, monkeypatch):
     with hub_of(llama_folder, monkeypatch, tmp_path, stall=True) as stalled:
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
         process = subprocess.Popen([*COMMAND, "run", "owner/tiny", *RUN], stderr=subprocess.PIPE, text=True)
+        signal.signal(signal.SIGINT, before)
         try:
             assert stalled.wait(60)
             process.send_signal(signal.SIGINT)
@@ -99,25 +101,20 @@ def test_ctrl_c_ends_a_stalled_download_and_the_next_start_completes_it(llama_fo
 @pytest.mark.real_model
 def test_a_signal_is_handled_in_the_middle_of_a_long_pass(smollm_folder):
     engine = Engine(load_model(smollm_folder), "none", batch=4000, threads=1)
-    expected, cache = engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY), engine._slot.cache
-    caught = []
+    expected = engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY)
 
     def interrupt(number, frame):
-        caught.append(frame.f_locals.get("step"))
-        raise KeyboardInterrupt
+        if frame.f_code is CpuProgram.__call__.__code__ and frame.f_locals.get("step"):  # its plan has steps left
+            raise KeyboardInterrupt
 
-    def once_it_runs():
-        while cache.num_pending < 3000:
-            time.sleep(0.01)
-        time.sleep(0.3)
-        os.kill(os.getpid(), signal.SIGUSR1)
-
-    before = signal.signal(signal.SIGUSR1, interrupt)
-    threading.Thread(target=once_it_runs, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt):
-        engine.generate(tiny.some_tokens(4000), max_tokens=1)
-    signal.signal(signal.SIGUSR1, before)
-    assert caught[0] > 0  # the plan had steps left
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(tiny.some_tokens(4000), max_tokens=1)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
     assert engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY).tokens == expected.tokens
 
 
