@@ -65,6 +65,17 @@ def test_a_useless_drafter_sleeps_and_wakes_when_it_gets_better(target):
     assert run.cost(650, 1000) < 31 / 2.5
 
 
+def test_deciding_to_let_it_sleep_costs_little_even_beside_a_quick_pass(target):
+    class Pondered(Scripted):
+        def propose(self, jobs, states):
+            self.on_stage(-1)
+            return super().propose(jobs, states)
+
+    run = Simulation(target, lambda position: position < 500, draft_cost=lambda p: 2 if p < 0 else 3, kind=Pondered)
+    assert run.cost(1, 480) < 31 / 0.97
+    assert run.cost(700, 1000) < 31 / 2.3
+
+
 def test_no_drafting_while_rows_cost_as_much_as_passes(target):
     run = Simulation(
         target, sometimes(0.15), lambda rows, position: 31 * rows if position < 500 else few_rows_free(rows)

@@ -56,9 +56,12 @@ void pick_columns(Frame& frame, int x_register, int sources_register, int out_re
   require(sources.rows == 1, "pick_columns: bad shape");
   const Register& out = frame[out_register].resize(x.rows, sources.width);
   frame.for_rows(x.rows, out.width, [&](int row) {
-    for (int i = 0; i < out.width; ++i) {
-      const float source = sources.data[i];
-      out.row(row)[i] = source >= 0.f && source < float(x.width) ? x.row(row)[int(source)] : -INFINITY;
+    // A reduced vocabulary is scattered, so a branch on each column would be mispredicted all the time.
+    const float none = -INFINITY, *const from[2] = {&none, x.row(row)};
+    float* to = out.row(row);
+    for (unsigned i = 0, count = out.width, width = x.width; i < count; ++i) {
+      const unsigned source = int(sources.data[i]), present = source < width;
+      to[i] = from[present][source * present];
     }
   });
 }

@@ -20,6 +20,8 @@ from tokenleap.reporting import log
 Clock = Callable[[], float]
 
 _PROBING_SHARE = 0.01  # of decoding time that may go to trying a sleeping drafter again
+_ASKING_SHARE = 0.004  # that may go to deciding, again and again, to let it sleep
+_SOUND_SLEEP, _LONGEST_REST = 4, 16  # passes
 _USUAL_ANSWER = 96  # tokens
 # A weak draft with the right target is right a quarter of the time; it fails this trial about once in 50,000.
 _FAIR_TRIAL, _HOPELESS_RATE = 48, 0.04
@@ -32,6 +34,7 @@ class _Record:
     costs: defaultdict[str, Costs] = field(default_factory=lambda: defaultdict(Costs))  # by kind of stage
     calibrations: tuple[Calibration, ...] = field(default_factory=lambda: (Calibration(), Calibration()))  # by greedy
     asleep: float = 0.0  # seconds of decoding since it last ran
+    resting: int = 0  # steps for which it is not even considered
     tries: int = 0  # positions at which its proposals were scored, since the engine began
     hits: int = 0
     dismissed: bool = False
@@ -43,6 +46,7 @@ class Plan(NamedTuple):
 
     trees: list[Tree]
     nodes: list[list[int]]
+    considered: bool = True  # whether any drafter was; if not, even learning from the pass is not worth its time
 
 
 class Scheduler:
@@ -66,6 +70,9 @@ class Scheduler:
         no_drafts = Plan(trees, [[ROOT] for _ in trees])
         if not self._drafters or not any(tree.max_depth for tree in trees):
             return no_drafts
+        awake = [(index, drafter) for index, drafter in enumerate(self._drafters) if self._is_awake(drafter)]
+        if not awake and not any(request.drafters for request in requests):
+            return no_drafts._replace(considered=False)
         curve = self._costs.at(_mean_context(trees), 0.03)
         # "Never slower" needs to know what plain decoding costs: once at the start, then every few hundred passes.
         if self._policy.schedule == "auto" and not prefill_rows and curve.in_doubt(len(trees)):
@@ -73,9 +80,7 @@ class Scheduler:
         outlook = Outlook(trees, curve, prefill_rows)
         for tree in trees:
             self._draft_alone(tree, tree.request.drafters)
-        for index, drafter in enumerate(self._drafters):
-            if self._records[drafter.name].dismissed:
-                continue
+        for index, drafter in awake:
             try:
                 self._check_pairing(drafter)
                 self._draft(drafter, [request.slot.states[index] for request in requests], outlook)
@@ -96,7 +101,7 @@ class Scheduler:
 
     def learn_cost(self, plan: Plan, seconds: float) -> None:
         """`seconds` is how long the plan's pass took, with no prefill in it."""
-        if self._drafters:
+        if self._drafters and plan.considered:
             self._costs.observe(_mean_context(plan.trees), sum(map(len, plan.nodes)), seconds)
         for record in self._records.values():
             record.asleep += seconds
@@ -108,6 +113,13 @@ class Scheduler:
             record.calibrations[tree.request.sampler.greedy].observe(offers, token)
             record.tries += 1
             record.hits += token in offers
+
+    def _is_awake(self, drafter: Drafter) -> bool:
+        record = self._records[drafter.name]
+        if record.resting:
+            record.resting -= 1
+            return False
+        return not record.dismissed
 
     def _check_pairing(self, drafter: Drafter) -> None:
         record = self._records[drafter.name]
@@ -141,6 +153,9 @@ class Scheduler:
             curve = record.costs[stage.kind].at(context, guess if first else guess / 10)
             if self._policy.schedule == "auto" and not self._pays(record, stage, curve, outlook, first):
                 stages.close()
+                if first and record.asleep > _SOUND_SLEEP * outlook.costs[0]:
+                    asking = (self._clock() - started) / outlook.costs[0]
+                    record.resting = min(int(asking / _ASKING_SHARE), _LONGEST_REST)
                 break
             before = self._clock()
             ran, stage, first = stage, next(stages, None), False
