@@ -17,7 +17,7 @@ run: install
 	$(BIN)/tokenleap bench $(MODEL) --quant q4_0 --limit 1 --max-tokens 96
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 wheel-check: dev
 	tests/check-wheel
