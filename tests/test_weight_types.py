@@ -40,7 +40,7 @@ def wide_folder(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("wide"), model)
 
 
-@pytest.mark.parametrize("kind", filter(readable, gguf_files.Type), ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", list(filter(readable, gguf_files.Type)), ids=lambda kind: kind.name)
 def test_a_type_gives_the_logits_of_its_dequantised_weights(wide_folder, tmp_path, monkeypatch, kind, caplog):
     blocks = random_blocks(kind)
 

@@ -17,4 +17,4 @@ spec.loader.exec_module(sys.modules[NAME])
 def pytest_configure():
     from tokenleap.backends.cpu import storage, weights
 
-    storage.allocate = weights.allocate = lambda num_bytes: np.zeros(num_bytes, np.uint8)
+    storage.allocate = weights.allocate = lambda num_bytes, gradual=False: np.zeros(num_bytes, np.uint8)
