@@ -86,7 +86,8 @@ def new_draft(
         "rope_theta": 10000.0,
         "max_position_embeddings": network.max_context,
     }
-    ids = np.sort(np.argsort(-mass, kind="stable")[: shape.vocabulary])
+    commonest = np.argsort(-mass, kind="stable")
+    ids = np.sort(commonest[: shape.vocabulary])
     tensors = {} if len(ids) == len(mass) else {"d2t": torch.tensor(ids - np.arange(len(ids)))}
     # The head is the target's, so the draft's output should start at the size of the target's.
     final_norm = torch.tensor(target.backend.runtime(1).to_numpy(network.norm.weight)).flatten() / 2
@@ -113,13 +114,14 @@ def new_draft(
     }
     for index in range(shape.layers):
         tensors |= layer(f"layers.{index}")
-    usual = np.concatenate([np.argsort(-mass, kind="stable")[:3000], [config["mask_token_id"]] * 1000])
-    look_back(config, tensors, features, torch.tensor(network.embedding.source.read_floats()[usual]))
+    embedding = torch.tensor(network.embedding.source.read_floats())
+    usual = np.concatenate([commonest[:3000], [config["mask_token_id"]] * 1000])
+    look_back(config, tensors, features, embedding[usual])
     if method == "dspark":
         rank = shape.markov_rank
         config |= {"markov_rank": rank, "markov_head_type": shape.markov_head}
         tensors |= {
-            "markov_head.markov_w1.weight": _principal_parts(target, rank, mass),
+            "markov_head.markov_w1.weight": _principal_parts(embedding, rank, commonest),
             "markov_head.markov_w2.weight": torch.zeros(len(ids), rank),
         }
         tensors |= {
@@ -151,10 +153,9 @@ def _rarest_token(target: Model, mass: np.ndarray) -> int:
     return min(reversed(spare or range(len(mass))), key=mass.__getitem__)
 
 
-def _principal_parts(target: Model, rank: int, mass: np.ndarray) -> Tensor:
+def _principal_parts(table: Tensor, rank: int, commonest: np.ndarray) -> Tensor:
     """The embedding along the axes on which common tokens differ most, so that like tokens start alike."""
-    table = torch.tensor(target.network.embedding.source.read_floats())
-    common = table[np.argsort(-mass, kind="stable")[:4096].copy()]
+    common = table[commonest[:4096]]
     _, _, axes = torch.linalg.svd(common - common.mean(0), full_matrices=False)
     parts = torch.nn.functional.pad((table - common.mean(0)) @ axes[:rank].T, (0, max(rank - len(axes), 0)))
     return parts / parts.std(0).clamp(min=1e-6) / 2

@@ -19,7 +19,7 @@ class RunFolder:
     """`identity` is what its contents depend on. A folder that was made for another is refused."""
 
     def __init__(self, output: Path, identity: dict[str, Any], started: float) -> None:
-        self.path = self.beside(output)
+        self.path = output.with_name(f"{output.name}.training")
         self._file, self._identity, self._started = self.path / "run.json", identity, started
         self.checkpoint = self.path / "checkpoint.safetensors"
         self._earlier_seconds = 0.0
@@ -32,10 +32,6 @@ class RunFolder:
         for path in self.path.glob(f"*{PARTIAL_SUFFIX}"):
             path.unlink()
         self.save()
-
-    @staticmethod
-    def beside(output: Path) -> Path:
-        return output.with_name(f"{output.name}.training")
 
     @property
     def seconds(self) -> float:
