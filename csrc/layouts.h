@@ -132,7 +132,10 @@ static_assert(sizeof(HalvedBlock) == kTile * 210 && sizeof(TabledBlock) == kTile
 struct Activation {
   int8_t codes[kGroup];
   float scale;
-  float total;       // the sum of the values, for formats with a base
+  union {
+    float total;         // the sum of the values, for formats with a base; for Q4_0, -8 times that
+    float second_scale;  // of the last 16 codes, where each half has its own
+  };
   int32_t start[2];  // what each part's integer sum starts from, so that it cancels the weights' offset
 };
 static_assert(sizeof(Activation) == 48);

@@ -41,6 +41,21 @@ def rounded_to_8_bits(x, group=32):
     return (np.round(groups / scales) * scales).reshape(x.shape)
 
 
+def rounded_for_whole_bytes(x):
+    """AVX2's rule for 8-bit weights: each 16 values get the finest scale at which 16-bit sums cannot overflow."""
+    steps = x.reshape(-1, 4, 2, 2).astype(np.float64)  # run, step, sum, pair
+    limits = np.abs(steps).max((1, 2, 3)), np.abs(steps.sum(3)).max((1, 2)), np.abs(steps).sum((1, 3)).max(1)
+    scales = np.max(np.stack(limits, 1) / [127, 127, 251], 1).reshape(-1, 1, 1, 1)
+    return (np.round(steps / scales) * scales).reshape(x.shape)
+
+
+def as_multiplied(x, kind, runtime):
+    if kind in FLOAT_FORMATS:
+        return x
+    halved = "avx2" in runtime.describe() and kind in ("Q8_0", "IQ4_NL", "IQ4_XS")
+    return rounded_for_whole_bytes(x) if halved else rounded_to_8_bits(x)
+
+
 @pytest.mark.parametrize("kind", FORMATS)
 def test_packing_loses_nothing(runtime, tmp_path, kind):
     raw = encode(normal(37, 512), kind)
@@ -54,9 +69,7 @@ def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, ki
     raw, x = encode(normal(37, 512), kind), normal(45, 512, seed=1)
     matrix = load(tmp_path / "w", raw, kind, (37, 512))
     whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
-    expected = (x if kind in FLOAT_FORMATS else rounded_to_8_bits(x)) @ gguf.dequantize(raw, Type[kind]).T.astype(
-        np.float64
-    )
+    expected = as_multiplied(x, kind, runtime) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(whole, expected, atol=2e-4)
     for count in range(1, 20):
         np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
@@ -73,9 +86,11 @@ def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, 
             kind, slice(2, None)
         ),
     ] = fill
-    x = np.float32([[1] * 256, [-1] * 256])
+    # Whole runs, a lone pair, one value, and what rounds upwards in every place.
+    patterns = [1] * 16, [1, 0.99] + [0] * 14, [1] + [0] * 15, [30.51] * 14 + [37.43] * 2
+    x = np.float32([sign * np.tile(pattern, 16) for pattern in patterns for sign in (1, -1)])
     matrix = load(tmp_path / "w", raw, kind, (16, 256))
-    expected = x @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    expected = as_multiplied(x, kind, runtime) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x), expected, rtol=1e-4, atol=1e-3)
 
 

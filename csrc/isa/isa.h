@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "../kernels.h"
@@ -22,7 +23,7 @@ namespace tokenleap {
 
 // What a set's `dot_add` can take as weights.
 enum class Dot {
-  kNarrow,    // unsigned codes of up to six bits: its sums are 16 bits wide
+  kNarrow,    // unsigned bytes, but its sums are 16 bits wide; such a set also defines `byte_peak`
   kUnsigned,  // unsigned bytes
   kSigned,    // signed bytes
 };

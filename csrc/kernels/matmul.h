@@ -3,44 +3,64 @@
 // Each output is summed along its inputs in order, by the same operations whatever the row count. Weights are read
 // once, in one stream, and all rows use a group before the next is touched, so arithmetic hides behind the read.
 
+ALWAYS_INLINE Floats codes_of(Floats x, float peak) {
+  return round_nearest(x * splat(peak > 1e-30f ? 127.f / peak : 0.f));
+}
+
+// The values that become 127 in each half of a group.
+template <class G, class Values>
+ALWAYS_INLINE void find_peaks(Values a, Values b, float* peaks) {
+  if constexpr (G::kOwnScales) {
+    peaks[0] = byte_peak(a), peaks[1] = byte_peak(b);
+  } else {
+    peaks[0] = peaks[1] = max_lanes(max(magnitude(a), magnitude(b)));
+  }
+}
+
 template <class Block>
 void quantize_row(const float* x, int inputs, Activation* out, int stride) {
   using G = Group<Block>;
   for (int i = 0; i < inputs; i += kGroup, out += stride) {
     const Floats a = load(x + i), b = load(x + i + kTile);
-    const float peak = max_lanes(max(magnitude(a), magnitude(b)));
-    const Floats inverse = splat(peak > 1e-30f ? 127.f / peak : 0.f);
-    const Floats low = round_nearest(a * inverse), high = round_nearest(b * inverse);
+    float peaks[2];
+    find_peaks<G>(a, b, peaks);
+    const Floats low = codes_of(a, peaks[0]), high = codes_of(b, peaks[1]);
     store(out->codes, low);
     store(out->codes + kTile, high);
-    out->scale = peak * (1.f / 127.f);
+    out->scale = peaks[0] * (1.f / 127.f);
+    if constexpr (G::kOwnScales) out->second_scale = peaks[1] * (1.f / 127.f);
     if constexpr (G::kHasBase) out->total = out->scale * sum_lanes(low + high);
-    unrolled<G::kParts>([&](auto part) {
-      const Floats covered = G::kSteps == 8 ? low + high : part == 0 ? low : high;
-      out->start[part] = G::offset(part) ? dots_start(covered, G::offset(part)) : 0;
-    });
+    if constexpr (G::kLateOffset != 0) out->total = out->scale * (sum_lanes(low + high) * -G::kLateOffset);
+    for (int part = 0; G::kOffset && part < G::kParts; ++part) {
+      out->start[part] = dots_start(G::kParts == 1 ? low + high : part == 0 ? low : high, G::kOffset);
+    }
   }
 }
 
-// sums[r] += one group's products, for R rows. `codes(part, step)` and `scale(part)` supply the weights.
+// sums[r] += one group's products, for R rows. `codes(step)` and `scale(part)` supply the weights.
 template <class G, int R, class CodesAt, class ScaleAt>
 ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const Floats& base, const Activation* rows,
                              Floats* sums) {
+  static constexpr int32_t kZero = 0;
   Floats products[R];
   unrolled<G::kParts>([&](auto part) LAMBDA_INLINE {
     Dots dots[R];
-    UNROLL for (int r = 0; r < R; ++r) dots[r] = dots_from(&rows[r].start[part]);
+    UNROLL for (int r = 0; r < R; ++r) dots[r] = dots_from(G::kOffset ? &rows[r].start[part] : &kZero);
     UNROLL for (int s = 0; s < G::kSteps; ++s) {
-      const int step = G::first_step(part) + s;
-      const Bytes weights = codes(part, step);
+      const int step = G::kSteps * part + s;
+      const Bytes weights = codes(step);
       UNROLL for (int r = 0; r < R; ++r) dots[r] = dot_add(dots[r], weights, rows[r].codes + 4 * step);
     }
-    const Floats weight_scale = scale(part);
+    // Of the weights' scale and the activations', the one that the parts do not share must come first.
+    constexpr bool kLast = part + 1 == G::kParts, kWeightsFirst = G::kParts > 1 && !G::kOwnScales;
+    const Floats weight_scale = kLast || kWeightsFirst ? scale(part) : splat(0.f);
     UNROLL for (int r = 0; r < R; ++r) {
       const Floats dot = to_floats(dots[r]);
-      products[r] = part == 0 ? dot * weight_scale : multiply_add(dot, weight_scale, products[r]);
-      if constexpr (part + 1 == G::kParts) {
-        const Floats sum = multiply_add(products[r], splat(rows[r].scale), sums[r]);
+      const Floats first = kWeightsFirst ? weight_scale : splat(part ? rows[r].second_scale : rows[r].scale);
+      if constexpr (G::kLateOffset != 0) products[r] = splat(rows[r].total);
+      products[r] = part == 0 && !G::kLateOffset ? dot * first : multiply_add(dot, first, products[r]);
+      if constexpr (kLast) {
+        const Floats sum = multiply_add(products[r], kWeightsFirst ? splat(rows[r].scale) : weight_scale, sums[r]);
         sums[r] = G::kHasBase ? multiply_add(base, splat(rows[r].total), sum) : sum;
       }
     }
@@ -68,7 +88,7 @@ NEVER_INLINE void multiply_few(const Product& p) {
   const Activation* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += R) {
     const G group = next_group<Block, R>(p, g, base);
-    add_group<G, R>([&](int part, int step) LAMBDA_INLINE { return G::codes(group.packed(), part, step); },
+    add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(group.packed(), step); },
                     [&](int part) LAMBDA_INLINE { return group.scale(part); }, base, rows, sums);
   }
   unrolled<R>([&](auto r) { store(p.out + r * p.out_stride, sums[r]); });
@@ -79,16 +99,15 @@ template <class Block, int First>
 NEVER_INLINE void multiply_many(const Product& p) {
   using G = Group<Block>;
   Floats sums[kPanel], scales[G::kParts], base = splat(0.f);
-  Bytes unpacked[G::kParts][8];
+  Bytes unpacked[8];
   const int count = p.rows;
   for (int r = 0; r < count; ++r) sums[r] = splat(0.f);
-  const auto codes = [&](int part, int step) LAMBDA_INLINE { return unpacked[part][step]; };
+  const auto codes = [&](int step) LAMBDA_INLINE { return unpacked[step]; };
   const auto scale = [&](int part) LAMBDA_INLINE { return scales[part]; };
   const Activation* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += count) {
     const G group = next_group<Block, kPanel>(p, g, base);
-    add_group<G, First>([&](int part, int step)
-                            LAMBDA_INLINE { return unpacked[part][step] = G::codes(group.packed(), part, step); },
+    add_group<G, First>([&](int step) LAMBDA_INLINE { return unpacked[step] = G::codes(group.packed(), step); },
                         [&](int part) LAMBDA_INLINE { return scales[part] = group.scale(part); }, base, rows, sums);
     for (int r = First; r < count; r += kRowsAtOnce) {
       // Where they do not fit the registers, they must not be hoisted, and spill a second time.

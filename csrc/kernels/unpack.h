@@ -10,67 +10,52 @@ ALWAYS_INLINE Bytes nibble(const Line& line, int which) { return field(load(line
 template <class Codes>
 struct Parts;
 
-struct WholeGroup {
-  static constexpr int kParts = 1, kSteps = 8;
-  static constexpr int first_step(int) { return 0; }
-  static constexpr float weight(int) { return 1.f; }
+// Sums of 16 bits hold whole bytes only if each part's activations have a scale of their own, from `byte_peak`.
+template <int Bits, bool Halved = kNarrowDots && Bits == 8>
+struct Cut {
+  static constexpr int kParts = Halved ? 2 : 1, kSteps = 8 / kParts;
+  static constexpr bool kOwnScales = Halved && Bits == 8;
+  // What is taken off each code in the integer sums. Nibbles fit as they are, which saves an addition.
+  static constexpr int kOffset = Bits == 4 || (Bits == 8 && kSignedDots) ? 0 : 1 << (Bits - 1);
+  static constexpr int kLateOffset = 0;  // what is taken off afterwards, in floats
 };
 
 template <>
-struct Parts<Codes4> : WholeGroup {
-  static constexpr int offset(int) { return 8; }
-  static ALWAYS_INLINE Bytes codes(const Codes4& c, int, int step) { return nibble(c.low[step / 2], step % 2); }
+struct Parts<Codes4> : Cut<4> {
+  static ALWAYS_INLINE Bytes codes(const Codes4& c, int step) { return nibble(c.low[step / 2], step % 2); }
 };
 
 template <>
-struct Parts<Codes5> : WholeGroup {
-  static constexpr int offset(int) { return 16; }
-  static ALWAYS_INLINE Bytes codes(const Codes5& c, int, int step) {
+struct Parts<Codes5> : Cut<5> {
+  static ALWAYS_INLINE Bytes codes(const Codes5& c, int step) {
     return nibble(c.low[step / 2], step % 2) | field(load(c.high), step, 4, 0x10);
   }
 };
 
 template <>
-struct Parts<Codes6> : WholeGroup {
-  static constexpr int kParts = 2, kSteps = 4;
-  static constexpr int first_step(int part) { return 4 * part; }
-  static constexpr int offset(int) { return 32; }
-  static ALWAYS_INLINE Bytes codes(const Codes6& c, int part, int step) {
-    return nibble(c.low[step / 2], step % 2) | field(load(c.high[part]), 2 * (step % 4), 4, 0x30);
+struct Parts<Codes6> : Cut<6, true> {
+  static ALWAYS_INLINE Bytes codes(const Codes6& c, int step) {
+    return nibble(c.low[step / 2], step % 2) | field(load(c.high[step / 4]), 2 * (step % 4), 4, 0x30);
   }
 };
 
-// Where sums are 16 bits wide, whole bytes would overflow them: the low and high nibbles are a part each.
 template <>
-struct Parts<Codes8> : WholeGroup {
-  static constexpr int kParts = kNarrowDots ? 2 : 1;
-  static constexpr float weight(int part) { return part ? 16.f : 1.f; }
-  static constexpr int offset(int part) { return kNarrowDots ? 8 * part : kSignedDots ? 0 : 128; }
-  static ALWAYS_INLINE Bytes codes(const Codes8& c, int part, int step) {
-    return kNarrowDots ? nibble(c.whole[step], part) : whole_bytes(c.whole[step]);
-  }
+struct Parts<Codes8> : Cut<8> {
+  static ALWAYS_INLINE Bytes codes(const Codes8& c, int step) { return whole_bytes(c.whole[step]); }
 };
 
-// A table's entries are offset to be unsigned, and split like whole bytes, if the set needs that.
 template <class Codes>
-struct TableParts : WholeGroup {
-  static constexpr int kParts = kNarrowDots && Codes::kBits == 8 ? 2 : 1;
-  static constexpr int kOffset = kSignedDots ? 0 : 1 << (Codes::kBits - 1);
-  static constexpr float weight(int part) { return part ? 16.f : 1.f; }
-  static constexpr int offset(int part) { return kParts == 2 ? 8 * part : kOffset; }
+struct TableParts : Cut<Codes::kBits> {
   struct Entries {
-    uint8_t of[kParts][16];
+    uint8_t of[16];
   };
   static constexpr Entries kEntries = [] {
     Entries entries{};
-    for (int i = 0; i < 16 * kParts; ++i) {
-      const int entry = Codes::kTable[i % 16] + kOffset;
-      entries.of[i / 16][i % 16] = uint8_t(kParts == 2 ? entry >> i / 16 * 4 & 15 : entry);
-    }
+    for (int i = 0; i < 16; ++i) entries.of[i] = uint8_t(Codes::kTable[i] + Cut<Codes::kBits>::kOffset);
     return entries;
   }();
-  static ALWAYS_INLINE Bytes codes(const Codes& c, int part, int step) {
-    return look_up(kEntries.of[part], nibble(c.low[step / 2], step % 2));
+  static ALWAYS_INLINE Bytes codes(const Codes& c, int step) {
+    return look_up(kEntries.of, nibble(c.low[step / 2], step % 2));
   }
 };
 template <>
@@ -78,17 +63,18 @@ struct Parts<CodesIQ4> : TableParts<CodesIQ4> {};
 template <>
 struct Parts<CodesFP4> : TableParts<CodesFP4> {};
 
-// weight = scale(part) * (code - offset(part)), summed over the parts, + base()
+// weight = scale(part) * (code - kOffset - kLateOffset) + base()
 template <class Block>
 struct Group;
 
 template <class Codes, class Scale>
 struct Group<ScaledBlock<Codes, Scale>> : Parts<Codes> {
   static constexpr bool kHasBase = false;
+  static constexpr int kLateOffset = std::is_same_v<Codes, Codes4> ? 8 : 0;
   const ScaledBlock<Codes, Scale>& block;
   int index;
   const Codes& packed() const { return block.codes; }
-  ALWAYS_INLINE Floats scale(int part) const { return load(block.scale) * splat(Parts<Codes>::weight(part)); }
+  ALWAYS_INLINE Floats scale(int) const { return load(block.scale); }
 };
 
 template <>
@@ -98,7 +84,7 @@ struct Group<ShiftedBlock> : Parts<Codes4> {
   int index;
   const Codes4& packed() const { return block.codes; }
   ALWAYS_INLINE Floats scale(int) const { return load(block.scale); }
-  ALWAYS_INLINE Floats base() const { return multiply_add(scale(0), splat(offset(0)), load(block.base)); }
+  ALWAYS_INLINE Floats base() const { return load(block.base); }
 };
 
 template <class Codes>
@@ -109,7 +95,8 @@ struct Group<NestedBlock<Codes>> : Parts<Codes> {
   const Codes& packed() const { return block.groups[index].codes; }
   ALWAYS_INLINE Floats scale(int) const { return load(block.scale) * load(block.groups[index].scale); }
   ALWAYS_INLINE Floats base() const {
-    return scale(0) * splat(Parts<Codes>::offset(0)) - load(block.base) * load(block.groups[index].base);
+    const Floats own = (splat(0.f) - load(block.base)) * load(block.groups[index].base);
+    return Parts<Codes>::kOffset ? multiply_add(scale(0), splat(Parts<Codes>::kOffset), own) : own;
   }
 };
 
@@ -128,9 +115,7 @@ struct Group<TabledBlock> : Parts<CodesIQ4> {
   const TabledBlock& block;
   int index;
   const CodesIQ4& packed() const { return block.groups[index].codes; }
-  ALWAYS_INLINE Floats scale(int part) const {
-    return load(block.scale) * load(block.groups[index].scale) * splat(weight(part));
-  }
+  ALWAYS_INLINE Floats scale(int) const { return load(block.scale) * load(block.groups[index].scale); }
 };
 
 template <class Block>
@@ -150,12 +135,12 @@ void read_quantized_row(const void* tile, int lane, int inputs, float* out) {
     unrolled<G::kParts>([&](auto part) {
       store(lanes, group.scale(part));
       unrolled<G::kSteps>([&](auto s) {
-        const int step = G::first_step(part) + s;
+        const int step = G::kSteps * part + s;
         Line line;
-        store(line, G::codes(group.packed(), part, step));
+        store(line, G::codes(group.packed(), step));
         for (int i = 0; i < 4; ++i) {
           const int code = kSignedDots ? int8_t(line.bytes[lane][i]) : line.bytes[lane][i];
-          out[4 * step + i] += lanes[lane] * float(code - G::offset(part));
+          out[4 * step + i] += lanes[lane] * float(code - G::kOffset - G::kLateOffset);
         }
       });
     });
