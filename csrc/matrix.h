@@ -42,7 +42,7 @@ struct Matrix {
 // Rearranges rows as GGUF stores them into tiles, without loss. Outputs that pad the last tile are zero.
 void pack(Pool& pool, const Shape& shape, const uint8_t* rows, uint8_t* packed);
 
-// Rounds float rows to Q4_0 or Q8_0 as GGUF stores them.
+// Rounds float rows to Q4_0, Q5_0 or Q8_0 as GGUF stores them.
 void quantize(Pool& pool, const Shape& shape, const float* values, uint8_t* rows);
 
 }  // namespace tokenleap

@@ -32,19 +32,21 @@ void round_to_8_bits(const float* x, uint8_t* out) {
   for (int i = 0; i < kGroup; ++i) out[2 + i] = uint8_t(int(nearest(x[i] * inverse, -127.f, 127.f)));
 }
 
-// The usual scale maps the extreme value to -8. Trying its neighbours too, each refitted by least squares, lowers the
-// squared error by about a tenth.
-float best_4_bit_scale(const float* x) {
+// The usual scale maps the extreme value to the lowest code. Trying its neighbours too, each refitted by least squares,
+// lowers the squared error by about a tenth.
+template <int Bits>
+float best_scale(const float* x) {
+  constexpr float kLowest = -(1 << (Bits - 1));
   const float extreme = extreme_of(x);
-  float best_scale = 0.f, best_fit = 0.f;
+  float best = 0.f, best_fit = 0.f;
   if (std::fabs(extreme) < 1e-20f) return 0.f;
   for (float reach : {8.f, 7.f, 7.33f, 7.67f, 8.33f, 8.67f, 9.f}) {
-    const float inverse = -reach / extreme;
+    const float inverse = (kLowest + 8.f - reach) / extreme;
     float products[4] = {}, squares[4] = {};
     for (int i = 0; i < kGroup; i += 4) {
 #pragma GCC unroll 1
       for (int j = 0; j < 4; ++j) {
-        const float code = nearest(x[i + j] * inverse, -8.f, 7.f);
+        const float code = nearest(x[i + j] * inverse, kLowest, -kLowest - 1.f);
         products[j] += code * x[i + j];
         squares[j] += code * code;
       }
@@ -53,25 +55,33 @@ float best_4_bit_scale(const float* x) {
     const float scale = product / (squares[0] + squares[1] + squares[2] + squares[3]);
     if (scale * product > best_fit) {
       best_fit = scale * product;
-      best_scale = scale;
+      best = scale;
     }
   }
-  return best_scale;
+  return best;
 }
 
-void round_to_4_bits(const float* x, uint8_t* out) {
-  const float inverse = put_scale(best_4_bit_scale(x), out);
-  const auto code = [&](int i) { return int(nearest(x[i] * inverse, -8.f, 7.f)) + 8; };
-  for (int i = 0; i < kGroup / 2; ++i) out[2 + i] = uint8_t(code(i) | code(i + kGroup / 2) << 4);
+// The scale, any fifth bits, and then the nibbles of the inputs i and i + 16 in byte i.
+template <int Bits>
+void round_to_few_bits(const float* x, uint8_t* out) {
+  constexpr int kOffset = 1 << (Bits - 1);
+  const float inverse = put_scale(best_scale<Bits>(x), out);
+  const auto code = [&](int i) { return int(nearest(x[i] * inverse, -kOffset, kOffset - 1)) + kOffset; };
+  uint8_t *fifth = out + 2, *nibbles = fifth + (Bits - 4) * kGroup / 8;
+  std::fill(fifth, nibbles, 0);
+  for (int i = 0; Bits == 5 && i < kGroup; ++i) fifth[i / 8] |= code(i) >> 4 << i % 8;
+  for (int i = 0; i < kGroup / 2; ++i) nibbles[i] = uint8_t((code(i) & 15) | code(i + kGroup / 2) << 4);
 }
 
 }  // namespace
 
 void quantize(Pool& pool, const Shape& shape, const float* values, uint8_t* rows) {
   const Format format = shape.info->format;
-  if (format != Format::Q4_0 && format != Format::Q8_0)
-    throw std::invalid_argument("can quantise to Q4_0 and Q8_0 only");
-  const auto round_group = format == Format::Q4_0 ? round_to_4_bits : round_to_8_bits;
+  const auto round_group = format == Format::Q4_0   ? round_to_few_bits<4>
+                           : format == Format::Q5_0 ? round_to_few_bits<5>
+                           : format == Format::Q8_0 ? round_to_8_bits
+                                                    : nullptr;
+  if (!round_group) throw std::invalid_argument("can quantise to Q4_0, Q5_0 and Q8_0 only");
   pool.run(shape.outputs, [&](int row, int) {
     for (int g = 0; g < shape.inputs / kGroup; ++g) {
       round_group(values + size_t(row) * shape.inputs + g * kGroup,

@@ -25,7 +25,7 @@ Role: TypeAlias = Literal["body", "vocabulary", "exact"]  # exact: small, and ne
 
 @dataclass(frozen=True)
 class Precision:
-    """How unquantised matrices are held: `q8_0`, `q4_0` or `none`, for the layers and for the embedding and head."""
+    """How unquantised matrices are held: `q8_0`, `q5_0`, `q4_0` or `none`, for layers and for embedding and head."""
 
     body: str
     vocabulary: str

@@ -22,7 +22,7 @@ class Pair(NamedTuple):
 
 # The first of a target's pairs that can be fetched is used.
 PAIRS = [
-    Pair("SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-135M-Instruct", "q4_0"),
+    Pair("SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-135M-Instruct", "q5_0"),  # at q4_0 it is wrong a sixth more often
     Pair("SmolLM2-360M", str(BUNDLED / "SmolLM2-360M-Instruct-DSpark"), "q4_0"),
     Pair("Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7", "q4_0"),
     Pair("Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16", "q4_0"),

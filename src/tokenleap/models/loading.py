@@ -44,7 +44,7 @@ def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Mo
 
 
 def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
-    precision = Precision(quant, "q8_0" if quant == "q4_0" else quant)  # a 4-bit head would move every logit
+    precision = Precision(quant, "none" if quant == "none" else "q8_0")  # a 4-bit head would move every logit
     network, params = _wire(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)
