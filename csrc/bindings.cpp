@@ -91,10 +91,12 @@ void bind_machine(nb::module_& m) {
       .def(
           "stream",
           [](Machine& self, Array<const float> data, bool fetch) {
-            constexpr size_t kChunk = 1 << 16;
+            constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;  // which keeps streams out of each other's sets
+            const size_t chunks = data.size() / kStreams / (kChunk + kStagger), apart = chunks * kChunk + kStagger;
             std::lock_guard<std::mutex> lock(self.busy);
-            self.pool.run(int(data.size() / kChunk),
-                          [&](int i, int) { self.kernels.stream(data.data() + i * kChunk, kChunk, fetch); });
+            self.pool.run(int(chunks),
+                          [&](int i, int) { self.kernels.stream(data.data() + i * kChunk, kChunk, apart, fetch); });
+            return chunks * kChunk * kStreams * sizeof(float);
           },
           WithoutGil());
 }

@@ -16,16 +16,20 @@ enum class Format {
 
 constexpr int kPanel = 32;    // the most rows in one product: their activations should stay in L2
 constexpr int kQueries = 16;  // the most queries in one attention call
+// Some cores read memory up to half as fast again from several places in turn than from one. This is the most such
+// streams.
+constexpr int kStreams = 4;
 
-// One tile of a matrix times a panel of rows.
+// Tiles of a matrix times a panel of rows.
 struct Product {
-  const void* tile;
+  const void* tiles[kStreams];
+  float* outs[kStreams];  // for each tile, kTile values a row
+  int streams;            // how many tiles: 1, unless there are at most `stream_rows` rows
   int inputs;
   int rows;
   const Activation* activations;  // [group][row], for quantised formats
   const float* x;                 // for float formats
   size_t x_stride;
-  float* out;  // kTile values a row
   size_t out_stride;
 };
 
@@ -34,6 +38,7 @@ struct FormatKernels {
   void (*quantize_row)(const float* x, int inputs, Activation* out, int stride);
   void (*multiply)(const Product&);
   void (*read_row)(const void* tile, int lane, int inputs, float* out);
+  int stream_rows;
 };
 
 // A query sees the slots [first, dense), whose slot is their position, then `branch`, at positions dense, dense + 1...
@@ -87,7 +92,8 @@ struct Kernels {
   void (*curve)(Curve, const float* x, const float* times, int n, float* out);  // `times` may be null
   void (*delta_step)(const DeltaStep&);
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)
-  float (*stream)(const float* x, size_t n, bool fetch);              // only reads memory, with or without prefetching
+  // Only reads: n values from each of kStreams places that are `apart`, with or without prefetching.
+  float (*stream)(const float* x, size_t n, size_t apart, bool fetch);
 };
 
 }  // namespace tokenleap

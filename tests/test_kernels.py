@@ -75,6 +75,19 @@ def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, ki
         np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
 
 
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("outputs", [500, 770, 1283])
+def test_a_matrix_that_is_read_in_several_streams_gives_the_same_bits(runtime, tmp_path, kind, outputs):
+    """These sizes make two to four streams for a few rows, the last of them short. Eight rows always take one."""
+    raw, x = np.resize(encode(normal(53, 2048), kind), (outputs, encode(normal(1, 2048), kind).size)), normal(8, 2048)
+    matrix = load(tmp_path / "w", raw, kind, (outputs, 2048))
+    whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
+    expected = as_multiplied(x, kind, runtime) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    np.testing.assert_allclose(whole, expected, atol=1e-3)
+    for count in range(1, 4):
+        np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
+
+
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in FLOAT_FORMATS])
 @pytest.mark.parametrize("fill", [0x00, 0xFF, 0x80, 0x7F])
 def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, fill):
@@ -94,7 +107,7 @@ def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, 
     np.testing.assert_allclose(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x), expected, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize(("quant", "ratio"), [("q4_0", 0.92), ("q8_0", 1.01)])
+@pytest.mark.parametrize(("quant", "ratio"), [("q4_0", 0.92), ("q5_0", 0.92), ("q8_0", 1.01)])
 def test_our_quantiser_is_at_least_as_close_as_the_reference(runtime, tmp_path, quant, ratio):
     values = normal(64, 256)
     values[0] = 0

@@ -5,7 +5,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kFewRows = 6, kRowsAtOnce = 4, kSums = 4;
-constexpr size_t kFetchNear = 3072, kFetchFar = 0;  // measured on Zen 3
+constexpr size_t kFetchNear = 3072, kFetchFar = 0, kFetchStreams = 1280;  // measured on Zen 3
 constexpr Dot kDot = Dot::kNarrow;
 
 // `Dots` has two 16-bit sums an output: of the first and the last two inputs of each step. They may wrap on the way,

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kFewRows = 8, kRowsAtOnce = 4, kSums = 16;
 constexpr size_t kFetchNear = 1024, kFetchFar = 8192;  // on Zen 4, a fifth faster at four rows than any one distance
+constexpr size_t kFetchStreams = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {

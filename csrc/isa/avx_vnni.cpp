@@ -5,7 +5,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kFewRows = 5, kRowsAtOnce = 4, kSums = 4;
-constexpr size_t kFetchNear = 3072, kFetchFar = 0;
+constexpr size_t kFetchNear = 3072, kFetchFar = 0, kFetchStreams = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
 ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) { return nearest_int(sum_lanes(codes) * float(-offset)); }

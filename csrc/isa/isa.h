@@ -17,6 +17,7 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define NEVER_UNROLL _Pragma("GCC unroll 1")
 #define NEVER_INLINE __attribute__((noinline))
 
 namespace tokenleap {

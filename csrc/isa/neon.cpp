@@ -7,7 +7,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kFewRows = 4, kRowsAtOnce = 4, kSums = 4;
-constexpr size_t kFetchNear = 3072, kFetchFar = 0;
+constexpr size_t kFetchNear = 3072, kFetchFar = 0, kFetchStreams = 0;
 constexpr Dot kDot = Dot::kSigned;
 
 template <class Register>

@@ -11,6 +11,7 @@ constexpr int kFewRows = 1, kRowsAtOnce = 1;
 constexpr int kSums = 4;  // how many `Floats` attention may keep in registers: 4 or 16
 // How far ahead weights are asked for: into the first level of cache and, unless 0, into the second.
 constexpr size_t kFetchNear = 3072, kFetchFar = 0;
+constexpr size_t kFetchStreams = 0;  // the same for each of several streams; 0 to read only one
 constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {

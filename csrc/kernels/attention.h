@@ -39,22 +39,40 @@ constexpr int kRuns = kSums >= 8 * Q   ? 8
                       : kSums >= 4 * Q ? 4
                                        : kSums / Q;
 
+// What to ask memory for while a page is in use: a stretch from each stream, together as long as the page.
+struct Ahead {
+  uintptr_t streams[kStreams];
+};
+
+// Calls body(i) for i in [0, count). Each call uses `Size` bytes of a page, of which `used` went before.
+template <int Size, class Body>
+ALWAYS_INLINE void fetching(const Ahead ahead, size_t used, int count, const Body& body) {
+  int i = 0;
+  for (used /= kStreams; i + kStreams <= count; i += kStreams, used += Size) {
+    unrolled<kStreams>([&](auto s) LAMBDA_INLINE {
+      prefetch<Size, 2>(nullptr, ahead.streams[s] + used);
+      body(i + s);
+    });
+  }
+  for (; i < count; ++i) body(i);
+}
+
 // Scores of Q queries for a page of keys, B runs of sixteen at a time.
 template <class E, int Q, int B = smaller(kRuns<Q>, kPage / kTile)>
-NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, size_t ahead, float* scores) {
+NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, const Ahead& ahead, float* scores) {
   const float* q[Q];
   unrolled<Q>([&](auto i) { q[i] = a.queries[first_query + i].q; });
   const E* keys = reinterpret_cast<const E*>(page);
   for (int first = 0; first < kPage / kTile; first += B) {
     Floats sums[Q][B];
     unrolled<Q * B>([&](auto i) { sums[i / B][i % B] = splat(0.f); });
-    for (int d = 0; d < a.head_dim; ++d) {
-      prefetch<B * kTile * sizeof(E), 2>(keys + (first * a.head_dim + d * B) * kTile, ahead);
-      unrolled<B>([&](auto b) LAMBDA_INLINE {
-        const Floats key = load(keys + d * kPage + (first + b) * kTile);
-        unrolled<Q>([&](auto i) LAMBDA_INLINE { sums[i][b] = multiply_add(splat(q[i][d]), key, sums[i][b]); });
-      });
-    }
+    fetching<B * kTile * sizeof(E)>(
+        ahead, first * a.head_dim * kTile * sizeof(E), a.head_dim, [&](ptrdiff_t d) LAMBDA_INLINE {
+          unrolled<B>([&](auto b) LAMBDA_INLINE {
+            const Floats key = load(keys + d * kPage + (first + b) * kTile);
+            unrolled<Q>([&](auto i) LAMBDA_INLINE { sums[i][b] = multiply_add(splat(q[i][d]), key, sums[i][b]); });
+          });
+        });
     unrolled<Q * B>([&](auto i) {
       const int slot = (first + i % B) * kTile;
       Floats score = sums[i / B][i % B] * splat(a.scale);
@@ -93,25 +111,24 @@ inline float soften(const Query& query, int begin, int span, float cap, float* s
 
 // Adds a page's first `slots` values, D runs of sixteen dimensions of them, to the sums of Q queries.
 template <int Q, int D, class E>
-NEVER_INLINE void mix_values(const Attention& a, const E* values, size_t ahead, int slots, const float* weights,
-                             float* out) {
+NEVER_INLINE void mix_values(const Attention& a, const E* values, const Ahead& ahead, size_t used, int slots,
+                             const float* weights, float* out) {
   const int dim = a.cache.dim;
   const size_t stride = a.scores_stride;
   Floats sums[Q][D];
   unrolled<Q * D>([&](auto i) { sums[i / D][i % D] = load(out + i / D * dim + i % D * kTile); });
-  for (int s = 0; s < slots; ++s) {
-    prefetch<D * kTile * sizeof(E), 2>(values + s * D * kTile, ahead);
+  fetching<D * kTile * sizeof(E)>(ahead, used, slots, [&](ptrdiff_t s) LAMBDA_INLINE {
     unrolled<D>([&](auto d) LAMBDA_INLINE {
       const Floats value = load(values + s * dim + d * kTile);
       unrolled<Q>([&](auto i)
                       LAMBDA_INLINE { sums[i][d] = multiply_add(splat(weights[i * stride + s]), value, sums[i][d]); });
     });
-  }
+  });
   unrolled<Q * D>([&](auto i) { store(out + i / D * dim + i % D * kTile, sums[i / D][i % D]); });
 }
 
 template <class E, int Q>
-void mix_page(const Attention& a, uint8_t* page, size_t ahead, int slots, float* weights, float* out) {
+void mix_page(const Attention& a, uint8_t* page, const Ahead& ahead, int slots, float* weights, float* out) {
   for (int s = 0; kScaled<E> && s < slots; s += kTile) {
     const Floats scales = load(scales_of(page, a.cache.dim) + s);
     for (int i = 0; i < Q; ++i)
@@ -121,8 +138,7 @@ void mix_page(const Attention& a, uint8_t* page, size_t ahead, int slots, float*
   int d = 0;
   const auto mix = [&](auto runs) {
     for (; d + runs * kTile <= a.cache.dim; d += runs * kTile) {
-      // Each call asks for the next stretch of the later page, so that it too arrives as one stream.
-      mix_values<Q, runs>(a, values + d, ahead + d * (kPage - 1) * sizeof(E), slots, weights, out + d);
+      mix_values<Q, runs>(a, values + d, ahead, d * kPage * sizeof(E), slots, weights, out + d);
     }
   };
   mix(Index<kRuns<Q>>{});
@@ -139,28 +155,39 @@ void attend_to(const Attention& a) {
     const Page page = page_of(a.cache, a.begin + turn % pages * kPage);
     return uintptr_t(page.keys) + turn / pages * (page.values - page.keys);
   };
-  // Calls body(query count, first query, page's data, bytes to the data to ask for meanwhile, slot) page by page.
+  // While one batch of pages is in use, the next is asked for, as streams of `run` pages each.
+  const size_t share = page_bytes(dim, kScaled<E>) / kStreams;
+  const int run = dim > 64 ? 1 : 2, batch = run * kStreams;
+  Ahead ahead{};
+  const auto look_ahead = [&](int turn) {
+    const int within = turn & (batch - 1);
+    for (int s = 0; s < kStreams; ++s) {
+      uintptr_t& stream = ahead.streams[s];
+      stream = turn % kStreams ? stream + share : address(turn - within + batch + s * run + within / kStreams);
+      if constexpr (kScaled<E>) prefetch<64, 2>(nullptr, stream + share - 64);  // the scales make a page longer
+    }
+  };
+  // Calls body(query count, first query, page's data, slot) page by page.
   const auto sweep = [&](int turn, const auto& body) {
     for (int slot = a.begin; slot < a.end; slot += kPage, ++turn) {
       uint8_t* data = reinterpret_cast<uint8_t*>(address(turn));
-      const size_t ahead = address(turn + 2) - uintptr_t(data);
-      if constexpr (kScaled<E>) prefetch<kPage * sizeof(float), 2>(scales_of(data, dim), ahead);
+      look_ahead(turn);
       for (int first = 0; first < a.count; first += 4) {
-        with_constant<4>(smaller(4, a.count - first), [&](auto count) { body(count, first, data, ahead, slot); });
+        with_constant<4>(smaller(4, a.count - first), [&](auto count) { body(count, first, data, slot); });
       }
     }
   };
   const auto scores_at = [&](int query, int slot) { return a.scores + query * a.scores_stride + (slot - a.begin); };
 
-  sweep(0, [&](auto count, int first, uint8_t* keys, size_t next, int slot) {
-    score_page<E, count>(a, first, keys, next, scores_at(first, slot));
+  sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
+    score_page<E, count>(a, first, keys, ahead, scores_at(first, slot));
   });
   float totals[kQueries];
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;
   for (int i = 0; i < a.count; ++i) totals[i] = soften(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
   for (int i = 0; i < a.count * dim; ++i) a.sums[i] = 0.f;
-  sweep(pages, [&](auto count, int first, uint8_t* values, size_t next, int slot) {
-    mix_page<E, count>(a, values, next, smaller(kPage, a.end - slot), scores_at(first, slot), a.sums + first * dim);
+  sweep(pages, [&](auto count, int first, uint8_t* values, int slot) {
+    mix_page<E, count>(a, values, ahead, smaller(kPage, a.end - slot), scores_at(first, slot), a.sums + first * dim);
   });
   for (int i = 0; i < a.count; ++i) {
     for (int d = 0; d < dim; d += kTile) {

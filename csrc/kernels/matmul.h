@@ -1,7 +1,7 @@
-// One tile of weights times a few rows. Included through table.h.
+// Tiles of weights times a few rows. Included through table.h.
 //
 // Each output is summed along its inputs in order, by the same operations whatever the row count. Weights are read
-// once, in one stream, and all rows use a group before the next is touched, so arithmetic hides behind the read.
+// once, in order, and all rows use a group before the next is touched, so arithmetic hides behind the read.
 
 ALWAYS_INLINE Floats codes_of(Floats x, float peak) {
   return round_nearest(x * splat(peak > 1e-30f ? 127.f / peak : 0.f));
@@ -67,14 +67,26 @@ ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const F
   });
 }
 
+template <class Block>
+constexpr int kGroupBytes = sizeof(Block) / (Block::kInputs / kGroup);
+
+// The most rows whose arithmetic leaves a core waiting for one stream of weights.
+template <class Block>
+constexpr int kStreamRows = kFetchStreams == 0         ? 0
+                            : kGroupBytes<Block> > 512 ? 3
+                                                       : 2;
+
 template <class Block, int Rows>
-ALWAYS_INLINE Group<Block> next_group(const Product& p, int g, Floats& base) {
-  constexpr int kBytes = sizeof(Block) / (Block::kInputs / kGroup);
-  // With this little arithmetic a byte, loads run far ahead unaided, and prefetches get in their way: 25 GB/s
-  // against 19.
-  constexpr bool kLight = kFetchFar > 0 && kBytes > 512 && Rows <= 2;
-  if constexpr (!kLight) fetch_ahead<kBytes>(p.tile, size_t(g) * kBytes);
-  const Group<Block> group = group_at<Block>(p.tile, g);
+ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats& base) {
+  constexpr int kBytes = kGroupBytes<Block>;
+  // With this little arithmetic a byte, loads run far ahead unaided, and prefetches get in their way.
+  constexpr bool kLight = kBytes > 512 && Rows <= (kFetchFar > 0 ? 2 : kFetchStreams > 0 ? 1 : 0);
+  if constexpr (!kLight && Rows <= kStreamRows<Block>) {
+    prefetch<kBytes>(tile, size_t(g) * kBytes + kFetchStreams);
+  } else if constexpr (!kLight) {
+    fetch_ahead<kBytes>(tile, size_t(g) * kBytes);
+  }
+  const Group<Block> group = group_at<Block>(tile, g);
   if constexpr (Group<Block>::kHasBase) base = group.base();
   return group;
 }
@@ -83,15 +95,20 @@ ALWAYS_INLINE Group<Block> next_group(const Product& p, int g, Floats& base) {
 template <class Block, int R>
 NEVER_INLINE void multiply_few(const Product& p) {
   using G = Group<Block>;
-  Floats sums[R], base = splat(0.f);
-  unrolled<R>([&](auto r) { sums[r] = splat(0.f); });
+  constexpr int kMost = R <= kStreamRows<Block> ? kStreams : 1;
+  const int streams = kMost > 1 ? p.streams : 1;
+  Floats sums[kMost * R], base = splat(0.f);
+  unrolled<kMost * R>([&](auto i) { sums[i] = splat(0.f); });
   const Activation* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += R) {
-    const G group = next_group<Block, R>(p, g, base);
-    add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(group.packed(), step); },
-                    [&](int part) LAMBDA_INLINE { return group.scale(part); }, base, rows, sums);
+    NEVER_UNROLL for (int t = 0; t < streams; ++t) {
+      if constexpr (kMost > 1) asm volatile("" : : : "memory");  // or the activations would be hoisted, and spill
+      const G group = next_group<Block, R>(p.tiles[t], g, base);
+      add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(group.packed(), step); },
+                      [&](int part) LAMBDA_INLINE { return group.scale(part); }, base, rows, sums + t * R);
+    }
   }
-  unrolled<R>([&](auto r) { store(p.out + r * p.out_stride, sums[r]); });
+  for (int t = 0; t < streams; ++t) unrolled<R>([&](auto r) { store(p.outs[t] + r * p.out_stride, sums[t * R + r]); });
 }
 
 // More rows: a group is unpacked once, for the `First` rows, and then serves the others kRowsAtOnce at a time.
@@ -106,7 +123,7 @@ NEVER_INLINE void multiply_many(const Product& p) {
   const auto scale = [&](int part) LAMBDA_INLINE { return scales[part]; };
   const Activation* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += count) {
-    const G group = next_group<Block, kPanel>(p, g, base);
+    const G group = next_group<Block, kPanel>(p.tiles[0], g, base);
     add_group<G, First>([&](int step) LAMBDA_INLINE { return unpacked[step] = G::codes(group.packed(), step); },
                         [&](int part) LAMBDA_INLINE { return scales[part] = group.scale(part); }, base, rows, sums);
     for (int r = First; r < count; r += kRowsAtOnce) {
@@ -115,7 +132,7 @@ NEVER_INLINE void multiply_many(const Product& p) {
       add_group<G, kRowsAtOnce>(codes, scale, base, rows + r, sums + r);
     }
   }
-  for (int r = 0; r < count; ++r) store(p.out + r * p.out_stride, sums[r]);
+  for (int r = 0; r < count; ++r) store(p.outs[0] + r * p.out_stride, sums[r]);
 }
 
 template <class Block>
@@ -127,7 +144,7 @@ void multiply_quantized(const Product& p) {
 
 template <class Block>
 void multiply_floats(const Product& p) {
-  const Block* blocks = static_cast<const Block*>(p.tile);
+  const Block* blocks = static_cast<const Block*>(p.tiles[0]);
   for (int first = 0; first < p.rows; first += kRowsAtOnce) {
     with_constant<kRowsAtOnce>(smaller(kRowsAtOnce, p.rows - first), [&](auto count) {
       constexpr int R = count;
@@ -140,7 +157,7 @@ void multiply_floats(const Product& p) {
         unrolled<R>([&](auto r)
                         LAMBDA_INLINE { sums[r] = multiply_add(weights, splat(x[r * p.x_stride + i]), sums[r]); });
       }
-      unrolled<R>([&](auto r) { store(p.out + (first + r) * p.out_stride, sums[r]); });
+      unrolled<R>([&](auto r) { store(p.outs[0] + (first + r) * p.out_stride, sums[r]); });
     });
   }
 }

@@ -71,11 +71,15 @@ float exp_sum(const float* x, int n, float shift, float scale) {
   return sum_lanes(total);
 }
 
-float stream(const float* x, size_t n, bool fetch) {
+float stream(const float* x, size_t n, size_t apart, bool fetch) {
   Floats peak = splat(0.f);
-  for (size_t i = 0; i + 2 * kTile <= n; i += 2 * kTile) {
-    if (fetch) prefetch<2 * sizeof(Floats)>(x + i, 3072);
-    peak = max(peak, max(load(x + i), load(x + i + kTile)));
+  for (size_t i = 0; i + kTile <= n; i += kTile) {
+    Floats some = splat(0.f);
+    unrolled<kStreams>([&](auto s) LAMBDA_INLINE {
+      if (fetch) prefetch<sizeof(Floats)>(x + s * apart + i, 1024);
+      some = max(some, load(x + s * apart + i));
+    });
+    peak = max(peak, some);
   }
   return max_lanes(peak);
 }

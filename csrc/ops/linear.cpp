@@ -5,6 +5,9 @@
 
 namespace tokenleap::ops {
 
+constexpr int kFewestTasks = 4;               // for a thread, so that all end at about the same time
+constexpr size_t kShortestStream = 80 << 10;  // bytes; a stream takes a while to come up to speed
+
 void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>& work) {
   struct Panel {
     const RowsTimes* owner;
@@ -39,14 +42,26 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>&
     });
   }
 
-  std::vector<int> starts = {0};  // a task is one tile of one panel
-  for (const Panel& panel : panels) starts.push_back(starts.back() + panel.owner->num_tiles());
+  // A task is a tile from each of a panel's streams, and the next task goes on where it ends.
+  std::vector<int> starts = {0};
+  for (const Panel& panel : panels) {
+    const int tiles = panel.owner->num_tiles(), share = tiles / machine.pool.threads();
+    const int most =
+        std::min<size_t>(share / kFewestTasks, share * panel.owner->matrix->shape.tile_bytes() / kShortestStream);
+    const int streams = panel.rows <= kernels.stream_rows ? std::clamp(most, 1, kStreams) : 1;
+    // An odd distance keeps the streams out of each other's cache sets and memory banks.
+    starts.push_back(starts.back() + (streams > 1 ? (tiles + streams - 1) / streams | 1 : tiles));
+  }
   machine.pool.run(starts.back(), [&](int task, int) {
     const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
     const auto& [owner, first, rows] = panels[index];
-    const int tile = owner->tiles ? (*owner->tiles)[task - starts[index]] : task - starts[index];
-    kernels.multiply({owner->matrix->tile(tile), x.width, rows, activations + first * groups, x.row(first), x.stride,
-                      owner->out->row(first) + tile * kTile, owner->out->stride});
+    Product product{{}, {}, 0, x.width, rows, activations + first * groups, x.row(first), x.stride, owner->out->stride};
+    for (int i = task - starts[index], end = owner->num_tiles(); i < end; i += starts[index + 1] - starts[index]) {
+      const int tile = owner->tiles ? (*owner->tiles)[i] : i;
+      product.tiles[product.streams] = owner->matrix->tile(tile);
+      product.outs[product.streams++] = owner->out->row(first) + tile * kTile;
+    }
+    kernels.multiply(product);
   });
 }
 

@@ -71,7 +71,7 @@ void check_products(const FormatInfo& info) {
     for (int row = 0; format.quantize_row && row < rows; ++row) {
       format.quantize_row(&x[(first + row) * kInputs], kInputs, &activations[row], rows);
     }
-    format.multiply({tile.data(), kInputs, rows, activations.data(), &x[first * kInputs], kInputs, out, kTile});
+    format.multiply({{tile.data()}, {out}, 1, kInputs, rows, activations.data(), &x[first * kInputs], kInputs, kTile});
   };
   const std::string name = info.name;
   compare(name + " product", kPanel * kTile, [&](const Kernels& k, float* out) { multiply(k, 0, kPanel, out); });

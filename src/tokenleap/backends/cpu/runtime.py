@@ -48,8 +48,8 @@ class CpuRuntime:
 
         def measure(part: Floats, fetch: bool) -> float:
             start = time.perf_counter()
-            self._machine.stream(part, fetch)
-            return part.nbytes / (time.perf_counter() - start)
+            bytes_read = self._machine.stream(part, fetch)
+            return bytes_read / (time.perf_counter() - start)
 
         # Prefetching helps some processors and hinders others, and the limit is the faster way.
         first, second = np.split(memory, 2)
