@@ -1,6 +1,7 @@
 """Damaged and unsupported checkpoints are refused by name, and the packed cache is never needed."""
 
 import json
+import mmap
 import shutil
 import struct
 from pathlib import Path
@@ -184,6 +185,21 @@ class TestPackedCache:
         for _ in range(2):
             np.testing.assert_array_equal(logits_of(load_model(folder), TOKENS), first)
         assert len(packings) == 2
+
+    @pytest.mark.parametrize("huge", [False, True])
+    def test_a_large_entry_is_checked_whether_mapped_or_copied_and_outlives_its_file(self, monkeypatch, huge):
+        monkeypatch.setattr(packed_cache, "_make_huge", lambda *args: huge)
+        data = np.random.default_rng(0).integers(0, 256, 9_000_000, np.uint8)
+        packed_cache.write("large", data)
+        loaded = packed_cache.read("large", data.size)
+        assert loaded.flags.writeable != (huge and hasattr(mmap, "MADV_HUGEPAGE"))
+        ((path, _),) = packed_cache.entries()
+        damaged = bytearray(path.read_bytes())
+        damaged[data.size - 1] ^= 1
+        path.unlink()
+        path.write_bytes(damaged)
+        assert packed_cache.read("large", data.size) is None
+        np.testing.assert_array_equal(loaded, data)
 
     def test_an_unwritable_cache_is_a_warning(self, folder, target, tmp_path, caplog):
         (tmp_path / "home").write_text("a file where the folder should be")

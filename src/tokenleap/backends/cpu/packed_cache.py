@@ -4,6 +4,7 @@ A file is the packed bytes, then a 64-bit sum of each chunk. Its name ends in a 
 """
 
 import hashlib
+import mmap
 import os
 import shutil
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.cpu.machine import usable_cores
+from tokenleap.backends.cpu.machine import HUGE_PAGE, allocate, usable_cores
 from tokenleap.checks import check_number
 from tokenleap.files import PARTIAL_SUFFIX, cache_folder, replacing
 from tokenleap.reporting import log
@@ -23,6 +24,7 @@ DEFAULT_LIMIT_GB = 32.0
 _CHUNK = 4 << 20
 _SUFFIX = ".packed"
 _ABANDONED_SECONDS = 3600
+_MADV_COLLAPSE = 25  # since Linux 6.1; the mmap module has no name for it
 
 
 def folder() -> Path:
@@ -33,32 +35,57 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def read(key: str, memory: NDArray[np.uint8]) -> bool:
-    """Fills `memory` and returns True if there is a sound entry."""
+def read(key: str, size: int) -> NDArray[np.uint8] | None:
+    """The `size` bytes of a sound entry: the file's own pages if they can be huge ones, else a copy."""
     path = _path(key)
-    starts = range(0, memory.size, _CHUNK)
+    starts = range(0, size, _CHUNK)
 
-    def read_chunk(start: int) -> int:
+    def take_chunk(start: int) -> int:
         chunk = memory[start : start + _CHUNK]
+        if pages:
+            total = _checksum(chunk)
+            _make_huge(pages, start, chunk.size)
+            return total
         with path.open("rb") as file:
             file.seek(start)
             file.readinto(chunk.data)
         return _checksum(chunk)
 
     try:
-        if path.stat().st_size != memory.size + 8 * len(starts):
-            return False
-        expected = np.fromfile(path, "<u8", offset=memory.size).tolist()
+        if path.stat().st_size != size + 8 * len(starts):
+            return None
+        expected = np.fromfile(path, "<u8", offset=size).tolist()
+        pages = _map_on_huge_pages(path, size)
+        memory = np.frombuffer(pages, np.uint8) if pages else allocate(size)
         pool = ThreadPoolExecutor(min(usable_cores(), 8))
         try:
-            sound = list(pool.map(read_chunk, starts)) == expected
+            sound = list(pool.map(take_chunk, starts)) == expected
         finally:
             pool.shutdown(cancel_futures=True)
     except OSError:
-        return False
+        return None
     with suppress(OSError):
         path.touch()
-    return bool(sound)
+    return memory if sound else None
+
+
+def _map_on_huge_pages(path: Path, size: int) -> mmap.mmap | None:
+    """A mapping starts ten times as quickly as a copy, and processes share it. On small pages it may be read slower."""
+    if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return None
+    with suppress(OSError), path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages.read_byte()  # only what is in memory can be made huge
+        return pages if _make_huge(pages, 0, HUGE_PAGE) else None
+    return None
+
+
+def _make_huge(pages: mmap.mmap, start: int, length: int) -> bool:
+    with suppress(OSError):
+        pages.madvise(_MADV_COLLAPSE, start, length)
+        return True
+    return False
 
 
 def write(key: str, memory: NDArray[np.uint8]) -> None:

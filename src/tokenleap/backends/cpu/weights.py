@@ -52,9 +52,10 @@ class CpuWeights:
     def finish(self, label: str) -> None:
         self._warn_of_widening(label)
         self._check_fit(label)
-        memory = allocate(self._size)
         key = re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[-80:] + "-" + self._digest()
-        if not packed_cache.read(key, memory):
+        memory = packed_cache.read(key, self._size)
+        if memory is None:
+            memory = allocate(self._size)
             self._pack(memory, label)
             packed_cache.write(key, memory)
         for matrix in self._matrices:
