@@ -127,3 +127,15 @@ def test_costs_are_learnt_through_noise_and_hiccups():
         curve.observe(rows, few_rows_free(rows) * rng.uniform(0.9, 1.1) * (10 if step % 37 == 20 else 1))
     for rows in (1, 4, 5, 8, 12, 16):
         assert curve.seconds(rows) == pytest.approx(few_rows_free(rows), rel=0.12)
+
+
+@pytest.mark.parametrize("spell", [2, 3, 5])
+def test_a_spell_of_slow_passes_is_not_taken_for_the_cost_of_their_rows(spell):
+    curve = CostCurve(1.0)
+    for rows in [1, 2, 3, 4, 3, 3] * 20:
+        curve.observe(rows, few_rows_free(rows))
+    for _ in range(spell):
+        curve.observe(3, 1.8 * few_rows_free(3))
+    for _ in range(4):
+        curve.observe(1, few_rows_free(1))
+    assert curve.seconds(3) / curve.seconds(1) == pytest.approx(few_rows_free(3) / few_rows_free(1), rel=0.25)

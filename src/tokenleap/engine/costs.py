@@ -57,7 +57,8 @@ class CostCurve:
         changed = surprise < 0 or (surprise > 0 and (self._surprise > 0 or rows in self._suspects))
         self._surprise, self._last_rows, self._table = surprise, rows, []
         if changed:
-            self._covariance += min(error**2, 1) * (0.25 + 4 * _SHAPE)
+            # Slowness is put down to the machine's load. Blamed on these rows, it would keep them from being run again.
+            self._covariance += min(error**2, 1) * (0.25 + 4 * _SHAPE * (surprise < 0))
         elif surprise:
             self._suspects.add(rows)
             return
