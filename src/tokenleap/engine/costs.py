@@ -18,7 +18,7 @@ _DRIFT = 0.03**2  # per pass, shared by all row counts: the machine's load, the 
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_KNOTS, _LOG_KNOTS) + 0.04**2 * np.eye(len(_KNOTS))
 _AGEING = _DRIFT + _SHAPE / 1000
 _DOUBT = 0.2**2
-_EXPLORING_SHARE = 0.005  # of the time that may be lost to hoping that a row count is cheaper than it seems
+_EXPLORING_SHARE = 0.003  # of the time that may be lost to hoping that a row count is cheaper than it seems
 
 
 class CostCurve:

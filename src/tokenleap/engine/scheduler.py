@@ -22,6 +22,7 @@ Clock = Callable[[], float]
 _PROBING_SHARE = 0.01  # of decoding time that may go to trying a sleeping drafter again
 _ASKING_SHARE = 0.004  # that may go to deciding, again and again, to let it sleep
 _SOUND_SLEEP, _LONGEST_REST = 4, 16  # passes
+_TRIES_A_HIT, _MOST_PATIENCE = 4, 8
 _USUAL_ANSWER = 96  # tokens
 # A weak draft with the right target is right a quarter of the time; it fails this trial about once in 50,000.
 _FAIR_TRIAL, _HOPELESS_RATE = 48, 0.04
@@ -39,6 +40,11 @@ class _Record:
     hits: int = 0
     dismissed: bool = False
     next_probe: int = 1  # in multiples of the sleep that repays one pass
+
+    @property
+    def patience(self) -> int:
+        """A further multiple, for one that has hardly ever been right. A poor stretch of text does not earn it."""
+        return max(min(self.tries // (_TRIES_A_HIT * self.hits + 4), _MOST_PATIENCE), 1)
 
 
 class Plan(NamedTuple):
@@ -178,7 +184,7 @@ class Scheduler:
         if saving * horizon > catching_up:
             record.asleep, record.next_probe = 0.0, 1
             return True
-        if record.asleep * _PROBING_SHARE < seconds * record.next_probe:
+        if record.asleep * _PROBING_SHARE < seconds * record.next_probe * record.patience:
             return False
         # The text may have changed since the drafter last ran. Try it if that is cheap; else let hope grow.
         affordable = catching_up <= 3 * _PROBING_SHARE * record.asleep
