@@ -1,5 +1,6 @@
 """The `tokenleap` command. Its modules import the engine only once a command runs, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -28,6 +29,7 @@ app.command()(cache.cache)
 def main() -> None:
     # numpy's BLAS is never given real work here, and its idle threads would spin on the pool's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # imports and vocabularies make many objects and no garbage
     show_notes()
     try:
         status = _dispatch(sys.argv[1:] or ["--help"])
