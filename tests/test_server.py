@@ -1,5 +1,6 @@
 """The server's limits and guards, and clients that misbehave."""
 
+import asyncio
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -346,6 +348,28 @@ def visit(server, seed):
             extras += [{"tools": [TOOL], "tool_choice": "required"}, {"prediction": {"content": text}}]
             response = server.call(CHAT, body | rng.choice(extras))
             assert response.status == 200 and "server_error" not in response.text, response.text
+
+
+def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
+    async def messages_sent():
+        updates, gone, sent = asyncio.Queue(), asyncio.Event(), []
+        for update in range(50):
+            updates.put_nowait(update)
+
+        async def send(message):
+            sent.append(message)
+            gone.set()
+
+        async def receive():
+            await gone.wait()
+            return {"type": "http.disconnect"}
+
+        worker = SimpleNamespace(submit=lambda requests: updates, cancel=lambda requests: None)
+        reply = SimpleNamespace(order=SimpleNamespace(requests=[], stream=True), done=False, take=str)
+        await responses.CompletionResponse(worker, reply)({}, receive, send)
+        return len(sent)
+
+    assert 2 <= asyncio.run(messages_sent()) <= 5
 
 
 def test_a_soak_ends_with_no_failure_no_lost_slot_and_flat_memory(llama_folder, sibling_folder):

@@ -74,6 +74,7 @@ class CompletionResponse(Response):
                 break
             async with asyncio.timeout(STALL_SECONDS):
                 await send(_events([json.dumps(chunk)], more=True))
+            await asyncio.sleep(0)  # with updates queued, nothing else here would let a lost connection be noticed
         if reply.order.with_usage and not ending:
             ending.append(reply.usage_chunk())
         async with asyncio.timeout(STALL_SECONDS):
