@@ -64,8 +64,7 @@ def read(key: str, size: int) -> NDArray[np.uint8] | None:
             pool.shutdown(cancel_futures=True)
     except OSError:
         return None
-    with suppress(OSError):
-        path.touch()
+    _mark_used(path)
     return memory if sound else None
 
 
@@ -102,6 +101,7 @@ def write(key: str, memory: NDArray[np.uint8]) -> None:
             chunks = [memory[start : start + _CHUNK] for start in range(0, memory.size, _CHUNK)]
             file.writelines(chunk.data for chunk in chunks)
             file.write(np.array([_checksum(chunk) for chunk in chunks], "<u8").tobytes())
+        _mark_used(path)
     except OSError as error:
         log.warning("cannot keep the packed weights in %s (%s); they will be packed again", path.parent, error.strerror)
 
@@ -113,6 +113,11 @@ def entries() -> list[tuple[Path, os.stat_result]]:
         with suppress(OSError):  # another process has just removed it
             found.append((path, path.stat()))
     return sorted(found, key=lambda entry: -entry[1].st_mtime)
+
+
+def _mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's own clock ticks too seldom to order two uses
 
 
 def _evict(room: float) -> None:
