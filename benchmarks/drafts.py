@@ -52,10 +52,13 @@ def main() -> None:
     parser.add_argument("--quant", default="q8_0")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--remember", action="store_true", help="do not reset the engines between prompts")
     args = parser.parse_args()
     target = load_model(args.model, quant=args.quant)
     entries = [entry.partition("=") for entry in ["plain=draft:none", *args.contestants]]
     contestants = [Watched(name, Engine(target, **options_of(text))) for name, _, text in entries]
+    for each in contestants if args.remember else ():
+        each._engine.reset = lambda: None
     suite, sampling = read_suite(args.prompts, args.limit), Sampling(temperature=args.temperature, seed=0)
     summaries = summarise(race(contestants, suite, sampling, args.max_tokens, 1))
 
