@@ -44,7 +44,7 @@ class _Record:
     @property
     def patience(self) -> int:
         """A further multiple, for one that has hardly ever been right. A poor stretch of text does not earn it."""
-        return max(min(self.tries // (_TRIES_A_HIT * self.hits + 4), _MOST_PATIENCE), 1)
+        return max(min(self.tries // (_TRIES_A_HIT * (self.hits + 1)), _MOST_PATIENCE), 1)
 
 
 class Plan(NamedTuple):
