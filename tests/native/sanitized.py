@@ -15,6 +15,7 @@ spec.loader.exec_module(sys.modules[NAME])
 
 
 def pytest_configure():
-    from tokenleap.backends.cpu import storage, weights
+    from tokenleap.backends.cpu import packed_cache, storage, weights
 
     storage.allocate = weights.allocate = lambda num_bytes, gradual=False: np.zeros(num_bytes, np.uint8)
+    packed_cache.allocate = weights.allocate
