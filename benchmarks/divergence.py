@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenleap import load_model
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.models.runner import ModelRunner, SequenceInput
 
 CONTEXT, CHUNKS = 512, 4
 
@@ -31,10 +31,10 @@ def our_divergence(path: str, reference: Path) -> float:
     record = np.dtype([("scale", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocab + vocab % 2)])
     stored = np.fromfile(reference, record, offset=20 + tokens.nbytes).reshape(chunks, -1)
     model = load_model(path)
-    runner = Runner(model.network, model.backend.runtime(None))
+    runner = ModelRunner(model.network, model.backend.runtime(None))
     divergences = []
     for text, rows in zip(tokens, stored, strict=True):
-        logits = runner.run([Feed.chain(runner.new_cache(context), text[:-1].tolist(), len(rows))]).logits
+        logits = runner.run([SequenceInput.chain(runner.new_cache(context), text[:-1].tolist(), len(rows))]).logits
         ours = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
         theirs = (rows["scale"][:, None] * rows["codes"][:, :vocab] + rows["floor"][:, None]).astype(float)
         divergences.append((np.exp(theirs) * (theirs - ours) * (theirs > -16)).sum(1))

@@ -16,7 +16,7 @@ from tokenleap import TokenleapError, load_model
 from tokenleap.backends.cpu.machine import usable_cores
 from tokenleap.bench.rows import time_rows
 from tokenleap.models.loading import Model
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.models.runner import ModelRunner, SequenceInput
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 PROMPT = 512
@@ -27,14 +27,14 @@ Times = dict[tuple[str, int], float]
 
 
 def our_prefill(model: Model, threads: int) -> float:
-    runner, chunk = Runner(model.network, model.backend.runtime(threads)), model.backend.batch
+    runner, chunk = ModelRunner(model.network, model.backend.runtime(threads)), model.backend.prefill_chunk
     cache = runner.new_cache(PROMPT)
-    runner.run([Feed.chain(cache, [0] * chunk, 1)])  # records the plan
+    runner.run([SequenceInput.chain(cache, [0] * chunk, 1)])  # records the plan
     cache.keep([])
     start = time.perf_counter()
     for first in range(0, PROMPT, chunk):
         tokens = [i * 7919 % model.network.vocab_size for i in range(first, first + chunk)]
-        runner.run([Feed.chain(cache, tokens, int(first + chunk == PROMPT))])
+        runner.run([SequenceInput.chain(cache, tokens, int(first + chunk == PROMPT))])
         cache.keep(range(chunk))
     return time.perf_counter() - start
 

@@ -148,7 +148,7 @@ void bind_cache(nb::module_& m) {
 }
 
 void bind_plan(nb::module_& m) {
-  nb::class_<ops::Sight>(m, "Sight").def(nb::init<int, bool, bool>());
+  nb::class_<ops::AttentionMask>(m, "AttentionMask").def(nb::init<int, bool, bool>());
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<int>())
       .def("write_ids",
@@ -188,11 +188,11 @@ void bind_plan(nb::module_& m) {
           WithoutGil())
       .def("linear", recorder(ops::linear), nb::keep_alive<1, 3>())
       .def("embed", recorder(ops::embed), nb::keep_alive<1, 2>())
-      .def("cache_write", recorder(ops::cache_write))
-      .def("attend", recorder(ops::attend))
+      .def("write_kv", recorder(ops::write_kv))
+      .def("attention", recorder(ops::attention))
       .def("rms_norm", recorder(ops::rms_norm))
-      .def("angles", recorder(ops::angles))
-      .def("rotate", recorder(ops::rotate))
+      .def("rope_cos_sin", recorder(ops::rope_cos_sin))
+      .def("apply_rope", recorder(ops::apply_rope))
       .def("add", recorder(ops::add))
       .def("multiply", recorder(ops::multiply))
       .def("activate", recorder(ops::activate))

@@ -74,7 +74,7 @@ struct DeltaLayer {
   struct Entry {
     float* key;
     float* value;
-    float* gates;  // decay, strength
+    float* gates;  // decay, beta
   };
 
   int owed() const { return data[0] > 0.f && data[0] <= float(shape.room) ? int(data[0]) : 0; }

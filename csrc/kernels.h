@@ -75,7 +75,7 @@ struct DeltaStep {
   const float* key;
   const float* value;  // kTile values
   float decay;
-  float strength;
+  float beta;
   const float* query;  // null if only the state is wanted
   float* out;          // kTile values
 };
@@ -88,7 +88,7 @@ struct Kernels {
   void (*store)(const HeadCache&, int slot, const float* key, const float* value, int head_dim);
   void (*attend)(const Attention&);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int n, float* out);
-  void (*rotate)(const float* x, const float* cos_sin, int pairs, int head_dim, int heads, float* out);
+  void (*apply_rope)(const float* x, const float* cos_sin, int pairs, int head_dim, int heads, float* out);
   void (*curve)(Curve, const float* x, const float* times, int n, float* out);  // `times` may be null
   void (*delta_step)(const DeltaStep&);
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)

@@ -20,23 +20,23 @@ void experts(Frame&, const std::vector<Matrix>& matrices, int x, int preference,
              bool normalise, const std::string& activation, int out);
 
 // attention.cpp
-struct Sight {
+struct AttentionMask {
   int window;        // how many positions a row sees, its own included; 0 for all
   bool from_anchor;  // instead, every row sees the last `window` committed positions
   bool causal;       // else a row sees all pending nodes, which form a chain
 };
-void cache_write(Frame&, int k, int v, int layer);
-void attend(Frame&, int q, int layer, float scale, float cap, Sight sight, int sinks, int out);
+void write_kv(Frame&, int k, int v, int layer);
+void attention(Frame&, int q, int layer, float scale, float cap, AttentionMask mask, int sinks, int out);
 
 // recurrent.cpp
 void parent_rows(Frame&, int x, int out);
 void convolve(Frame&, int x, int weight, int layer, int out);
-void delta_rule(Frame&, int q, int k, int v, int log_decay, int strength, int layer, bool tiled, int out);
+void delta_rule(Frame&, int q, int k, int v, int log_decay, int beta, int layer, bool tiled, int out);
 
 // rowwise.cpp
 void rms_norm(Frame&, int x, int weight, float epsilon, int out);
-void angles(Frame&, int positions, int frequencies, float gain, int out);
-void rotate(Frame&, int x, int angles, int head_dim, int out);
+void rope_cos_sin(Frame&, int positions, int frequencies, float gain, int out);
+void apply_rope(Frame&, int x, int cos_sin, int head_dim, int out);
 void add(Frame&, int a, int b, int out);
 void multiply(Frame&, int a, int b, int out);
 void activate(Frame&, int x, const std::string& name, int times, int out);

@@ -10,8 +10,8 @@ from support.scripted import GREEDY, plain
 from tokenleap import Engine, OptionError, PromptError, Sampling
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import parts_of
-from tokenleap.engine.pool import SlotPool
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.engine.prefix_cache.pool import PrefixCache
+from tokenleap.models.runner import ModelRunner, SequenceInput
 
 PROMPTS = [tiny.some_tokens(length, seed=length) for length in (3, 150, 20, 64, 65, 7, 31)]
 BYTES_A_TOKEN = 3 * 2 * 2 * 16 * 2  # layers, keys and values, heads, their size, half precision
@@ -21,12 +21,12 @@ class Bench:
     """A batch, driven by hand."""
 
     def __init__(self, engine, parallel=4, slots=8, budget=math.inf, **options):
-        self.intake, self.loop = parts_of(engine)
-        self.pool = SlotPool(self.loop, slots, budget)
+        self.processor, self.loop = parts_of(engine)
+        self.pool = PrefixCache(self.loop, slots, budget)
         self.batch = Batch(self.loop, self.pool, parallel, **options)
 
     def add(self, prompt, max_tokens=8, **options):
-        request = self.intake.request(self.intake.encode(prompt), max_tokens, GREEDY, None, **options)
+        request = self.processor.request(self.processor.encode(prompt), max_tokens, GREEDY, None, **options)
         self.batch.waiting.append(request)
         return request
 
@@ -41,7 +41,7 @@ class Bench:
 
 
 def answer_of(request):
-    return request.text[request.stats.prompt_tokens :]
+    return request.token_ids[request.stats.prompt_tokens :]
 
 
 @pytest.mark.parametrize("schedule", ["auto", "chain", "tree"])
@@ -85,16 +85,16 @@ def test_several_conversations_keep_their_prefixes(target):
     bench = Bench(Engine(target, "none", threads=1))
     firsts = [bench.run(prompt) for prompt in PROMPTS[1:5]]
     for first in firsts:
-        second = bench.run([*first.text, 1, 2, 3])
-        assert second.stats.cached_tokens == len(first.text) - 1
-        assert answer_of(second) == plain(target, [*first.text, 1, 2, 3], 8).tokens
+        second = bench.run([*first.token_ids, 1, 2, 3])
+        assert second.stats.cached_tokens == len(first.token_ids) - 1
+        assert answer_of(second) == plain(target, [*first.token_ids, 1, 2, 3], 8).tokens
 
 
 def test_a_shared_opening_does_not_cost_another_conversation_its_cache(target):
     bench = Bench(Engine(target, "none", threads=1))
     first = bench.run(PROMPTS[1])
     bench.run(PROMPTS[1][:12] + PROMPTS[2])
-    assert bench.run([*first.text, 1]).stats.cached_tokens == len(first.text) - 1
+    assert bench.run([*first.token_ids, 1]).stats.cached_tokens == len(first.token_ids) - 1
 
 
 def test_the_least_recently_used_prefix_leaves_a_full_cache(target):
@@ -107,9 +107,9 @@ def test_the_least_recently_used_prefix_leaves_a_full_cache(target):
 
 def test_a_slot_with_a_short_text_touches_no_huge_page(target):
     runtime, specs = target.backend.runtime(1), target.network.cache_specs
-    runner, before = Runner(target.network, runtime), psutil.Process().memory_info().rss
+    runner, before = ModelRunner(target.network, runtime), psutil.Process().memory_info().rss
     caches = [runtime.new_cache(specs, 1 << 16, 64) for _ in range(20)]
-    runner.run([Feed.chain(cache, [1, 2, 3]) for cache in caches])
+    runner.run([SequenceInput.chain(cache, [1, 2, 3]) for cache in caches])
     assert psutil.Process().memory_info().rss - before < 20e6  # a huge page for each layer would be 126 MB
 
 
@@ -125,7 +125,11 @@ def test_a_drafters_state_stays_with_the_prefix(target, sibling_folder):
     bench.run(PROMPTS[3], 40)
     warm = bench.run(PROMPTS[1], 40)
     assert (cold.stats.cached_tokens, warm.stats.cached_tokens) == (0, 149)
-    assert (warm.text, warm.stats.drafted, warm.stats.accepted) == (cold.text, cold.stats.drafted, cold.stats.accepted)
+    assert (warm.token_ids, warm.stats.drafted, warm.stats.accepted) == (
+        cold.token_ids,
+        cold.stats.drafted,
+        cold.stats.accepted,
+    )
 
 
 @pytest.mark.parametrize("isolate", [False, True])
@@ -141,9 +145,13 @@ def test_a_failing_request_takes_no_other_down(target, sibling_folder, stage):
     requests = [bench.add(prompt, 20) for prompt in PROMPTS[:5]]
     doomed, loop = requests[2], bench.loop
     owner, name, involves = {
-        "admit": (loop, "admit", lambda request, slot: request is doomed),
-        "draft": (loop.drafters[0], "propose", lambda jobs, states: any(j.text is doomed.text for j in jobs)),
-        "pass": (loop._runner, "run", lambda feeds: any(f.cache.tokens[:20] == PROMPTS[2] for f in feeds)),
+        "admit": (loop, "admit", lambda request, sequence: request is doomed),
+        "draft": (
+            loop.drafters[0],
+            "propose",
+            lambda trees, states: any(j.token_ids is doomed.token_ids for j in trees),
+        ),
+        "pass": (loop._runner, "run", lambda sequences: any(f.cache.tokens[:20] == PROMPTS[2] for f in sequences)),
         "pick": (loop, "_pick", lambda logits, row, request: request is doomed and request.stats.generated == 5),
     }[stage]
     works = getattr(owner, name)

@@ -93,8 +93,8 @@ def test_a_sampled_chain_is_picked_with_the_targets_noise(exact, tmp_path):
         assert len(nodes) == 6
         for node in nodes[1:]:
             path = tokens_to(tree, node)
-            choice = tree.request.sampler.choice(text, path[1:-1])
-            assert engine._loop.host.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, choice, 1)[0][0] == path[-1]
+            rule = tree.request.sampler.rule(text, path[1:-1])
+            assert engine._loop.ctx.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, rule, 1)[0][0] == path[-1]
 
 
 def test_a_prefix_hit_gives_the_proposals_of_a_cold_start(target, tmp_path):

@@ -27,7 +27,7 @@ from tokenleap.checkpoints.checkpoint import open_checkpoint
 from tokenleap.daemon.commands import Session
 from tokenleap.daemon.features import FeatureRing
 from tokenleap.drafters import remote
-from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.network import BlockCheckpoint
 
 RING, BLOCK = 24, 5
 NAIVE = Naive(anchor_predicts=True, markov="vanilla", confidence=HIDDEN + RANK, windows=(9, 0), causal=(True, False))

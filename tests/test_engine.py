@@ -13,7 +13,7 @@ from support.scripted import GREEDY, Scripted, plain
 from tokenleap import DraftError, Engine, OptionError, PromptError, Sampling, load_draft, load_model
 from tokenleap.drafters import pairs
 from tokenleap.drafters.shortlist import Shortlist
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.models.runner import ModelRunner, SequenceInput
 
 PROMPT = tiny.some_tokens(30)
 
@@ -77,7 +77,7 @@ def test_an_engine_survives_an_interruption(target):
             draft.confidence = 0.8
             raise KeyboardInterrupt
 
-    draft = Scripted(PROMPT + expected, on_stage=interrupt)
+    draft = Scripted(PROMPT + expected, on_pass=interrupt)
     engine = Engine(target, [draft, target], schedule="chain", max_draft=3)
     with pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPT, max_tokens=30, sampling=GREEDY)
@@ -184,11 +184,11 @@ def test_auto_goes_by_the_name_in_the_metadata(
 @pytest.mark.real_model
 def test_a_shortlist_keeps_the_common_tokens_and_those_of_the_text(smollm_folder):
     model = load_model(smollm_folder)
-    runner, text = Runner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]
+    runner, text = ModelRunner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]
 
     def scored(text):
         mask = Shortlist(model).mask([text])
-        return runner.run([Feed.chain(runner.new_cache(64), text, 1)], mask=mask).logits[0].copy()
+        return runner.run([SequenceInput.chain(runner.new_cache(64), text, 1)], mask=mask).logits[0].copy()
 
     cut, kept = scored(text), [*range(16384), *range(40000, 40016)]
     assert np.flatnonzero(np.isfinite(cut)).tolist() == kept

@@ -12,10 +12,10 @@ from support.passes import Sequence, logits_of, path_to
 from support.scripted import GREEDY, Scripted, plain
 
 from tokenleap import Engine, load_model
-from tokenleap.models.runner import NORMED, Feed
+from tokenleap.models.runner import NORMED, SequenceInput
 
 TEXT = tiny.some_tokens(70)
-FORGETFUL = ["mistral", "qwen3_5", "gemma4"]
+SNAPSHOTTED = ["mistral", "qwen3_5", "gemma4"]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_logits_and_states_match_transformers(folders, family, device):
     for index, state in states.items():
         assert_close(whole.states[index], state[0], device)
     for chunk in (1, 13):
-        assert_close(Sequence(model, most_pending=chunk).feed(TEXT, chunk), expected.logits[0], device)
+        assert_close(Sequence(model, max_pending=chunk).feed(TEXT, chunk), expected.logits[0], device)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,9 +47,9 @@ def test_a_row_is_the_same_bits_in_any_pass(folders, family):
     model = load_model(folders[family], quant="q4_0")
     alone = logits_of(model, TEXT, chunk=1)
     for rows in (2, 3, 4, 5, 8, 17, 70):
-        assert_array_equal(Sequence(model, 1 + rows % 3, most_pending=rows).feed(TEXT, rows), alone)
+        assert_array_equal(Sequence(model, 1 + rows % 3, max_pending=rows).feed(TEXT, rows), alone)
     runner = Sequence(model, threads=2).runner
-    together = runner.run([Feed.chain(runner.new_cache(100), TEXT[:n], n) for n in (40, 3, 21)]).logits
+    together = runner.run([SequenceInput.chain(runner.new_cache(100), TEXT[:n], n) for n in (40, 3, 21)]).logits
     assert_array_equal(together, np.concatenate([alone[:n] for n in (40, 3, 21)]))
 
 
@@ -58,7 +58,7 @@ def test_a_row_is_the_same_bits_in_any_pass(folders, family):
 def test_whatever_is_kept_of_a_tree_the_rest_leaves_no_trace(folders, family, device):
     """Trees of every size down to no draft, with nothing, a trunk or a side branch kept, over several windows."""
     model, rng = load_model(folders[family], quant="none", device=device), random.Random(1)
-    sequence, text, seen = Sequence(model, most_pending=9), [], []
+    sequence, text, seen = Sequence(model, max_pending=9), [], []
     while len(text) < 4 * WINDOW:
         size = rng.choice([1, 1, 4, 9])
         parents = [-1] + [rng.randrange(max(0, node - 3), node) for node in range(1, size)]
@@ -71,7 +71,7 @@ def test_whatever_is_kept_of_a_tree_the_rest_leaves_no_trace(folders, family, de
     assert_same(np.concatenate(seen), logits_of(model, text), device)
 
 
-@pytest.mark.parametrize("family", FORGETFUL)
+@pytest.mark.parametrize("family", SNAPSHOTTED)
 def test_a_rejection_at_every_offset_across_the_window(folders, family):
     model = load_model(folders[family])
     expected = plain(model, TEXT[:9], 3 * WINDOW).tokens
@@ -84,10 +84,10 @@ def test_a_rejection_at_every_offset_across_the_window(folders, family):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", FORGETFUL)
+@pytest.mark.parametrize("family", SNAPSHOTTED)
 def test_a_snapshot_brings_back_what_was_overwritten(folders, family, device):
     model = load_model(folders[family], quant="none", device=device)
-    sequence, other = Sequence(model, most_pending=8), [*TEXT[:27], *TEXT[:20]]
+    sequence, other = Sequence(model, max_pending=8), [*TEXT[:27], *TEXT[:20]]
     sequence.feed(TEXT[:25], 8)
     sequence.cache.snapshot()
     sequence.feed(TEXT[25:], 8)
@@ -96,7 +96,7 @@ def test_a_snapshot_brings_back_what_was_overwritten(folders, family, device):
         assert_same(sequence.feed(text[kept:], 8), logits_of(model, text)[kept:], device)
 
 
-@pytest.mark.parametrize("family", FORGETFUL)
+@pytest.mark.parametrize("family", SNAPSHOTTED)
 def test_a_second_turn_reuses_the_first_although_the_template_rewrites_its_end(tmp_path, family):
     tiny.save_model(tmp_path, families.reference(family))
     thinking = tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n")

@@ -74,10 +74,10 @@ def test_a_prediction_is_rejoined_after_each_edit(target):
 
 
 def scores_of(engine, sampling):
-    intake, loop = parts_of(engine)
-    request = intake.request(intake.encode(PROMPT), 40, sampling, None)
-    request.num_likeliest = 3
-    loop.admit(request, loop.new_slot())
+    processor, loop = parts_of(engine)
+    request = processor.request(processor.encode(PROMPT), 40, sampling, None)
+    request.num_top_logprobs = 3
+    loop.admit(request, loop.new_sequence())
     while not request.over:
         loop.step([request])
     return request
@@ -87,11 +87,11 @@ def test_log_probabilities_are_the_models_own_whether_drafted_or_not(llama_folde
     target, sampling = load_model(llama_folder, quant="none"), Sampling(seed=3, presence_penalty=1)
     drafted = scores_of(Engine(target, sibling_folder, schedule="tree", max_draft=6, threads=1), sampling)
     assert drafted.stats.accepted > 10
-    assert drafted.scores == scores_of(Engine(target, "none", threads=1), sampling).scores
-    reference = log_softmax(tiny.reference_logits(tiny.llama(), drafted.text)[len(PROMPT) - 1 : -1], axis=1)
-    for score, row in zip(drafted.scores, reference, strict=True):
+    assert drafted.logprobs == scores_of(Engine(target, "none", threads=1), sampling).logprobs
+    reference = log_softmax(tiny.reference_logits(tiny.llama(), drafted.token_ids)[len(PROMPT) - 1 : -1], axis=1)
+    for score, row in zip(drafted.logprobs, reference, strict=True):
         assert score.logprob == pytest.approx(row[score.token], abs=0.02)
-        assert [value for _, value in score.likeliest] == pytest.approx(np.sort(row)[:-4:-1], abs=0.02)
+        assert [value for _, value in score.top_logprobs] == pytest.approx(np.sort(row)[:-4:-1], abs=0.02)
 
 
 def test_run_takes_a_schema_and_a_prediction_from_files(llama_folder, target, tmp_path):

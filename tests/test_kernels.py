@@ -8,7 +8,7 @@ from support.gguf_files import FORMATS, Type, encode
 
 from tokenleap.backends.cache import AttentionSpec
 from tokenleap.backends.cpu import CpuBackend, _native
-from tokenleap.backends.interface import Precision, Sight
+from tokenleap.backends.interface import AttentionMask, Precision
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 
 
@@ -132,8 +132,8 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
     segment, _ = runtime.new_cache([AttentionSpec(kv_heads, head_dim, quantized=quantized)], n).extend([0] * n, parents)
 
     def attention(ops, q, k, v):
-        ops.remember(None, 0, k, v)
-        return ops.attend(None, 0, q, 0.3, Sight())
+        ops.write_kv(None, 0, k, v)
+        return ops.attention(None, 0, q, 0.3, AttentionMask())
 
     visible = np.eye(n, dtype=bool)
     for node, parent in enumerate(parents):
@@ -154,15 +154,15 @@ def test_each_slot_and_head_of_a_long_cache_has_its_own_memory(runtime, quantize
     v[..., 0] = 127  # so that 8 bits hold them exactly
     cache = runtime.new_cache([AttentionSpec(3, 16, window, quantized)], n, chunk)
 
-    def remember(ops, v):
-        ops.remember(None, 0, v, v)
+    def write_kv(ops, v):
+        ops.write_kv(None, 0, v, v)
         return v
 
     for rows in v.reshape(-1, chunk, 48):
-        run(runtime, remember, [cache.extend([0] * chunk, list(range(-1, chunk - 1)))[0]], v=rows)
+        run(runtime, write_kv, [cache.extend([0] * chunk, list(range(-1, chunk - 1)))[0]], v=rows)
         cache.keep(range(chunk))
-    sight, segment = Sight(window, from_anchor=True, causal=False), cache.extend([], [])[0]._replace(rows=1)
-    out = run(runtime, lambda ops, q: ops.attend(None, 0, q, 0.0, sight), [segment], q=normal(1, 48))
+    mask, segment = AttentionMask(window, from_anchor=True, causal=False), cache.extend([], [])[0]._replace(rows=1)
+    out = run(runtime, lambda ops, q: ops.attention(None, 0, q, 0.0, mask), [segment], q=normal(1, 48))
     np.testing.assert_allclose(out[-1], v[-window:].mean(0).reshape(-1), atol=1e-5)
 
 
@@ -172,8 +172,8 @@ def test_values_beyond_half_precision_stay_finite_and_hidden(runtime, quantized)
     x = np.float32([[1e9] * 16, [2] * 16])
 
     def attention(ops, x):
-        ops.remember(None, 0, x, x)
-        return ops.attend(None, 0, x, 1.0, Sight())
+        ops.write_kv(None, 0, x, x)
+        return ops.attention(None, 0, x, 1.0, AttentionMask())
 
     np.testing.assert_allclose(run(runtime, attention, [segment], x=x), [[65504] * 16, [2] * 16], rtol=2e-7)
 
@@ -203,4 +203,4 @@ def test_a_plan_cannot_reach_outside_its_buffers(runtime, tmp_path):
         run(runtime, lambda ops, x: ops.linear(x, matrix), x=normal(1, 16))
     segment, _ = runtime.new_cache([AttentionSpec(1, 16)], 64).extend([0] * 65, list(range(-1, 64)))
     with pytest.raises(ValueError, match="full"):
-        run(runtime, lambda ops, x: ops.attend(None, 0, x, 1.0, Sight()), [segment], x=normal(65, 16))
+        run(runtime, lambda ops, x: ops.attention(None, 0, x, 1.0, AttentionMask()), [segment], x=normal(65, 16))

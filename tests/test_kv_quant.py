@@ -58,7 +58,7 @@ def test_it_takes_about_half_the_memory(head_dim):
 
 def test_the_option_reaches_the_cache(target):
     def layer_bytes(kv_quant):
-        return Engine(target, "none", kv_quant=kv_quant)._slot.cache.storage.settled_bytes(0)
+        return Engine(target, "none", kv_quant=kv_quant)._sequence.cache.storage.settled_bytes(0)
 
     assert layer_bytes("q8_0") < 0.65 * layer_bytes("none")
 

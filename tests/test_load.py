@@ -7,12 +7,12 @@ import pytest
 from support import tiny
 from support.scripted import GREEDY
 
-from tokenleap.drafters.protocol import ROOT, Drafter, Host, Stage
+from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext, DraftPass
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.loop import Loop
-from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.loop import DecodeLoop
+from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
-from tokenleap.engine.tree import Policy
+from tokenleap.engine.tree import DraftPolicy
 
 TEXT = tiny.some_tokens(400, seed=1)
 MACHINES = {  # milliseconds by rows
@@ -30,16 +30,19 @@ class Guesser(Drafter):
     def __init__(self, run, hit_rates):
         self._run, self._hit_rates = run, hit_rates
 
-    def propose(self, jobs, states):
-        nodes, depth = [ROOT if job.max_depth else None for job in jobs], 0
+    def propose(self, trees, states):
+        nodes, depth = [ROOT if tree.max_depth else None for tree in trees], 0
         while rows := sum(node is not None for node in nodes):
-            yield Stage([[] if node is None else [node] for node in nodes], rows, repeats=True)
+            yield DraftPass([[] if node is None else [node] for node in nodes], rows, repeats=True)
             self._run.spend(rows, 0.1)
-            for i, job in enumerate(jobs):
+            for i, tree in enumerate(trees):
                 if nodes[i] is not None:
-                    position, rate = len(job.text) + depth, self._hit_rates[job.text[0] % len(self._hit_rates)]
-                    wrong = random.Random(1000 * job.text[0] + position).random() > rate
-                    nodes[i] = job.offer(self.name, nodes[i], (TEXT[position] + wrong) % 256, max(rate, 0.2))
+                    position, rate = (
+                        len(tree.token_ids) + depth,
+                        self._hit_rates[tree.token_ids[0] % len(self._hit_rates)],
+                    )
+                    wrong = random.Random(1000 * tree.token_ids[0] + position).random() > rate
+                    nodes[i] = tree.add_proposal(self.name, nodes[i], (TEXT[position] + wrong) % 256, max(rate, 0.2))
             depth += 1
 
 
@@ -48,20 +51,20 @@ class Run:
 
     def __init__(self, target, machine, clients, hit_rates=None):
         self.now, self._cost, self._noise = 0.0, MACHINES[machine], random.Random(0)
-        host = Host(target, target.backend.runtime(1), 500, 64)
+        ctx = DrafterContext(target, target.backend.runtime(1), 500, 64)
         drafters = [Guesser(self, hit_rates)] if hit_rates else []
-        loop = Loop(host, drafters, Policy("auto", 31, tiny.VOCAB), clock=lambda: self.now / 1e3)
-        loop._pick = lambda logits, row, request: TEXT[len(request.text)]
+        loop = DecodeLoop(ctx, drafters, DraftPolicy("auto", 31, tiny.VOCAB), clock=lambda: self.now / 1e3)
+        loop._pick = lambda logits, row, request: TEXT[len(request.token_ids)]
         run = loop._runner.run
         self.passes = []  # each one's rows, by request
 
-        def timed(feeds):
-            self.passes.append({(feed.cache.tokens or feed.tokens)[0]: len(feed.tokens) for feed in feeds})
+        def timed(sequences):
+            self.passes.append({(feed.cache.tokens or feed.tokens)[0]: len(feed.tokens) for feed in sequences})
             self.spend(sum(self.passes[-1].values()))
-            return run(feeds)
+            return run(sequences)
 
         loop._runner.run = timed
-        batch = Batch(loop, SlotPool(loop, clients, math.inf), clients)
+        batch = Batch(loop, PrefixCache(loop, clients, math.inf), clients)
         requests = [Request(target.tokenizer, [i, 0], 150 + 3 * i, GREEDY, []) for i in range(2 * clients)]
         batch.waiting += requests
         while batch:

@@ -8,7 +8,7 @@ from support.scripted import GREEDY
 from tokenleap import Engine
 from tokenleap.drafters.lookup import LookupDrafter
 from tokenleap.engine.request import Request
-from tokenleap.engine.tree import Policy, Tree
+from tokenleap.engine.tree import DraftPolicy, MergedTree
 
 TEXTS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
 
@@ -21,7 +21,7 @@ def proposals(target, text, earlier=()):
     drafter.begin(state, text[:1], 0)
     request = Request(target.tokenizer, text, 50, GREEDY, [])
     request.stats.generated = 1
-    tree = Tree(request, Policy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
+    tree = MergedTree(request, DraftPolicy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
     assert list(drafter.propose([tree], [state])) == []
     return [tree.tokens[node] for node in tree.candidates()]
 

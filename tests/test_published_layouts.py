@@ -12,7 +12,7 @@ from support.families import FAMILIES, assert_close
 from support.passes import logits_of
 
 from tokenleap import Engine, TokenleapError, load_model
-from tokenleap.models import registry
+from tokenleap.models.families import registry
 
 TEXT = tiny.some_tokens(40)
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -28,9 +28,9 @@ def test_its_proposals_and_confidences(smollm_folder, device, draft_device):
     grower, ratings = engine._loop.drafters[0]._grower, {}
     offers = grower._offers
 
-    def spy(job, node, logits, row, confidence):
-        ratings[len(job.text), node] = 1 / (1 + 2.718281828 ** -confidence[0])
-        return offers(job, node, logits, row, confidence)
+    def spy(tree, node, logits, row, confidence):
+        ratings[len(tree.token_ids), node] = 1 / (1 + 2.718281828 ** -confidence[0])
+        return offers(tree, node, logits, row, confidence)
 
     grower._offers = spy
     same = total = 0

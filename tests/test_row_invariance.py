@@ -11,7 +11,7 @@ from support.passes import Sequence, logits_of, path_to
 
 from tokenleap import load_model
 from tokenleap.backends.cpu import _native
-from tokenleap.models.runner import Feed
+from tokenleap.models.runner import SequenceInput
 
 TEXT = tiny.some_tokens(80)
 
@@ -58,5 +58,5 @@ def test_in_a_tree_and_after_keeping_a_side_branch(model, committed):
 def test_beside_other_sequences(model):
     texts = [TEXT[:70], TEXT[5:8], TEXT[40:61]]
     runner = Sequence(model, threads=2).runner
-    together = runner.run([Feed.chain(runner.new_cache(100), text, len(text)) for text in texts]).logits
+    together = runner.run([SequenceInput.chain(runner.new_cache(100), text, len(text)) for text in texts]).logits
     assert_array_equal(together, np.concatenate([logits_of(model, text) for text in texts]))

@@ -6,11 +6,11 @@ import pytest
 from support import tiny
 from support.scripted import GREEDY, Scripted, make_it_say
 
-from tokenleap.drafters.protocol import Host, Stage
-from tokenleap.engine.costs import CostCurve
-from tokenleap.engine.loop import Loop
+from tokenleap.drafters.protocol import DrafterContext, DraftPass
+from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
-from tokenleap.engine.tree import Policy
+from tokenleap.engine.scheduling.costs import CostCurve
+from tokenleap.engine.tree import DraftPolicy
 
 PROMPT = tiny.some_tokens(8)
 ANSWER = tiny.some_tokens(1000, seed=1)
@@ -32,16 +32,17 @@ class Simulation:
         def spend(milliseconds):
             self.now += milliseconds * noise.uniform(0.95, 1.05)
 
-        drafter = script.pop("kind", Scripted)(
-            PROMPT + ANSWER, wrong, on_stage=lambda p: spend(draft_cost(p)), **script
-        )
-        host = Host(target, target.backend.runtime(1), 1100, 64)
-        self._loop = loop = Loop(host, [drafter], Policy(*policy, tiny.VOCAB), clock=lambda: self.now / 1e3)
+        drafter = script.pop("kind", Scripted)(PROMPT + ANSWER, wrong, on_pass=lambda p: spend(draft_cost(p)), **script)
+        ctx = DrafterContext(target, target.backend.runtime(1), 1100, 64)
+        self._loop = loop = DecodeLoop(ctx, [drafter], DraftPolicy(*policy, tiny.VOCAB), clock=lambda: self.now / 1e3)
         make_it_say(self, ANSWER)
         request = Request(target.tokenizer, PROMPT, len(ANSWER), GREEDY, [])
         run = loop._runner.run
-        loop._runner.run = lambda feeds: (spend(pass_cost(len(feeds[0].tokens), len(request.text))), run(feeds))[1]
-        loop.admit(request, loop.new_slot())
+        loop._runner.run = lambda sequences: (
+            spend(pass_cost(len(sequences[0].tokens), len(request.token_ids))),
+            run(sequences),
+        )[1]
+        loop.admit(request, loop.new_sequence())
         while not request.finish_reason:
             loop.step([request])
             self.at[request.stats.generated] = self.now
@@ -66,16 +67,16 @@ def test_a_useless_drafter_sleeps_and_wakes_when_it_gets_better(target):
 
 
 def test_a_drafter_that_is_never_right_is_tried_ever_more_seldom(target):
-    stages = []
-    Simulation(target, lambda position: True, draft_cost=lambda position: stages.append(position) or 3)
-    assert 3 <= sum(position > 200 for position in stages) <= 30  # 1 % of the time would allow 80
+    draft_passes = []
+    Simulation(target, lambda position: True, draft_cost=lambda position: draft_passes.append(position) or 3)
+    assert 3 <= sum(position > 200 for position in draft_passes) <= 30  # 1 % of the time would allow 80
 
 
 def test_deciding_to_let_it_sleep_costs_little_even_beside_a_quick_pass(target):
     class Pondered(Scripted):
-        def propose(self, jobs, states):
-            self.on_stage(-1)
-            return super().propose(jobs, states)
+        def propose(self, trees, states):
+            self.on_pass(-1)
+            return super().propose(trees, states)
 
     run = Simulation(target, lambda position: position < 500, draft_cost=lambda p: 2 if p < 0 else 3, kind=Pondered)
     assert run.cost(1, 480) < 31 / 0.97
@@ -115,11 +116,11 @@ def test_catching_up_waits_until_the_answer_is_long_enough_to_repay_it(target):
     class Behind(Scripted):
         caught_up = False
 
-        def propose(self, jobs, states):
+        def propose(self, trees, states):
             if not self.caught_up:
-                yield Stage([[0]], 1, backlog=20000, repeats=True)
+                yield DraftPass([[0]], 1, backlog=20000, repeats=True)
                 self.caught_up = True
-            yield from super().propose(jobs, states)
+            yield from super().propose(trees, states)
 
     run = Simulation(target, sometimes(0.1), kind=Behind)
     assert run.drafted[200] == 0

@@ -246,7 +246,9 @@ def test_the_second_turn_of_a_long_conversation_reads_only_what_is_new(long_fold
     target = load_model(long_folder)
     engine = engine_of(target, "none")
     rows, run = [], engine._loop._runner.run
-    engine._loop._runner.run = lambda feeds: rows.extend(t for feed in feeds for t in feed.tokens) or run(feeds)
+    engine._loop._runner.run = lambda sequences: (
+        rows.extend(t for feed in sequences for t in feed.tokens) or run(sequences)
+    )
     with in_thread(engine, isolate=isolate) as server:
         first, second, messages = second_turn(server, "z" * 2000)
     cached = second.usage.prompt_tokens_details.cached_tokens

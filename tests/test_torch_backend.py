@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from tokenleap import Engine, Sampling, TokenleapError, load_model
 from tokenleap.backends import backend_for
-from tokenleap.backends.interface import Choice, Filter
+from tokenleap.backends.interface import SamplingFilter, SamplingRule
 from tokenleap.backends.pytorch import program
 from tokenleap.backends.pytorch.runtime import TorchRuntime
 from tokenleap.backends.pytorch.sampling import choose
@@ -68,7 +68,7 @@ def tiny_model(folder, family, device=TORCH_DEVICE):
 @pytest.mark.parametrize("family", ["qwen3", "gemma4"])
 def test_graphs_follow_the_text_the_tree_and_the_window(tmp_path, graphs, family, caplog):
     """Each shape comes back with other tokens, parents and lengths, up to and past a step in attention's span."""
-    sequence, seen, text = Sequence(tiny_model(tmp_path, family), most_pending=4), [], []
+    sequence, seen, text = Sequence(tiny_model(tmp_path, family), max_pending=4), [], []
     for step in range(150):
         parents, path = [([-1], [0]), ([-1, 0, 0, 2], [0, 2, 3]), ([-1, 0, 1, 0], [0, 3])][step % 3]
         tokens = TEXT[step:][: len(parents)]
@@ -131,17 +131,19 @@ def test_bfloat16_stays_within_what_is_asked_of_a_gpu(tmp_path, monkeypatch, fam
     assert_close(logits_of(tiny_model(tmp_path, family), TEXT[:40]), expected, "cuda")
 
 
-@pytest.mark.parametrize("rule", [Filter(0, 0, 1, 0), Filter(0.8, 40, 0.95, 0), Filter(1.5, 64, 1, 0.2)])
-def test_the_device_picks_the_tokens_that_the_native_sampler_picks(rule):
+@pytest.mark.parametrize(
+    "sampling_filter", [SamplingFilter(0, 0, 1, 0), SamplingFilter(0.8, 40, 0.95, 0), SamplingFilter(1.5, 64, 1, 0.2)]
+)
+def test_the_device_picks_the_tokens_that_the_native_sampler_picks(sampling_filter):
     logits = 2 * np.random.default_rng(0).standard_normal((200, 1000), np.float32)
-    choices = [Choice(rule, key * 0x9E3779B97F4A7C15 % 2**64) for key in range(len(logits))]
+    choices = [SamplingRule(sampling_filter, key * 0x9E3779B97F4A7C15 % 2**64) for key in range(len(logits))]
     native, runtime = backend_for("cpu").runtime(1), backend_for(TORCH_DEVICE).runtime(1)
-    expected = [native.rank(logits, row, choice, 3) for row, choice in enumerate(choices)]
+    expected = [native.rank(logits, row, rule, 3) for row, rule in enumerate(choices)]
     there = torch.tensor(logits, device=TORCH_DEVICE.removeprefix("torch-"))
-    ranked = [runtime.rank(there, row, choice, 3) for row, choice in enumerate(choices)]
+    ranked = [runtime.rank(there, row, rule, 3) for row, rule in enumerate(choices)]
     for ours, theirs in zip(ranked, expected, strict=True):
         assert dict(ours) == pytest.approx(dict(theirs), rel=0.01)
-    rules = torch.tensor([choice.as_ints() for choice in choices], device=there.device)
+    rules = torch.tensor([rule.as_ints() for rule in choices], device=there.device)
     assert choose(there, rules).tolist() == [best[0][0] for best in expected]
 
 

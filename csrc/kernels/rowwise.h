@@ -11,7 +11,7 @@ void rms_norm(const float* x, const float* weight, float epsilon, int n, float* 
 }
 
 // Dimension i pairs with i + pairs; dimensions past 2 * pairs pass through.
-void rotate(const float* __restrict x, const float* __restrict cos_sin, int pairs, int head_dim, int heads,
+void apply_rope(const float* __restrict x, const float* __restrict cos_sin, int pairs, int head_dim, int heads,
             float* __restrict out) {
   const float *cosine = cos_sin, *sine = cos_sin + pairs;
   for (int h = 0; h < heads; ++h, x += head_dim, out += head_dim) {
@@ -50,7 +50,7 @@ void delta_step(const DeltaStep& s) {
       recalled[j] = multiply_add(load(s.from + (i + j) * kTile), splat(s.key[i + j]), recalled[j]);
     });
   }
-  const Floats decay = splat(s.decay), change = (load(s.value) - decay * total(recalled)) * splat(s.strength);
+  const Floats decay = splat(s.decay), change = (load(s.value) - decay * total(recalled)) * splat(s.beta);
   const float *from = s.from, *key = s.key, *query = s.query;
   float* to = s.to;
   for (int i = 0, n = s.key_dim; i < n; i += 4) {

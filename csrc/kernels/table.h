@@ -21,6 +21,6 @@ constexpr FormatKernels format_kernels() {
 
 constexpr Kernels make_table(const char* name) {
 #define X(name, file_bytes, Block) format_kernels<Block>(),
-  return {name, {TOKENLEAP_FORMATS(X)}, store_slot, attend, rms_norm, rotate, curve, delta_step, exp_sum, stream};
+  return {name, {TOKENLEAP_FORMATS(X)}, store_slot, attend, rms_norm, apply_rope, curve, delta_step, exp_sum, stream};
 #undef X
 }

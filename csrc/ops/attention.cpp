@@ -27,21 +27,21 @@ struct View {
   int end;
 };
 
-void add_views(const Segment& segment, const Sight& sight, std::vector<View>& views, std::vector<int>& branches) {
+void add_views(const Segment& segment, const AttentionMask& mask, std::vector<View>& views, std::vector<int>& branches) {
   const int nodes = int(segment.parents.size());
-  require(!sight.causal || segment.rows <= nodes, "attention: more rows than nodes");
+  require(!mask.causal || segment.rows <= nodes, "attention: more rows than nodes");
   int trunk = 0;  // the leading nodes form a chain, so their slots are their positions
   while (trunk < nodes && segment.parents[trunk] == trunk - 1) ++trunk;
   for (int node = nodes - segment.rows; node < nodes; ++node) {
-    const int last = sight.causal ? node : nodes - 1, start = int(branches.size());
+    const int last = mask.causal ? node : nodes - 1, start = int(branches.size());
     int at = last;
     for (; at >= trunk; at = segment.parents[at]) branches.push_back(segment.length + at);
     std::reverse(branches.begin() + start, branches.end());
     View view{segment.first, segment.length + at + 1, start, int(branches.size()) - start, segment.length + last + 1};
 
-    const int position = sight.causal ? view.dense + view.branch_length - 1 : segment.length + node;
-    if (sight.window)
-      view.first = std::max(view.first, (sight.from_anchor ? segment.length : position + 1) - sight.window);
+    const int position = mask.causal ? view.dense + view.branch_length - 1 : segment.length + node;
+    if (mask.window)
+      view.first = std::max(view.first, (mask.from_anchor ? segment.length : position + 1) - mask.window);
     require(view.first < view.dense + view.branch_length, "attention: a row sees nothing");
     if (const int passed = view.first - view.dense; passed > 0) {  // the window starts inside the branch
       view.branch += passed, view.branch_length -= passed, view.dense = view.first;
@@ -60,12 +60,12 @@ struct Task {
 
 }  // namespace
 
-void cache_write(Frame& frame, int k_register, int v_register, int layer) {
+void write_kv(Frame& frame, int k_register, int v_register, int layer) {
   const Register &k = frame[k_register], &v = frame[v_register];
   const CacheShape& shape = checked_shape(frame, layer, k.rows);
-  require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "cache_write: bad shape");
+  require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "write_kv: bad shape");
   for (const Segment& segment : frame.segments)
-    require(segment.rows <= int(segment.parents.size()), "cache_write: more rows than nodes");
+    require(segment.rows <= int(segment.parents.size()), "write_kv: more rows than nodes");
   frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {  // a key is scattered
     const int column = head * shape.head_dim;
     int row = 0;
@@ -79,15 +79,15 @@ void cache_write(Frame& frame, int k_register, int v_register, int layer) {
   });
 }
 
-void attend(Frame& frame, int q_register, int layer, float scale, float cap, Sight sight, int sinks_register,
+void attention(Frame& frame, int q_register, int layer, float scale, float cap, AttentionMask mask, int sinks_register,
             int out_register) {
   const Register& q = frame[q_register];
   const CacheShape& shape = checked_shape(frame, layer, q.rows);
   const int group = q.width / (shape.heads * shape.head_dim);
-  require(group > 0 && q.width == group * shape.heads * shape.head_dim, "attend: bad shape");
+  require(group > 0 && q.width == group * shape.heads * shape.head_dim, "attention: bad shape");
   const Register* sinks = sinks_register < 0 ? nullptr : &frame[sinks_register];
-  require(sight.window >= 0 && (!sinks || (sinks->rows == 1 && sinks->width == group * shape.heads)),
-          "attend: bad sinks or window");
+  require(mask.window >= 0 && (!sinks || (sinks->rows == 1 && sinks->width == group * shape.heads)),
+          "attention: bad sinks or window");
   const Register& out = frame[out_register].resize(q.rows, q.width);
   Machine& machine = frame.machine;
 
@@ -99,7 +99,7 @@ void attend(Frame& frame, int q_register, int layer, float scale, float cap, Sig
   int longest = 0;
   for (const Segment& segment : frame.segments) {
     const int first = int(views.size()) * group, end = first + segment.rows * group;
-    add_views(segment, sight, views, branches);
+    add_views(segment, mask, views, branches);
     const int written = segment.length + int(segment.parents.size());
     for (int row = first / group; row < end / group; ++row) {
       const int seen = written - views[row].first;

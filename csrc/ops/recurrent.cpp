@@ -74,7 +74,7 @@ void convolve(Frame& frame, int x_register, int weight_register, int layer, int 
 void delta_rule(Frame& frame, int q_register, int k_register, int v_register, int decay_register, int strength_register,
                 int layer, bool tiled, int out_register) {
   const Register &q = frame[q_register], &k = frame[k_register], &v = frame[v_register];
-  const Register &log_decay = frame[decay_register], &strength = frame[strength_register];
+  const Register &log_decay = frame[decay_register], &beta = frame[strength_register];
   frame.check_rows(q.rows);
   const Register& out = frame[out_register].resize(q.rows, v.width);
   Machine& machine = frame.machine;
@@ -85,8 +85,8 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
     const int key_heads = q.width / shape.key_dim, first = first_node(segment, shape.room), owed = cache.owed();
     require(key_heads > 0 && q.width == key_heads * shape.key_dim && k.width == q.width &&
                 shape.heads % key_heads == 0 && v.width == shape.heads * shape.value_dim &&
-                log_decay.width == shape.heads && strength.width == shape.heads && k.rows == q.rows &&
-                v.rows == q.rows && log_decay.rows == q.rows && strength.rows == q.rows,
+                log_decay.width == shape.heads && beta.width == shape.heads && k.rows == q.rows &&
+                v.rows == q.rows && log_decay.rows == q.rows && beta.rows == q.rows,
             "delta_rule: bad shape");
     const std::vector<int> states = assign_states(segment.parents);
     const size_t strip = size_t(shape.key_dim) * kTile, scratch_floats = strip * (states.size() + 1);
@@ -109,7 +109,7 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
         std::copy_n(k.row(base + row) + key_column, shape.key_dim, entry.key);
         std::copy_n(v.row(base + row) + head * shape.value_dim, shape.value_dim, entry.value);
         entry.gates[0] = std::exp(log_decay.row(base + row)[head]);
-        entry.gates[1] = strength.row(base + row)[head];
+        entry.gates[1] = beta.row(base + row)[head];
       }
       float* scratch = machine.scratch[thread].reserve<float>(scratch_floats);
       for (int column = 0; column < shape.value_dim; column += kTile) {

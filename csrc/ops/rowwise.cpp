@@ -56,10 +56,10 @@ void rms_norm(Frame& frame, int x_register, int weight_register, float epsilon, 
   });
 }
 
-void angles(Frame& frame, int positions_register, int frequencies_register, float gain, int out_register) {
+void rope_cos_sin(Frame& frame, int positions_register, int frequencies_register, float gain, int out_register) {
   const std::vector<int32_t>& positions = frame[positions_register].ids;
   const Register& frequencies = frame[frequencies_register];
-  require(frequencies.rows == 1, "angles: bad shape");
+  require(frequencies.rows == 1, "rope_cos_sin: bad shape");
   const int pairs = frequencies.width;
   const Register& out = frame[out_register].resize(positions.size(), 2 * pairs);
   for (int row = 0; row < out.rows; ++row) {
@@ -71,13 +71,13 @@ void angles(Frame& frame, int positions_register, int frequencies_register, floa
   }
 }
 
-void rotate(Frame& frame, int x_register, int angles_register, int head_dim, int out_register) {
-  const Register &x = frame[x_register], &angles = frame[angles_register];
-  require(head_dim > 0 && x.width % head_dim == 0 && angles.width <= head_dim && angles.rows == x.rows,
-          "rotate: bad shape");
+void apply_rope(Frame& frame, int x_register, int cos_sin_register, int head_dim, int out_register) {
+  const Register &x = frame[x_register], &cos_sin = frame[cos_sin_register];
+  require(head_dim > 0 && x.width % head_dim == 0 && cos_sin.width <= head_dim && cos_sin.rows == x.rows,
+          "apply_rope: bad shape");
   const Register& out = frame[out_register].resize(x.rows, x.width);
   frame.for_rows(x.rows, x.width, [&](int row) {
-    frame.machine.kernels.rotate(x.row(row), angles.row(row), angles.width / 2, head_dim, x.width / head_dim,
+    frame.machine.kernels.apply_rope(x.row(row), cos_sin.row(row), cos_sin.width / 2, head_dim, x.width / head_dim,
                                  out.row(row));
   });
 }

@@ -124,7 +124,7 @@ void check_rowwise() {
   constexpr int n = 100, kKeys = 12;
   const Floats x = normal(n, 8.f), y = normal(n), state = normal(kKeys * kTile);
   compare("norm", n, [&](const Kernels& k, float* out) { k.rms_norm(x.data(), y.data(), 1e-6f, n, out); });
-  compare("rotation", n, [&](const Kernels& k, float* out) { k.rotate(x.data(), y.data(), 21, n / 2, 2, out); });
+  compare("rotation", n, [&](const Kernels& k, float* out) { k.apply_rope(x.data(), y.data(), 21, n / 2, 2, out); });
   compare("exp_sum", 1, [&](const Kernels& k, float* out) { *out = k.exp_sum(x.data(), n, 30.f, 0.5f); });
   for (Curve curve : {Curve::kSilu, Curve::kGelu, Curve::kSigmoid, Curve::kTanh}) {
     compare("activation", n, [&](const Kernels& k, float* out) { k.curve(curve, x.data(), y.data(), n, out); });

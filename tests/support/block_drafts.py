@@ -266,13 +266,13 @@ class Naive:
         speeds = base ** -(torch.arange(0, dims, 2) / dims)
         if self.gemma:
             speeds[int(len(speeds) * share) :] = 0
-        angles = (first + torch.arange(len(x)))[:, None, None] * speeds
+        cos_sin = (first + torch.arange(len(x)))[:, None, None] * speeds
         a, b = (
             (slice(0, dims, 2), slice(1, dims, 2)) if self.interleaved else (slice(dims // 2), slice(dims // 2, dims))
         )
         out = x.clone()
-        out[..., a] = x[..., a] * angles.cos() - x[..., b] * angles.sin()
-        out[..., b] = x[..., b] * angles.cos() + x[..., a] * angles.sin()
+        out[..., a] = x[..., a] * cos_sin.cos() - x[..., b] * cos_sin.sin()
+        out[..., b] = x[..., b] * cos_sin.cos() + x[..., a] * cos_sin.sin()
         return out
 
 
@@ -292,7 +292,7 @@ def trees_of(engine, prompt, max_tokens, sampling=GREEDY):
 
     def spy(requests, *arguments):
         made = plan(requests, *arguments)
-        steps.extend((list(tree.text), tree, nodes) for tree, nodes in zip(made.trees, made.nodes, strict=True))
+        steps.extend((list(tree.token_ids), tree, nodes) for tree, nodes in zip(made.trees, made.nodes, strict=True))
         return made
 
     scheduler.plan = spy

@@ -12,10 +12,10 @@ from support.scripted import GREEDY
 from tokenleap import Engine, TokenleapError
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Precision
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.drafters.mtp import MtpDraft
+from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import build_model
-from tokenleap.models.mtp import has_head
 
 NUMBERS = [0, 1, 2, 3, 7, 64, -1, 4096, 2**24, 2**31, 10**400, 0.5, 1e-40, 1e29, math.nan, math.inf]
 VALUES = [
@@ -58,7 +58,7 @@ def _with_tensor(tensors, rng):
 def damaged(checkpoint, rng):
     if rng.random() < 0.3:
         return replace(checkpoint, tensors=_with_tensor(checkpoint.tensors, rng))
-    return replace(checkpoint, settings=Settings(_with_setting(checkpoint.settings.values, rng), "damaged"))
+    return replace(checkpoint, settings=Config(_with_setting(checkpoint.settings.values, rng), "damaged"))
 
 
 @contextmanager

@@ -116,7 +116,7 @@ class Speaker:
     def _pick(self, logits, row, request):
         if self.script is None:
             return self._own_pick(logits, row, request)
-        said = sum(len(self._pieces[token]) for token in request.text[request.stats.prompt_tokens :])
+        said = sum(len(self._pieces[token]) for token in request.token_ids[request.stats.prompt_tokens :])
         rest = self.script.encode()[said:]
         wishes = np.array([[len(piece) * rest.startswith(piece) for piece in self._pieces]], np.float32)
         wishes[0, tiny.END] = 0.5

@@ -114,10 +114,10 @@ def reference(family):
 @contextmanager
 def half_precision_cache():
     """Has transformers round keys and values as our caches do, or a near tie would send a row to another expert."""
-    attend = torch.nn.functional.scaled_dot_product_attention
+    attention = torch.nn.functional.scaled_dot_product_attention
 
     def rounded(query, key, value, *others, **options):
-        return attend(query, key.half().float(), value.half().float(), *others, **options)
+        return attention(query, key.half().float(), value.half().float(), *others, **options)
 
     with torch.no_grad(), mock.patch("torch.nn.functional.scaled_dot_product_attention", rounded):
         yield

@@ -20,7 +20,7 @@ from support.gguf_files import write
 from support.scripted import GREEDY, Scripted, plain
 from tokenleap import Engine
 from tokenleap.drafters.forced import path_to
-from tokenleap.engine.tree import Tree
+from tokenleap.engine.tree import MergedTree
 
 PROMPT = tiny.some_tokens(37)
 _PARTS = {
@@ -133,14 +133,14 @@ class Assistant:
 @contextmanager
 def recorded():
     """Collects the head's offers, as {(text, drafted tokens): {token: confidence}}."""
-    offers, offer = defaultdict(dict), Tree.offer
+    offers, add_proposal = defaultdict(dict), MergedTree.add_proposal
 
     def record(tree, drafter, parent, token, confidence):
         if drafter == "mtp":
-            offers[tuple(tree.text), tuple(path_to(tree, parent))][token] = confidence
-        return offer(tree, drafter, parent, token, confidence)
+            offers[tuple(tree.token_ids), tuple(path_to(tree, parent))][token] = confidence
+        return add_proposal(tree, drafter, parent, token, confidence)
 
-    with mock.patch.object(Tree, "offer", record):
+    with mock.patch.object(MergedTree, "add_proposal", record):
         yield offers
 
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.models.runner import ModelRunner, SequenceInput
 
 
 class Sequence:
-    def __init__(self, model, threads=1, capture=(), slots=1100, most_pending=None):
-        self.runner = Runner(model.network, model.backend.runtime(threads), capture)
-        self.cache = self.runner.new_cache(slots, most_pending)
+    def __init__(self, model, threads=1, capture=(), slots=1100, max_pending=None):
+        self.runner = ModelRunner(model.network, model.backend.runtime(threads), capture)
+        self.cache = self.runner.new_cache(slots, max_pending)
 
     def pend(self, tokens, parents):
-        result = self.runner.run([Feed(self.cache, tokens, parents, len(tokens))])
+        result = self.runner.run([SequenceInput(self.cache, tokens, parents, len(tokens))])
         self.states = {index: np.array(self.runner.runtime.to_numpy(s)) for index, s in result.states.items()}
         return np.array(self.runner.runtime.to_numpy(result.logits))
 

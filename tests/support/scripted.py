@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenleap import Engine, Sampling
 from tokenleap.checkpoints.tokenizer import Tokenizer
-from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Stage
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DraftPass
 
 GREEDY = Sampling(temperature=0)
 
@@ -12,31 +12,31 @@ GREEDY = Sampling(temperature=0)
 class Scripted(Draft, Drafter):
     """Replays `text` (a prompt and its plain answer), one token a stage, and is wrong where `wrong(position)` says.
 
-    With `decoy`, the right token comes as a second choice after a wrong one. `on_stage` can advance a test's clock.
+    With `decoy`, the right token comes as a second choice after a wrong one. `on_pass` can advance a test's clock.
     """
 
     name = "scripted"
     relative_cost = 0.05
 
-    def __init__(self, text, wrong=lambda position: False, *, confidence=0.9, decoy=False, depth=None, on_stage=None):
+    def __init__(self, text, wrong=lambda position: False, *, confidence=0.9, decoy=False, depth=None, on_pass=None):
         self.text, self.wrong, self.confidence, self.decoy = text, wrong, confidence, decoy
-        self.depth, self.on_stage = depth, on_stage
+        self.depth, self.on_pass = depth, on_pass
 
-    def drafter(self, host):
+    def drafter(self, ctx):
         return self
 
-    def propose(self, jobs, states):
-        (job,) = jobs
-        node, start = ROOT, len(job.text)
+    def propose(self, trees, states):
+        (tree,) = trees
+        node, start = ROOT, len(tree.token_ids)
         for position in range(start, len(self.text))[: self.depth(start) if self.depth else None]:
-            yield Stage([[node]], 1, repeats=True)
-            if self.on_stage:
-                self.on_stage(position)
+            yield DraftPass([[node]], 1, repeats=True)
+            if self.on_pass:
+                self.on_pass(position)
             token = self.text[position]
             if self.decoy:
-                job.offer(self.name, node, (token + 2) % 256, 0.5)
+                tree.add_proposal(self.name, node, (token + 2) % 256, 0.5)
             token = (token + 1) % 256 if self.wrong(position) else token
-            node = job.offer(self.name, node, token, 0.45 if self.decoy else self.confidence)
+            node = tree.add_proposal(self.name, node, token, 0.45 if self.decoy else self.confidence)
             if node is None:
                 return
 
@@ -53,7 +53,7 @@ def make_it_say(engine, answer):
     """Whatever the logits, the engine's target picks `answer`, token by token."""
 
     def pick(logits, row, request):
-        return answer[len(request.text) - request.stats.prompt_tokens]
+        return answer[len(request.token_ids) - request.stats.prompt_tokens]
 
     engine._loop._pick = pick
     return engine

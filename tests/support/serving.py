@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import COMMAND
 from tokenleap.server.app import build_app
+from tokenleap.server.options import ServerOptions
 from tokenleap.server.running import bind, http_server
-from tokenleap.server.settings import Settings
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -67,7 +67,7 @@ class Server:
 
 @contextmanager
 def in_thread(engine, **settings):
-    settings = Settings(port=0, **settings)
+    settings = ServerOptions(port=0, **settings)
     with bind(settings) as listener:
         app, worker = build_app(engine, settings)
         server = http_server(app)

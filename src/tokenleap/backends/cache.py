@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 KV_QUANTS = ("none", "q8_0")
-_MOST_SNAPSHOTS = 3
+_MAX_SNAPSHOTS = 3
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,8 @@ class AttentionSpec:
     window: int = 0
     quantized: bool = False  # bytes and a float scale for each key and value, in place of half precision
 
-    def slots(self, in_all: int, most_pending: int) -> int:
-        return min(in_all, self.window + most_pending) if self.window else in_all
+    def slots(self, in_all: int, max_pending: int) -> int:
+        return min(in_all, self.window + max_pending) if self.window else in_all
 
     def bytes_read(self, length: int) -> int:
         """By a pass that follows `length` tokens."""
@@ -57,13 +57,13 @@ def with_kv_quant(specs: Sequence[CacheSpec], kv_quant: str) -> list[CacheSpec]:
     return [replace(spec, quantized=quantized) if isinstance(spec, AttentionSpec) else spec for spec in specs]
 
 
-def forgets(spec: CacheSpec, slots: int, most_pending: int) -> bool:
+def needs_snapshots(spec: CacheSpec, slots: int, max_pending: int) -> bool:
     """Whether the layer overwrites what an earlier length of the text would need."""
-    return not isinstance(spec, AttentionSpec) or spec.slots(slots, most_pending) < slots
+    return not isinstance(spec, AttentionSpec) or spec.slots(slots, max_pending) < slots
 
 
 class Storage(Protocol):
-    forgetful: bool  # whether any layer `forgets`
+    needs_snapshots: bool  # whether any layer `needs_snapshots`
 
     def keep(self, length: int, path: Sequence[int]) -> None:
         """Commits the pending nodes of `path` after `length` tokens."""
@@ -93,7 +93,7 @@ class Cache:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.needs_snapshots = storage.forgetful
+        self.needs_snapshots = storage.needs_snapshots
         self.first = 0  # a draft may leave earlier slots unfilled
         self._snapshots: dict[int, Any] = {}  # by length
         self.tokens: list[int] = []
@@ -135,7 +135,7 @@ class Cache:
 
     def snapshot(self) -> None:
         """Lets `reuse` return to the present length, in layers that cannot simply be cut back."""
-        if len(self._snapshots) == _MOST_SNAPSHOTS:
+        if len(self._snapshots) == _MAX_SNAPSHOTS:
             del self._snapshots[min(self._snapshots)]
         self._snapshots[len(self.tokens)] = self.storage.save()
 

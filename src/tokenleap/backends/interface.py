@@ -40,7 +40,7 @@ class Weights(Protocol):
         """Reads the matrices. `label` names them in notes and in the cache."""
 
 
-class Sight(NamedTuple):
+class AttentionMask(NamedTuple):
     """What a row attends to. By default: its sequence's committed tokens, its ancestors and itself."""
 
     window: int = 0  # only so many positions, its own included
@@ -72,22 +72,22 @@ class Ops(Protocol):
     def norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         """RMS norm of each run of `len(weight)` values: the whole row, or each head."""
 
-    def angles(self, positions: Tensor, frequencies: Vector, gain: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Vector, gain: float) -> Tensor:
         """Cosines, then sines, times `gain`: [rows, 2 * len(frequencies)]."""
 
-    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
         """Turns dimension i of each head with dimension i + len(frequencies). Further dimensions stay."""
 
-    def remember(self, context: Context, layer: int, k: Tensor, v: Tensor) -> None:
+    def write_kv(self, context: Context, layer: int, k: Tensor, v: Tensor) -> None:
         """Adds the rows' keys and values to the context."""
 
-    def attend(
+    def attention(
         self,
         context: Context,
         layer: int,
         q: Tensor,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         cap: float = 0,
         sinks: Vector | None = None,
     ) -> Tensor:
@@ -107,7 +107,7 @@ class Ops(Protocol):
         k: Tensor,
         v: Tensor,
         log_decay: Tensor,
-        strength: Tensor,
+        beta: Tensor,
         tiled: bool,
     ) -> Tensor:
         """For each value head: S = decay * S; S += k (strength * (v - k S)); the result is q S.
@@ -152,7 +152,7 @@ class Program(Protocol):
         """Runs the pass. The results are valid until this program runs again."""
 
 
-class Filter(NamedTuple):
+class SamplingFilter(NamedTuple):
     """Applied in this order. Temperature 0 means no noise and no filters."""
 
     temperature: float
@@ -161,10 +161,10 @@ class Filter(NamedTuple):
     min_p: float
 
 
-class Choice(NamedTuple):
+class SamplingRule(NamedTuple):
     """How one position's token is picked. The noise is a function of `key` and the token id alone."""
 
-    filter: Filter
+    filter: SamplingFilter
     key: int
     adjust: Callable[[Floats], None] | None = None  # changes a copy of the logits first
 
@@ -180,10 +180,10 @@ class Runtime(Protocol):
     def to_numpy(self, array: Array) -> Floats: ...
     def join(self, arrays: Sequence[Array], axis: int) -> Array: ...
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int, most_pending: int | None = None) -> Cache:
+    def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
         """For `slots` tokens and nodes in all. Layers that hold less than that need to know the most pending nodes."""
 
-    def rank(self, logits: Array, row: int, choice: Choice, count: int) -> list[tuple[int, float]]:
+    def rank(self, logits: Array, row: int, rule: SamplingRule, count: int) -> list[tuple[int, float]]:
         """The best `count` tokens by tempered logit plus Gumbel noise, each with its share of a softmax over them all.
 
         The first is an exact sample. The list is empty if the logits are not finite.
@@ -197,7 +197,7 @@ class Runtime(Protocol):
 
 class Backend(Protocol):
     device: str
-    batch: int  # a good prefill chunk
+    prefill_chunk: int  # a good prefill chunk
 
     def weights(self, precision: Precision) -> Weights: ...
     def runtime(self, threads: int | None) -> Runtime: ...

@@ -7,7 +7,7 @@ from typing import Any
 from tokenleap.backends.cache import with_kv_quant
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.models.runner import ModelRunner, SequenceInput
 from tokenleap.reporting import progress
 
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
@@ -20,7 +20,7 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
     network, runtime = target.network, target.backend.runtime(threads)
     if depth + ROW_COUNTS[-1] > network.max_context:
         raise OptionError(f"depth can be at most {network.max_context - ROW_COUNTS[-1]:,} for {target.name}")
-    runner = Runner(network, runtime)
+    runner = ModelRunner(network, runtime)
     specs = with_kv_quant(network.cache_specs, kv_quant)
     cache = runtime.new_cache(specs, depth + _CHUNK)
 
@@ -29,7 +29,7 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
 
     with progress("filling the cache", depth) as advance:
         while count := min(_CHUNK, depth - len(cache.tokens)):
-            runner.run([Feed.chain(cache, tokens(count))])
+            runner.run([SequenceInput.chain(cache, tokens(count))])
             cache.keep(range(count))
             advance(count)
 
@@ -39,7 +39,7 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
         for _ in range(_ROUNDS):
             for rows in ROW_COUNTS[::-1]:
                 start = time.perf_counter()
-                runtime.to_numpy(runner.run([Feed.chain(cache, tokens(rows), rows)]).logits[:1])
+                runtime.to_numpy(runner.run([SequenceInput.chain(cache, tokens(rows), rows)]).logits[:1])
                 seconds[rows].append(time.perf_counter() - start)
                 cache.keep([])
             bandwidths.append(measure())

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from tokenleap.backends.stored import StoredTensor
 from tokenleap.checkpoints import hub
+from tokenleap.checkpoints.config import Config, read_config
 from tokenleap.checkpoints.gguf_file import read_gguf
 from tokenleap.checkpoints.safetensors_files import read_folder
-from tokenleap.checkpoints.settings import Settings, read_settings
 from tokenleap.errors import CheckpointError, OptionError
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -21,7 +21,7 @@ class Checkpoint:
     path: Path
     name: str
     is_gguf: bool
-    settings: Settings  # config.json, or the GGUF metadata
+    settings: Config  # config.json, or the GGUF metadata
     tensors: Mapping[str, StoredTensor]
 
     @property
@@ -36,16 +36,16 @@ class Checkpoint:
         names = [get("general.name"), "-".join(map(str, parts)), get("_name_or_path"), self.name]
         return [name for name in names if isinstance(name, str)]
 
-    def published_sampling(self) -> Settings:
+    def published_sampling(self) -> Config:
         """The sampling settings that the model's makers recommend, under transformers' names."""
         if not self.is_gguf:
-            return read_settings(self.path / "generation_config.json", optional=True)
+            return read_config(self.path / "generation_config.json", optional=True)
         values = self.settings.under("general.sampling.").values
         renamed = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-        return Settings({renamed.get(key, key): value for key, value in values.items()}, str(self.path))
+        return Config({renamed.get(key, key): value for key, value in values.items()}, str(self.path))
 
 
-def open_checkpoint(source: Source, vet: Callable[[Settings], object] | None = None) -> Checkpoint:
+def open_checkpoint(source: Source, vet: Callable[[Config], object] | None = None) -> Checkpoint:
     """`vet` sees a hub model's config before its weights are downloaded."""
     if not isinstance(source, str | os.PathLike) or not str(source):
         raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {source!r:.80}")
@@ -62,7 +62,7 @@ def open_checkpoint(source: Source, vet: Callable[[Settings], object] | None = N
     if path.is_dir() and not (path / "config.json").exists():
         path /= hub.choose_gguf([file.name for file in path.glob("*.gguf")], None, str(path))
     if path.is_dir():
-        return Checkpoint(path, name, False, read_settings(path / "config.json"), read_folder(path))
+        return Checkpoint(path, name, False, read_config(path / "config.json"), read_folder(path))
     parts = [read_gguf(part) for part in hub.split_parts(path)]
     return Checkpoint(path, name, True, parts[0][0], {k: v for _, tensors in parts for k, v in tensors.items()})
 

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints.settings import Settings, check_not_pointer
+from tokenleap.checkpoints.config import Config, check_not_pointer
 from tokenleap.errors import CheckpointError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_MOST_ITEMS = 1 << 22
-_LONGEST_STRING = 1 << 26
+_MAX_ITEMS = 1 << 22
+_MAX_STRING = 1 << 26
 _LENGTH = struct.Struct("<Q")
 
 
-def read_gguf(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
+def read_gguf(path: Path) -> tuple[Config, dict[str, StoredTensor]]:
     """The metadata and the tensors, under the file's own names."""
     try:
         with path.open("rb") as file:
@@ -41,12 +41,12 @@ class _Header:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._at = path, data, 4
 
-    def read(self) -> tuple[Settings, dict[str, StoredTensor]]:
+    def read(self) -> tuple[Config, dict[str, StoredTensor]]:
         (version,) = self._unpack("I")
         if version not in (2, 3):
             raise CheckpointError(f"{self._path} has GGUF version {version}; little-endian 2 and 3 are supported")
         num_tensors, num_keys = self._count(), self._count()
-        metadata = Settings({self._strings(1)[0]: self._value() for _ in range(num_keys)}, str(self._path))
+        metadata = Config({self._strings(1)[0]: self._value() for _ in range(num_keys)}, str(self._path))
         entries = [self._tensor_entry() for _ in range(num_tensors)]
         alignment = metadata.count("general.alignment", 32)
         base = -(-self._at // alignment) * alignment
@@ -92,7 +92,7 @@ class _Header:
         data, at, strings = self._data, self._at, []
         for _ in range(count):
             (length,) = _LENGTH.unpack_from(data, at)
-            if length > _LONGEST_STRING:
+            if length > _MAX_STRING:
                 raise self._damaged(f"a string claims to be {length:,} bytes long")
             at += 8 + length
             strings.append(data[at - length : at].decode(errors="replace"))
@@ -102,7 +102,7 @@ class _Header:
 
     def _count(self) -> int:
         (count,) = self._unpack("Q")
-        if count > _MOST_ITEMS:
+        if count > _MAX_ITEMS:
             raise self._damaged(f"its header counts {count:,} items")
         return int(count)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
 
@@ -40,7 +40,7 @@ _SPLITTINGS = {
 }
 
 
-def build_core(metadata: Settings) -> Tokenizer:
+def build_core(metadata: Config) -> Tokenizer:
     """`metadata` holds the keys under `tokenizer.ggml.`."""
     builders = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma}
     build = builders[metadata.text("model", among=builders)]
@@ -58,11 +58,11 @@ def build_core(metadata: Settings) -> Tokenizer:
     return core
 
 
-def _listed_merges(metadata: Settings) -> list[tuple[str, str]]:
+def _listed_merges(metadata: Config) -> list[tuple[str, str]]:
     return [(merge[:cut], merge[cut + 1 :]) for merge in metadata.texts("merges", []) for cut in [merge.find(" ", 1)]]
 
 
-def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer:
+def _byte_level(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
     splitting = _SPLITTINGS[metadata.text("pre", "gpt-2", among=_SPLITTINGS)]
     core = Tokenizer(models.BPE(vocabulary, _listed_merges(metadata), ignore_merges=splitting.whole_words))
     steps: list[pre_tokenizers.PreTokenizer] = (
@@ -78,7 +78,7 @@ def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer:
     return core
 
 
-def _sentence_piece(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer:
+def _sentence_piece(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
     # SentencePiece joins the pair whose union scores highest, so every way to cut a token in two is a merge.
     scores = metadata.get("scores", [])
     merges = [
@@ -90,7 +90,7 @@ def _sentence_piece(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer
     return _with_marked_spaces(vocabulary, merges, metadata.flag("add_space_prefix", True))
 
 
-def _gemma(metadata: Settings, vocabulary: dict[str, int]) -> Tokenizer:
+def _gemma(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
     return _with_marked_spaces(vocabulary, _listed_merges(metadata), metadata.flag("add_space_prefix", False))
 
 

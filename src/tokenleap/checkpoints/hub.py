@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from tokenleap.checkpoints.config import Config, read_config
 from tokenleap.checkpoints.safetensors_files import INDEX, weight_files
-from tokenleap.checkpoints.settings import Settings, read_settings
 from tokenleap.errors import CheckpointError, first_line
 from tokenleap.files import cache_folder, replacing
 from tokenleap.reporting import log
@@ -21,7 +21,7 @@ _OTHER = re.compile(r"^(mmproj|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)
 _DRAFT = re.compile(r"(mtp|dflash|dspark|eagle3?)[-_.]", re.IGNORECASE)
 
 
-def fetch(name: str, vet: Callable[[Settings], object] | None = None) -> Path:
+def fetch(name: str, vet: Callable[[Config], object] | None = None) -> Path:
     """The folder of `owner/repo`, or the GGUF file of `owner/repo:QUANT`.
 
     `vet` sees a folder's config before its weights are downloaded, and may raise.
@@ -105,7 +105,7 @@ def _cached(repo: str, quant: str | None) -> Path | None:
         if quant is None and weights:
             # Another tool may have fetched only some files; a draft has no tokenizer.
             wanted = [*weights, folder / "config.json"]
-            if "Draft" not in (names := str(read_settings(wanted[-1]).get("architectures"))) and "Spark" not in names:
+            if "Draft" not in (names := str(read_config(wanted[-1]).get("architectures"))) and "Spark" not in names:
                 wanted += [folder / "tokenizer.json", folder / "tokenizer_config.json"]
             return folder if all(path.exists() for path in wanted) else None
         path = folder / choose_gguf([str(p.relative_to(folder)) for p in folder.rglob("*.gguf")], quant, repo)
@@ -113,7 +113,7 @@ def _cached(repo: str, quant: str | None) -> Path | None:
     return None
 
 
-def _download(repo: str, quant: str | None, vet: Callable[[Settings], object] | None) -> Path:
+def _download(repo: str, quant: str | None, vet: Callable[[Config], object] | None) -> Path:
     from huggingface_hub import HfApi
 
     files = [sibling.rfilename for sibling in HfApi().model_info(repo, timeout=20).siblings or []]
@@ -125,7 +125,7 @@ def _download(repo: str, quant: str | None, vet: Callable[[Settings], object] | 
     if quant is None and weights and "config.json" in files:
         folder = _download_files(repo, [file for file in files if any(fnmatchcase(file, p) for p in _SMALL_FILES)])
         if vet:
-            vet(read_settings(folder / "config.json"))
+            vet(read_config(folder / "config.json"))
         if INDEX in files:
             weights = [path.name for path in weight_files(folder)]
         elif "model.safetensors" in weights:

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints.settings import check_not_pointer, read_settings
+from tokenleap.checkpoints.config import check_not_pointer, read_config
 from tokenleap.errors import CheckpointError, first_line
 
 INDEX = "model.safetensors.index.json"
@@ -17,7 +17,7 @@ def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
         single = folder / "model.safetensors"
         return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
-    index = read_settings(folder / INDEX)
+    index = read_config(folder / INDEX)
     names = list(index.section("weight_map").values.values())
     if not all(isinstance(name, str) and Path(name).name == name for name in names):
         index.refuse("weight_map", "expected names of files in the same folder")

@@ -6,8 +6,8 @@ import tokenizers
 
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.checkpoints.config import read_config, read_text
 from tokenleap.checkpoints.gguf_tokenizer import build_core
-from tokenleap.checkpoints.settings import read_settings, read_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.errors import CheckpointError, first_line
 
@@ -57,7 +57,7 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]
     if not (folder / "tokenizer.json").exists():
         raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the model's repo, or use a GGUF file")
     core = _build(checkpoint, lambda: tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json")))
-    config = read_settings(folder / "tokenizer_config.json", optional=True)
+    config = read_config(folder / "tokenizer_config.json", optional=True)
     named = {
         key: config.section(key).text("content") if isinstance(config.get(key), dict) else config.text(key)
         for key in ("bos_token", "eos_token", "pad_token", "unk_token")

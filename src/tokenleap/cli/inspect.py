@@ -42,10 +42,10 @@ def _draft_facts(checkpoint: "Checkpoint") -> dict[str, Any] | None:
     from dataclasses import asdict
 
     from tokenleap.drafters.mtp import is_mtp_draft, wire_head
-    from tokenleap.models.block.formats import is_block_draft
-    from tokenleap.models.block.network import BlockCheckpoint
+    from tokenleap.models.drafts.block.formats import is_block_draft
+    from tokenleap.models.drafts.block.network import BlockCheckpoint
+    from tokenleap.models.drafts.mtp import MtpHead
     from tokenleap.models.loading import unread_weights
-    from tokenleap.models.mtp import MtpHead
 
     if is_block_draft(checkpoint):
         block = BlockCheckpoint(checkpoint)

@@ -32,7 +32,9 @@ def serve(
 ) -> None:
     """Serve OpenAI's API, and a chat page."""
     from tokenleap.server import running
-    from tokenleap.server.settings import Settings
+    from tokenleap.server.options import ServerOptions
 
-    settings = Settings(host, port, parallel, queue, cache_gb, isolate, api_key, allow_origin or (), allow_host or ())
+    settings = ServerOptions(
+        host, port, parallel, queue, cache_gb, isolate, api_key, allow_origin or (), allow_host or ()
+    )
     running.serve(lambda: engine_flags.load(model), settings)

@@ -13,7 +13,7 @@ from tokenleap.backends.interface import Floats
 from tokenleap.daemon.features import FeatureRing
 from tokenleap.reporting import log
 
-LONGEST_LINE = 1 << 16
+MAX_LINE_BYTES = 1 << 16
 LARGEST_PAYLOAD = 1 << 28  # bytes on the pipe, unless one slice of the whole ring is more
 SHARED_HEADER = struct.Struct("QQ")  # a sequence number and the payload's length
 
@@ -44,9 +44,9 @@ class Session:
 
     def serve(self, commands: BinaryIO) -> int:
         """Returns the exit code."""
-        while line := commands.readline(LONGEST_LINE):
-            if len(line) == LONGEST_LINE and not line.endswith(b"\n"):
-                while (rest := commands.readline(LONGEST_LINE)) and not rest.endswith(b"\n"):
+        while line := commands.readline(MAX_LINE_BYTES):
+            if len(line) == MAX_LINE_BYTES and not line.endswith(b"\n"):
+                while (rest := commands.readline(MAX_LINE_BYTES)) and not rest.endswith(b"\n"):
                     pass
                 line = b"(a line that is too long)"
             if line.split()[:1] in ([b"quit"], [b"exit"]):

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.interface import Backend, Floats, Precision
-from tokenleap.models.block.network import BlockCheckpoint
-from tokenleap.models.block.ring import RingRunner
+from tokenleap.models.drafts.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.ring import RingRunner
 
 # Rotary angles lose precision as positions grow, so beyond this they are counted from a new origin.
 _FURTHEST = 1 << 15
@@ -22,7 +22,7 @@ class FeatureRing:
         self._features = np.zeros((capacity, outline.feature_width), np.float32)
         self._runtime = backend.runtime(threads)
         backbone = checkpoint.load_backbone(backend.weights(Precision(quant, quant)), capacity)
-        self._runner = RingRunner(backbone, self._runtime, backend.batch)
+        self._runner = RingRunner(backbone, self._runtime, backend.prefill_chunk)
         self._ring = self._runner.new_ring()
         self._origin = 0  # the position that the keys count as 0
         self._changed = np.zeros(capacity, bool)  # by slot, since its keys were made
@@ -39,7 +39,7 @@ class FeatureRing:
         """Keys are made again only from the first position that is new, or whose features have changed."""
         ring, backbone, first = self._ring, self._runner.backbone, committed - context_length
         # With one rotary base only distances matter. With two, the protocol's rule that the context starts at 0 does.
-        slack = _FURTHEST if backbone.rotary is backbone.context_rotary else 0
+        slack = _FURTHEST if backbone.rope is backbone.context_rotary else 0
         if not 0 <= first - self._origin <= slack:
             self._origin = first
             ring.cache.resume(0, 0)

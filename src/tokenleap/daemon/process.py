@@ -17,8 +17,8 @@ from tokenleap.daemon.commands import SHARED_HEADER, Session, send_status
 from tokenleap.daemon.features import FeatureRing
 from tokenleap.drafters.remote import PARENT_VARIABLE
 from tokenleap.errors import CheckpointError, OptionError
-from tokenleap.models.block.formats import is_block_draft
-from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.formats import is_block_draft
+from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.loading import QUANTS
 from tokenleap.reporting import log
 

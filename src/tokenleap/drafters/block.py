@@ -10,19 +10,19 @@ from weakref import WeakKeyDictionary
 from tokenleap.backends.interface import Array, Backend, Precision
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.drafters.block_tree import TreeGrower
-from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job, Stage, Stages
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPass, DraftPasses, DraftTree
 from tokenleap.drafters.remote import RemoteBackbone
-from tokenleap.models.block.backbone import Backbone
-from tokenleap.models.block.heads import Heads
-from tokenleap.models.block.network import BlockCheckpoint
-from tokenleap.models.block.ring import Block, Ring, RingRunner
+from tokenleap.models.drafts.block.backbone import Backbone
+from tokenleap.models.drafts.block.heads import Heads
+from tokenleap.models.drafts.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.ring import Block, Ring, RingRunner
 from tokenleap.models.loading import Model, unread_weights
 
 # A request that shares all but this much of the last one's text starts with the draft's whole context.
 _SPARE_CONTEXT = 1024
 
 
-class BackboneHost(Protocol):
+class BackboneRunner(Protocol):
     """Where a backbone runs, and keeps the context of each sequence."""
 
     def new_context(self) -> Any: ...
@@ -58,21 +58,21 @@ class BlockDraft(Draft):
         self._fitted: WeakKeyDictionary[Model, Heads] = WeakKeyDictionary()
         self._loading = threading.Lock()
 
-    def drafter(self, host: Host) -> Drafter:
-        checkpoint, target = self.checkpoint, host.target
+    def drafter(self, ctx: DrafterContext) -> Drafter:
+        checkpoint, target = self.checkpoint, ctx.target
         capture = checkpoint.captured_states(target)
         with self._loading:
             if target not in self._fitted:
                 self._fitted[target] = checkpoint.fitted(self._heads, target, self._new_weights())
-            if not host.draft_device and not self._backbone:
+            if not ctx.draft_device and not self._backbone:
                 self._backbone = checkpoint.load_backbone(self._new_weights())
-        backbone: BackboneHost
-        if host.draft_device:
-            backbone = RemoteBackbone(checkpoint, self.quant, host.draft_device, host.runtime)
+        backbone: BackboneRunner
+        if ctx.draft_device:
+            backbone = RemoteBackbone(checkpoint, self.quant, ctx.draft_device, ctx.runtime)
         else:
             assert self._backbone
-            backbone = LocalBackbone(self._backbone, host.runtime, host.batch)
-        return BlockDrafter(checkpoint, self._fitted[target], backbone, capture, host)
+            backbone = LocalBackbone(self._backbone, ctx.runtime, ctx.prefill_chunk)
+        return BlockDrafter(checkpoint, self._fitted[target], backbone, capture, ctx)
 
 
 @dataclass(eq=False)
@@ -85,15 +85,20 @@ class BlockDrafter(Drafter):
     trained_for_target = True
 
     def __init__(
-        self, checkpoint: BlockCheckpoint, heads: Heads, backbone: BackboneHost, capture: list[int], host: Host
+        self,
+        checkpoint: BlockCheckpoint,
+        heads: Heads,
+        backbone: BackboneRunner,
+        capture: list[int],
+        ctx: DrafterContext,
     ) -> None:
         self.name, self.capture = checkpoint.method, capture
-        self._backbone, self._outline, self._host = backbone, checkpoint.outline, host
+        self._backbone, self._outline, self._ctx = backbone, checkpoint.outline, ctx
         self._block_size, self._reach = checkpoint.outline.block_size, checkpoint.num_proposals
         self._masks = [heads.mask_token] * (self._block_size - 1)
-        self._embed = host.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
-        self._grower = TreeGrower(self.name, heads, self._block_size, host)
-        self.relative_cost = _relative_size(checkpoint, heads, host.target)
+        self._embed = ctx.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
+        self._grower = TreeGrower(self.name, heads, self._block_size, ctx)
+        self.relative_cost = _relative_size(checkpoint, heads, ctx.target)
 
     def new_state(self) -> _State:
         return _State(self._backbone.new_context())
@@ -112,31 +117,31 @@ class BlockDrafter(Drafter):
         self._backbone.end(state.context)
 
     def commit(self, state: _State, captured: Mapping[int, Array], rows: list[int]) -> None:
-        state.backlog.append(self._host.runtime.join([captured[index][rows] for index in self.capture], 1))
+        state.backlog.append(self._ctx.runtime.join([captured[index][rows] for index in self.capture], 1))
         # While the drafter sleeps, rows wait until there are enough of them to repay reading its weights.
-        if sum(map(len, state.backlog)) >= self._host.batch:
+        if sum(map(len, state.backlog)) >= self._ctx.prefill_chunk:
             self._catch_up(state)
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[_State]) -> Stages:
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[_State]) -> DraftPasses:
         wanted = [
-            bool(job.frontier({})) and self._backbone.serves(state.context)
-            for job, state in zip(jobs, states, strict=True)
+            bool(tree.frontier({})) and self._backbone.serves(state.context)
+            for tree, state in zip(trees, states, strict=True)
         ]
-        active = [(job, state) for job, state, chosen in zip(jobs, states, wanted, strict=True) if chosen]
+        active = [(tree, state) for tree, state, chosen in zip(trees, states, wanted, strict=True) if chosen]
         if not active:
             return
-        yield Stage([[ROOT] * chosen for chosen in wanted], len(active), reach=self._reach)
+        yield DraftPass([[ROOT] * chosen for chosen in wanted], len(active), reach=self._reach)
         for _, state in active:
             self._catch_up(state)
-        embeddings = self._embed([], tokens=[token for job, _ in active for token in (job.text[-1], *self._masks)])[
-            "rows"
-        ]
+        embeddings = self._embed(
+            [], tokens=[token for tree, _ in active for token in (tree.token_ids[-1], *self._masks)]
+        )["rows"]
         block = self._backbone.run([state.context for _, state in active], embeddings)
-        yield from self._grower.grow(jobs, wanted, block)
+        yield from self._grower.grow(trees, wanted, block)
 
     def _catch_up(self, state: _State) -> None:
         if state.backlog:
-            features, state.backlog = self._host.runtime.join(state.backlog, 0), []
+            features, state.backlog = self._ctx.runtime.join(state.backlog, 0), []
             self._backbone.add(state.context, features)
 
 

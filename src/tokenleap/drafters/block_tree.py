@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenleap.backends.interface import Array, Choice, Context, Ops, Tensor
-from tokenleap.drafters.protocol import ROOT, Host, Job, Stage, Stages
+from tokenleap.backends.interface import Array, Context, Ops, SamplingRule, Tensor
+from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPasses, DraftTree
 from tokenleap.errors import DraftError
-from tokenleap.models.block.heads import Heads, Scores
-from tokenleap.models.block.ring import Block
+from tokenleap.models.drafts.block.heads import Heads, Scores
+from tokenleap.models.drafts.block.ring import Block
 
 _Offers = list[tuple[int, float]]
 
@@ -22,41 +22,41 @@ class _Expanded(NamedTuple):
 
 
 @dataclass
-class _Growth:
-    job: Job
+class _Expansion:
+    tree: DraftTree
     index: int  # among the sequences in the block
     expanded: dict[int, _Expanded] = field(default_factory=dict)
     by_depth: dict[int, _Offers] = field(default_factory=dict)
     nodes: list[int] = field(default_factory=list)  # to expand next
 
     def depth(self, node: int) -> int:
-        return 0 if node == ROOT else self.depth(self.job.parents[node]) + 1
+        return 0 if node == ROOT else self.depth(self.tree.parents[node]) + 1
 
 
 class TreeGrower:
-    def __init__(self, name: str, heads: Heads, block_size: int, host: Host) -> None:
-        self._name, self._heads, self._host = name, heads, host
+    def __init__(self, name: str, heads: Heads, block_size: int, ctx: DrafterContext) -> None:
+        self._name, self._heads, self._ctx = name, heads, ctx
         self._block_size, self._length = block_size, block_size - heads.first_row
-        self._chain = host.runtime.compile(self._chain_pass)
-        self._branch = host.runtime.compile(self._branch_pass)
+        self._chain = ctx.runtime.compile(self._chain_pass)
+        self._branch = ctx.runtime.compile(self._branch_pass)
 
-    def grow(self, jobs: Sequence[Job], wanted: Sequence[bool], block: Block) -> Stages:
+    def grow(self, trees: Sequence[DraftTree], wanted: Sequence[bool], block: Block) -> DraftPasses:
         """`block` has rows for the jobs that are `wanted`."""
-        chosen = [job for job, is_wanted in zip(jobs, wanted, strict=True) if is_wanted]
-        growths = [_Growth(job, index) for index, job in enumerate(chosen)]
-        chain = self._offer_chains(growths, block)
+        chosen = [tree for tree, is_wanted in zip(trees, wanted, strict=True) if is_wanted]
+        expansions = [_Expansion(tree, index) for index, tree in enumerate(chosen)]
+        chain = self._offer_chains(expansions, block)
         while True:
-            for growth in growths:
-                growth.nodes = self._frontier(growth)
-            rows = sum(len(growth.nodes) for growth in growths)
+            for expansion in expansions:
+                expansion.nodes = self._frontier(expansion)
+            rows = sum(len(expansion.nodes) for expansion in expansions)
             if not rows:
                 return
-            own = iter(growths)
-            yield Stage([next(own).nodes if is_wanted else [] for is_wanted in wanted], rows, kind="branch")
+            own = iter(expansions)
+            yield DraftPass([next(own).nodes if is_wanted else [] for is_wanted in wanted], rows, kind="branch")
             if self._heads.sequential:
-                self._offer_branches(growths, block, chain["plain"], rows)
+                self._offer_branches(expansions, block, chain["plain"], rows)
             else:
-                self._offer_again(growths, chain)
+                self._offer_again(expansions, chain)
 
     def _chain_pass(
         self, ops: Ops, context: Context, normed: Tensor, raw: Tensor, rows: Tensor, anchors: Tensor, **steps: Tensor
@@ -90,86 +90,92 @@ class TreeGrower:
         return self._results(ops, scores) | ({} if scores.confidence is None else {"facts": scores.confidence})
 
     def _results(self, ops: Ops, scores: Scores) -> dict[str, Tensor]:
-        temperature = self._host.tree_temperature
+        temperature = self._ctx.tree_temperature
         logits = scores.logits if temperature == 1 else ops.multiply(scores.logits, 1 / temperature)
         return {"logits": self._heads.by_target_id(ops, logits)} | (
             {} if scores.memory is None else {"memory": scores.memory}
         )
 
-    def _offer_chains(self, growths: Sequence[_Growth], block: Block) -> Mapping[str, Array]:
-        count, depths = len(growths), range(self._length)
+    def _offer_chains(self, expansions: Sequence[_Expansion], block: Block) -> Mapping[str, Array]:
+        count, depths = len(expansions), range(self._length)
         steps = {f"rows{depth}": list(range(depth * count, (depth + 1) * count)) for depth in depths}
         for depth in depths:
             steps[f"rules{depth}"] = [
-                word for g in growths for word in self._tempered(g.job.choice_at(depth)).as_ints()
+                word for g in expansions for word in self._tempered(g.tree.sampling_rule_at(depth)).as_ints()
             ]
-        rows = [self._block_row(growth, depth) for depth in depths for growth in growths]
-        chain = self._chain([], **block._asdict(), rows=rows, anchors=[g.job.text[-1] for g in growths], **steps)
-        facts = self._host.runtime.to_numpy(chain["facts"]).tolist()
-        for growth in growths:
+        rows = [self._block_row(expansion, depth) for depth in depths for expansion in expansions]
+        chain = self._chain(
+            [], **block._asdict(), rows=rows, anchors=[g.tree.token_ids[-1] for g in expansions], **steps
+        )
+        facts = self._ctx.runtime.to_numpy(chain["facts"]).tolist()
+        for expansion in expansions:
             node: int | None = ROOT
             for depth in depths:
                 if node is None:
                     break
-                row = depth * count + growth.index
+                row = depth * count + expansion.index
                 token, *confidence = facts[row]
-                growth.by_depth[depth] = offers = self._offers(growth.job, node, chain["logits"], row, confidence)
-                node = self._expand(growth, node, depth, offers, chain, row).get(int(token))
+                expansion.by_depth[depth] = offers = self._offers(
+                    expansion.tree, node, chain["logits"], row, confidence
+                )
+                node = self._expand(expansion, node, depth, offers, chain, row).get(int(token))
         return {**chain, "facts": facts}
 
-    def _offer_again(self, growths: Sequence[_Growth], chain: Mapping[str, Array]) -> None:
+    def _offer_again(self, expansions: Sequence[_Expansion], chain: Mapping[str, Array]) -> None:
         """Without a sequential head, all nodes of one depth have the same children."""
-        for growth in growths:
-            for node in growth.nodes:
-                depth = growth.depth(node)
-                row = depth * len(growths) + growth.index
-                if depth not in growth.by_depth or growth.job.choice(node).adjust:
-                    growth.by_depth[depth] = self._offers(
-                        growth.job, node, chain["logits"], row, chain["facts"][row][1:]
+        for expansion in expansions:
+            for node in expansion.nodes:
+                depth = expansion.depth(node)
+                row = depth * len(expansions) + expansion.index
+                if depth not in expansion.by_depth or expansion.tree.sampling_rule(node).adjust:
+                    expansion.by_depth[depth] = self._offers(
+                        expansion.tree, node, chain["logits"], row, chain["facts"][row][1:]
                     )
-                self._expand(growth, node, depth, growth.by_depth[depth], chain, row)
+                self._expand(expansion, node, depth, expansion.by_depth[depth], chain, row)
 
-    def _offer_branches(self, growths: Sequence[_Growth], block: Block, plain: Array, count: int) -> None:
-        runtime = self._host.runtime
-        nodes = [(growth, node, growth.depth(node)) for growth in growths for node in growth.nodes]
-        rows = [self._block_row(growth, depth) for growth, _, depth in nodes]
+    def _offer_branches(self, expansions: Sequence[_Expansion], block: Block, plain: Array, count: int) -> None:
+        runtime = self._ctx.runtime
+        nodes = [(expansion, node, expansion.depth(node)) for expansion in expansions for node in expansion.nodes]
+        rows = [self._block_row(expansion, depth) for expansion, _, depth in nodes]
         inputs = {
             "normed": block.normed[rows],
             "raw": block.raw[rows],
-            "tokens": [g.job.tokens[node] for g, node, _ in nodes],
+            "tokens": [g.tree.tokens[node] for g, node, _ in nodes],
         }
         if self._heads.markov and self._heads.markov.joint:
-            inputs["memory"] = runtime.join([g.expanded[g.job.parents[node]].memory for g, node, _ in nodes], 0)
-        out = self._branch([], plain=plain[[depth * len(growths) + g.index for g, _, depth in nodes]], **inputs)
+            inputs["memory"] = runtime.join([g.expanded[g.tree.parents[node]].memory for g, node, _ in nodes], 0)
+        out = self._branch([], plain=plain[[depth * len(expansions) + g.index for g, _, depth in nodes]], **inputs)
         facts = runtime.to_numpy(out["facts"]).tolist() if "facts" in out else [[]] * count
-        for row, (growth, node, depth) in enumerate(nodes):
-            self._expand(growth, node, depth, self._offers(growth.job, node, out["logits"], row, facts[row]), out, row)
+        for row, (expansion, node, depth) in enumerate(nodes):
+            self._expand(
+                expansion, node, depth, self._offers(expansion.tree, node, out["logits"], row, facts[row]), out, row
+            )
 
-    def _frontier(self, growth: _Growth) -> list[int]:
+    def _frontier(self, expansion: _Expansion) -> list[int]:
         """Nodes beyond the block, as other drafters propose, count as expanded. A node waits for its parent."""
         while True:
-            nodes = growth.job.frontier(growth.expanded)
-            beyond = [node for node in nodes if growth.depth(node) >= self._length]
+            nodes = expansion.tree.frontier(expansion.expanded)
+            beyond = [node for node in nodes if expansion.depth(node) >= self._length]
             if not beyond:
-                return [node for node in nodes if growth.job.parents[node] in growth.expanded]
-            growth.expanded |= dict.fromkeys(beyond, _Expanded(self._length, None))
+                return [node for node in nodes if expansion.tree.parents[node] in expansion.expanded]
+            expansion.expanded |= dict.fromkeys(beyond, _Expanded(self._length, None))
 
     def _expand(
-        self, growth: _Growth, node: int, depth: int, offers: _Offers, out: Mapping[str, Array], row: int
+        self, expansion: _Expansion, node: int, depth: int, offers: _Offers, out: Mapping[str, Array], row: int
     ) -> dict[int, int | None]:
-        growth.expanded[node] = _Expanded(depth, out["memory"][[row]] if "memory" in out else None)
-        return {token: growth.job.offer(self._name, node, token, chance) for token, chance in offers}
+        expansion.expanded[node] = _Expanded(depth, out["memory"][[row]] if "memory" in out else None)
+        return {token: expansion.tree.add_proposal(self._name, node, token, chance) for token, chance in offers}
 
-    def _offers(self, job: Job, node: int, logits: Array, row: int, confidence: Sequence[float]) -> _Offers:
+    def _offers(self, tree: DraftTree, node: int, logits: Array, row: int, confidence: Sequence[float]) -> _Offers:
         """`confidence` holds the confidence head's logit, if there is such a head."""
-        choice = self._tempered(job.choice(node))
-        ranked = self._host.runtime.rank(logits, row, choice, job.width)
-        if (not ranked and not choice.adjust) or not all(map(math.isfinite, confidence)):
+        rule = self._tempered(tree.sampling_rule(node))
+        ranked = self._ctx.runtime.rank(logits, row, rule, tree.width)
+        if (not ranked and not rule.adjust) or not all(map(math.isfinite, confidence)):
             raise DraftError("its output is not finite. Its weights may be damaged, or made for another model")
         if not ranked or not confidence:
             return ranked
         rating = 0.5 + math.tanh(confidence[0] / 2) / 2
-        if rating < self._host.min_confidence:
+        if rating < self._ctx.min_confidence:
             return []
         # The head rates the whole row and the share one token of it, so each knows something that the other does not.
         (token, share), *others = ranked
@@ -179,10 +185,10 @@ class TreeGrower:
             *((other, min(s * min((1 - first) / (1.0001 - share), 1), first)) for other, s in others),
         ]
 
-    def _tempered(self, choice: Choice) -> Choice:
+    def _tempered(self, rule: SamplingRule) -> SamplingRule:
         """For logits that have been divided by the tree's temperature: the same pick, with other shares."""
-        rule = choice.filter
-        return choice._replace(filter=rule._replace(temperature=rule.temperature / self._host.tree_temperature))
+        temperature = rule.filter.temperature / self._ctx.tree_temperature
+        return rule._replace(filter=rule.filter._replace(temperature=temperature))
 
-    def _block_row(self, growth: _Growth, depth: int) -> int:
-        return growth.index * self._block_size + self._heads.first_row + depth
+    def _block_row(self, expansion: _Expansion, depth: int) -> int:
+        return expansion.index * self._block_size + self._heads.first_row + depth

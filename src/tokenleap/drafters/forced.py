@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenleap.drafters.protocol import ROOT, Drafter, Job, Stages
+from tokenleap.drafters.protocol import ROOT, Drafter, DraftPasses, DraftTree
 
 
 class ForcedDrafter(Drafter):
@@ -13,29 +13,29 @@ class ForcedDrafter(Drafter):
     def __init__(self, forced_after: Callable[[list[int]], list[int]]) -> None:
         self._forced_after = forced_after
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[object]) -> Stages:
-        (job,) = jobs
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[object]) -> DraftPasses:
+        (tree,) = trees
         seen: dict[int, None] = {}
-        while nodes := job.frontier(seen):
+        while nodes := tree.frontier(seen):
             for node in nodes:
                 if node not in seen:
-                    self._extend(job, node, seen)
+                    self._extend(tree, node, seen)
         yield from ()
 
-    def _extend(self, job: Job, node: int, seen: dict[int, None]) -> None:
+    def _extend(self, tree: DraftTree, node: int, seen: dict[int, None]) -> None:
         seen[node] = None
-        for token in self._forced_after(path_to(job, node)):
+        for token in self._forced_after(path_to(tree, node)):
             seen[node] = None
-            child = job.offer(self.name, node, token, 1.0)
+            child = tree.add_proposal(self.name, node, token, 1.0)
             if child is None:
                 return
             node = child
 
 
-def path_to(job: Job, node: int) -> list[int]:
+def path_to(tree: DraftTree, node: int) -> list[int]:
     """The drafted tokens from the root down to `node`."""
     tokens = []
     while node != ROOT:
-        tokens.append(job.tokens[node])
-        node = job.parents[node]
+        tokens.append(tree.tokens[node])
+        node = tree.parents[node]
     return tokens[::-1]

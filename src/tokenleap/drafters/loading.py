@@ -15,10 +15,10 @@ from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.lookup import LookupDraft
 from tokenleap.drafters.mtp import MtpDraft, is_mtp_draft
 from tokenleap.drafters.pairs import Candidate, candidates, with_trained
-from tokenleap.drafters.protocol import Draft, Drafter, Host
+from tokenleap.drafters.protocol import Draft, Drafter, DrafterContext
 from tokenleap.drafters.small_model import SmallModelDraft
 from tokenleap.errors import DraftError, OptionError, TokenleapError
-from tokenleap.models.block.formats import is_block_draft
+from tokenleap.models.drafts.block.formats import is_block_draft
 from tokenleap.models.loading import QUANTS, Model, build_model
 from tokenleap.reporting import log
 
@@ -56,15 +56,15 @@ def draft_choices(option: DraftOption) -> list[DraftChoice]:
     return [choice for choice in dict.fromkeys(choices) if choice != "none"]
 
 
-def start_drafters(option: DraftOption, quant: str | None, host: Host) -> list[Drafter]:
+def start_drafters(option: DraftOption, quant: str | None, ctx: DrafterContext) -> list[Drafter]:
     """Cheapest first, so that a costly drafter can see what is already on offer. Their names are distinct."""
     choices = draft_choices(option)
-    drafters = [_drafter(choice, quant, host) for choice in choices if choice != "auto"]
+    drafters = [_drafter(choice, quant, ctx) for choice in choices if choice != "auto"]
     if "auto" in choices:
-        drafters += [] if "mtp" in choices else _automatic(quant, host)
+        drafters += [] if "mtp" in choices else _automatic(quant, ctx)
         if "lookup" not in choices:
-            drafters.append(NAMED["lookup"].drafter(host))
-    if host.draft_device and not any(isinstance(drafter, BlockDrafter) for drafter in drafters):
+            drafters.append(NAMED["lookup"].drafter(ctx))
+    if ctx.draft_device and not any(isinstance(drafter, BlockDrafter) for drafter in drafters):
         log.warning("draft_device has no effect without a DFlash or DSpark draft")
     names = [drafter.name for drafter in drafters]
     for index, drafter in enumerate(drafters):
@@ -73,8 +73,8 @@ def start_drafters(option: DraftOption, quant: str | None, host: Host) -> list[D
     return sorted(drafters, key=lambda drafter: drafter.relative_cost)
 
 
-def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
-    target = host.target
+def _drafter(choice: DraftChoice, quant: str | None, ctx: DrafterContext) -> Drafter:
+    target = ctx.target
     if isinstance(choice, str) and choice in NAMED:
         choice = NAMED[choice]
     elif choice == "mtp":
@@ -84,21 +84,21 @@ def _drafter(choice: DraftChoice, quant: str | None, host: Host) -> Drafter:
                 f"the files of {target.name} have no multi-token prediction head; name a file that has, or use auto"
             )
         with _finding:
-            choice = _shared(heads[0], quant, target, bool(host.draft_device))
+            choice = _shared(heads[0], quant, target, bool(ctx.draft_device))
     elif isinstance(choice, Model):
         choice = SmallModelDraft(choice)
     elif not isinstance(choice, Draft):
-        choice = _load(choice, quant or target.quant, target.backend, bool(host.draft_device))
+        choice = _load(choice, quant or target.quant, target.backend, bool(ctx.draft_device))
     if choice.device not in (None, target.backend.device):
         raise DraftError(
             f"{choice.name} is on {choice.device} and its target on {target.backend.device}; load both on one device"
         )
-    return choice.drafter(host)
+    return choice.drafter(ctx)
 
 
-def _automatic(quant: str | None, host: Host) -> list[Drafter]:
+def _automatic(quant: str | None, ctx: DrafterContext) -> list[Drafter]:
     """The first candidate that works. Only a target's first engine reports on them."""
-    target = host.target
+    target = ctx.target
     known = with_trained(target)
     with _finding:
         if not known and target not in _found:
@@ -108,10 +108,10 @@ def _automatic(quant: str | None, host: Host) -> list[Drafter]:
             key = _key(candidate, quant, target)
             if key in found:
                 if draft := found[key]:
-                    return [draft.drafter(host)]
+                    return [draft.drafter(ctx)]
                 continue
             try:
-                drafter = _shared(candidate, quant, target, bool(host.draft_device)).drafter(host)
+                drafter = _shared(candidate, quant, target, bool(ctx.draft_device)).drafter(ctx)
             except TokenleapError as error:
                 found[key] = None
                 alone = "by lookup alone, " * (candidate is known[-1])

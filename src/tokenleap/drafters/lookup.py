@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job, Stages
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPasses, DraftTree
 
 _HISTORY_TOKENS = 1 << 17
-_LONGEST_MATCH = 32
+_MAX_MATCH = 32
 _GAP = -1  # between texts; it matches no token
 
 
@@ -26,8 +26,8 @@ class _Corpus:
 class LookupDraft(Draft):
     name = "lookup"
 
-    def drafter(self, host: Host) -> Drafter:
-        return LookupDrafter(host.slots)
+    def drafter(self, ctx: DrafterContext) -> Drafter:
+        return LookupDrafter(ctx.slots)
 
 
 class LookupDrafter(Drafter):
@@ -35,9 +35,9 @@ class LookupDrafter(Drafter):
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._history: list[list[int]] = []
 
     def new_state(self) -> _Corpus:
@@ -60,44 +60,44 @@ class LookupDrafter(Drafter):
         while total > _HISTORY_TOKENS:
             total -= len(self._history.pop(0))
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[_Corpus]) -> Stages:
-        for job, state in zip(jobs, states, strict=True):
-            end = state.start + len(job.text)
-            state.tokens[state.start + state.seen : end] = job.text[state.seen :]
-            state.seen = len(job.text)
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[_Corpus]) -> DraftPasses:
+        for tree, state in zip(trees, states, strict=True):
+            end = state.start + len(tree.token_ids)
+            state.tokens[state.start + state.seen : end] = tree.token_ids[state.seen :]
+            state.seen = len(tree.token_ids)
             length, sources = _longest_matches(state.tokens[:end])
-            self._copy(job, state.tokens[:end], ROOT, length, sources, [])
+            self._copy(tree, state.tokens[:end], ROOT, length, sources, [])
         yield from ()
 
     def _copy(
-        self, job: Job, corpus: NDArray[np.int32], node: int, length: int, sources: list[int], path: list[int]
+        self, tree: DraftTree, corpus: NDArray[np.int32], node: int, length: int, sources: list[int], path: list[int]
     ) -> None:
         """Grows the tree below `node`, which `path` leads to, with what stands at `sources`, most recent first."""
         if not sources:
             return
         # A match that runs off the end of the text goes on into the draft, which is how a repetition continues.
         following = [corpus.item(at) if at < len(corpus) else path[at - len(corpus)] for at in sources]
-        for token, votes in Counter(following).most_common(job.width):
+        for token, votes in Counter(following).most_common(tree.width):
             if token == _GAP:
                 continue
-            child = job.offer(self.name, node, token, _confidence(length, votes, len(sources)))
+            child = tree.add_proposal(self.name, node, token, _confidence(length, votes, len(sources)))
             if child is not None:
                 onward = [at + 1 for at, found in zip(sources, following, strict=True) if found == token]
-                self._copy(job, corpus, child, length + 1, onward, [*path, token])
+                self._copy(tree, corpus, child, length + 1, onward, [*path, token])
 
 
 def _longest_matches(corpus: NDArray[np.int32]) -> tuple[int, list[int]]:
     """The length of the longest ending that occurred before, and where the latest such occurrences are continued."""
     ends = np.flatnonzero(corpus[:-1] == corpus[-1])
     length = 1
-    while length < _LONGEST_MATCH and len(ends) > 1 and corpus[-1 - length] != _GAP:
+    while length < _MAX_MATCH and len(ends) > 1 and corpus[-1 - length] != _GAP:
         longer = ends[corpus[ends - length] == corpus[-1 - length]]
         if not len(longer):
             break
         ends, length = longer, length + 1
     if len(ends) == 1:  # the usual case, and quicker without numpy
         end = ends.item(0)
-        while length < _LONGEST_MATCH and _GAP != corpus.item(end - length) == corpus.item(-1 - length):
+        while length < _MAX_MATCH and _GAP != corpus.item(end - length) == corpus.item(-1 - length):
             length += 1
     return length, (ends[:-9:-1] + 1).tolist()
 

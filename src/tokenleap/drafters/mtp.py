@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from tokenleap.backends.cache import Cache, Segment
 from tokenleap.backends.interface import Array, Backend, Context, Ops, Precision, Tensor, Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.drafters.protocol import ROOT, Draft, Drafter, Host, Job
-from tokenleap.drafters.stepwise import Growth, StepwiseDrafter, rows_of
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftTree
+from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter, rows_of
 from tokenleap.errors import CheckpointError, DraftError
-from tokenleap.models import gemma4_assistant
-from tokenleap.models.block.formats import check_format_version
-from tokenleap.models.gemma4_assistant import Assistant
+from tokenleap.models.drafts import gemma4_assistant
+from tokenleap.models.drafts.block.formats import check_format_version
+from tokenleap.models.drafts.gemma4_assistant import Assistant
+from tokenleap.models.drafts.mtp import MtpHead, is_only_head
+from tokenleap.models.families.registry import architecture_of, family_by_name
 from tokenleap.models.layouts import check_honoured
-from tokenleap.models.mtp import MtpHead, is_only_head
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.registry import architecture_of, family_by_name
-from tokenleap.models.runner import NORMED, Feed, run_feeds
+from tokenleap.models.runner import NORMED, SequenceInput, run_sequences
 
 
 def is_mtp_draft(checkpoint: Checkpoint) -> bool:
@@ -48,21 +48,21 @@ class MtpDraft(Draft):
         params.weights.finish(f"the MTP head of {self.name}")
         self._bytes_per_pass = params.bytes_per_pass
 
-    def drafter(self, host: Host) -> Drafter:
-        network, target = self.network, host.target.network
+    def drafter(self, ctx: DrafterContext) -> Drafter:
+        network, target = self.network, ctx.target.network
         ours, theirs = (network.target_hidden, network.vocab_size), (target.sizes.hidden, target.vocab_size)
         try:
             if ours != theirs:
                 raise DraftError(f"it expects the hidden size and vocabulary {ours}, not {theirs}")
             drafter: Drafter = (
-                HeadDrafter(network, host)
+                HeadDrafter(network, ctx)
                 if isinstance(network, MtpHead)
-                else AssistantDrafter(network.reading(target), host)
+                else AssistantDrafter(network.reading(target), ctx)
             )
         except DraftError as error:
-            raise DraftError(f"{self.name} does not fit {host.target.name}: {error}; use that model's own") from None
+            raise DraftError(f"{self.name} does not fit {ctx.target.name}: {error}; use that model's own") from None
         borrowed = target.head.nbytes if network.head is None else 0
-        drafter.relative_cost = (self._bytes_per_pass + borrowed) / host.target.bytes_per_pass
+        drafter.relative_cost = (self._bytes_per_pass + borrowed) / ctx.target.bytes_per_pass
         return drafter
 
 
@@ -72,13 +72,13 @@ class _MtpDrafter(StepwiseDrafter):
     trained_for_target = True
     needs_parents = True
 
-    def _inherited(self, growth: Growth) -> list[Array]:
+    def _inherited(self, expansion: Expansion) -> list[Array]:
         """The states for the next nodes, apart from the root."""
-        return [growth.outputs[growth.job.parents[node]] for node in growth.nodes if node != ROOT]
+        return [expansion.outputs[expansion.tree.parents[node]] for node in expansion.nodes if node != ROOT]
 
-    def _hand_on(self, growths: Sequence[Growth], results: Mapping[str, Array]) -> Array:
-        for row, (growth, node) in enumerate(rows_of(growths)):
-            growth.outputs[node] = results["states"][[row]]
+    def _hand_on(self, expansions: Sequence[Expansion], results: Mapping[str, Array]) -> Array:
+        for row, (expansion, node) in enumerate(rows_of(expansions)):
+            expansion.outputs[node] = results["states"][[row]]
         return results["logits"]
 
 
@@ -102,9 +102,9 @@ class _Trail:
 
 
 class HeadDrafter(_MtpDrafter):
-    def __init__(self, head: MtpHead, host: Host) -> None:
-        super().__init__(host)
-        self._specs, target = head.cache_specs, host.target.network
+    def __init__(self, head: MtpHead, ctx: DrafterContext) -> None:
+        super().__init__(ctx)
+        self._specs, target = head.cache_specs, ctx.target.network
 
         def step(
             ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
@@ -112,19 +112,19 @@ class HeadDrafter(_MtpDrafter):
             normed = ops.gather(head(ops, context, head.embed(ops, tokens, target), states, positions), wanted)
             return {"states": normed, "logits": head.logits(ops, normed, target)}
 
-        def remember(
+        def write_kv(
             ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
         ) -> dict[str, Tensor]:
-            head.remember(ops, context, head.embed(ops, tokens, target), states, positions)
+            head.write_kv(ops, context, head.embed(ops, tokens, target), states, positions)
             return {}
 
-        self._step, self._remember = host.runtime.compile(step), host.runtime.compile(remember)
+        self._step, self._write_kv = ctx.runtime.compile(step), ctx.runtime.compile(write_kv)
 
     def new_state(self) -> _Trail:
-        return _Trail(self.host.runtime.new_cache(self._specs, self.host.slots, self.host.most_pending))
+        return _Trail(self.ctx.runtime.new_cache(self._specs, self.ctx.slots, self.ctx.max_pending))
 
     def held_bytes(self, length: int) -> int:
-        states = 4 * self.host.target.network.sizes.hidden * length
+        states = 4 * self.ctx.target.network.sizes.hidden * length
         return states + sum(spec.bytes_read(length) for spec in self._specs)
 
     def begin(self, state: _Trail, prompt: list[int], cached: int) -> None:
@@ -140,25 +140,25 @@ class HeadDrafter(_MtpDrafter):
         state.starts.append(state.starts[-1] + len(rows))
         state.cache.keep(range(min(state.sound, state.cache.num_pending)))
 
-    def settle(self, job: Job, state: _Trail) -> int:
+    def settle(self, tree: DraftTree, state: _Trail) -> int:
         state.cache.keep([])
-        return len(job.text) - 2 - len(state.cache.tokens)
+        return len(tree.token_ids) - 2 - len(state.cache.tokens)
 
     def catch_up(self, state: _Trail, tokens: list[int]) -> None:
-        states = self.host.runtime.join(state.states(len(tokens)), 0)
-        run_feeds(self._remember, [Feed.chain(state.cache, tokens)], states=states)
+        states = self.ctx.runtime.join(state.states(len(tokens)), 0)
+        run_sequences(self._write_kv, [SequenceInput.chain(state.cache, tokens)], states=states)
         state.cache.keep(range(len(tokens)))
 
-    def run(self, growths: Sequence[Growth]) -> Array:
-        feeds, states = [], []
-        for growth in growths:
-            trail: _Trail = growth.state
-            if not growth.pending:
-                trail.sound = growth.unseen + 1
+    def run(self, expansions: Sequence[Expansion]) -> Array:
+        sequences, states = [], []
+        for expansion in expansions:
+            trail: _Trail = expansion.state
+            if not expansion.pending:
+                trail.sound = expansion.unseen + 1
                 states += trail.states(trail.sound)
-            states += self._inherited(growth)
-            feeds.append(growth.feed(trail.cache))
-        return self._hand_on(growths, run_feeds(self._step, feeds, states=self.host.runtime.join(states, 0)))
+            states += self._inherited(expansion)
+            sequences.append(expansion.next_input(trail.cache))
+        return self._hand_on(expansions, run_sequences(self._step, sequences, states=self.ctx.runtime.join(states, 0)))
 
 
 @dataclass
@@ -169,15 +169,15 @@ class _Last:
 class AssistantDrafter(_MtpDrafter):
     """It writes to no cache, so it has nothing to catch up on or to roll back."""
 
-    def __init__(self, assistant: Assistant, host: Host) -> None:
-        super().__init__(host)
-        table = host.target.network.embedding
+    def __init__(self, assistant: Assistant, ctx: DrafterContext) -> None:
+        super().__init__(ctx)
+        table = ctx.target.network.embedding
 
         def step(ops: Ops, context: Context, tokens: Tensor, positions: Tensor, states: Tensor) -> dict[str, Tensor]:
             normed = assistant(ops, context, ops.embed(table, tokens), states, positions)
             return {"states": assistant.after(ops, normed), "logits": assistant.logits(ops, normed)}
 
-        self._step = host.runtime.compile(step)
+        self._step = ctx.runtime.compile(step)
 
     def new_state(self) -> _Last:
         return _Last()
@@ -185,17 +185,17 @@ class AssistantDrafter(_MtpDrafter):
     def commit(self, state: _Last, captured: Mapping[int, Array], rows: list[int]) -> None:
         state.state = captured[NORMED][rows[-1:]]
 
-    def settle(self, job: Job, state: _Last) -> int:
+    def settle(self, tree: DraftTree, state: _Last) -> int:
         return 0
 
-    def run(self, growths: Sequence[Growth]) -> Array:
+    def run(self, expansions: Sequence[Expansion]) -> Array:
         segments, tokens, positions, states = [], [], [], []
-        for growth in growths:
-            job, rows = growth.job, len(growth.nodes)
-            segments.append(Segment(job.cache.storage, len(job.cache.tokens), [], rows))
-            tokens += [job.tokens[node] for node in growth.nodes]
-            positions += [len(job.cache.tokens)] * rows
-            states += self._inherited(growth) if growth.pending else [growth.state.state]
-            growth.pending.update(dict.fromkeys(growth.nodes, -1))
-        joined = self.host.runtime.join(states, 0)
-        return self._hand_on(growths, self._step(segments, tokens=tokens, positions=positions, states=joined))
+        for expansion in expansions:
+            tree, rows = expansion.tree, len(expansion.nodes)
+            segments.append(Segment(tree.cache.storage, len(tree.cache.tokens), [], rows))
+            tokens += [tree.tokens[node] for node in expansion.nodes]
+            positions += [len(tree.cache.tokens)] * rows
+            states += self._inherited(expansion) if expansion.pending else [expansion.state.state]
+            expansion.pending.update(dict.fromkeys(expansion.nodes, -1))
+        joined = self.ctx.runtime.join(states, 0)
+        return self._hand_on(expansions, self._step(segments, tokens=tokens, positions=positions, states=joined))

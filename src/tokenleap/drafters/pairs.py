@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source
 from tokenleap.checkpoints.companions import companions, letters
 from tokenleap.drafters.trained import TRAINED_QUANT, trained_for
+from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import Model
-from tokenleap.models.mtp import has_head
 
 BUNDLED = Path(__file__).with_name("bundled")  # each has its command in its README.md
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenleap.drafters.protocol import ROOT, Drafter, Job, Stages
+from tokenleap.drafters.protocol import ROOT, Drafter, DraftPasses, DraftTree
 
-_LONGEST_MATCH = 16
+_MAX_MATCH = 16
 _START = -1  # stands before the prediction and before the answer, so that their beginnings match
 
 
@@ -16,19 +16,19 @@ class PredictionDrafter(Drafter):
     name = "prediction"
 
     def __init__(self, predicted: Sequence[int], num_prompt_tokens: int) -> None:
-        self._predicted = np.array([_START] * _LONGEST_MATCH + list(predicted), np.int32)
+        self._predicted = np.array([_START] * _MAX_MATCH + list(predicted), np.int32)
         self._num_prompt_tokens = num_prompt_tokens
         self._place = 0  # how far the answer has surely come
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[object]) -> Stages:
-        (job,) = jobs
-        recent = job.text[max(self._num_prompt_tokens, len(job.text) - _LONGEST_MATCH) :]
-        length, place = self._align([_START] * (_LONGEST_MATCH - len(recent)) + recent)
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[object]) -> DraftPasses:
+        (tree,) = trees
+        recent = tree.token_ids[max(self._num_prompt_tokens, len(tree.token_ids) - _MAX_MATCH) :]
+        length, place = self._align([_START] * (_MAX_MATCH - len(recent)) + recent)
         node: int | None = ROOT
-        for depth, token in enumerate(self._predicted[place : place + job.size].tolist()):
+        for depth, token in enumerate(self._predicted[place : place + tree.size].tolist()):
             if node is None:
                 break
-            node = job.offer(self.name, node, token, 1 - 0.7 / (length + depth))
+            node = tree.add_proposal(self.name, node, token, 1 - 0.7 / (length + depth))
         yield from ()
 
     def _align(self, recent: list[int]) -> tuple[int, int]:

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tokenleap.backends.cache import Cache
-from tokenleap.backends.interface import Array, Choice, Runtime
+from tokenleap.backends.interface import Array, Runtime, SamplingRule
 from tokenleap.models.loading import Model
 
 ROOT = 0
 
 
-class Job(Protocol):
+class DraftTree(Protocol):
     """One request's draft tree for this step. Node 0 is the root: the request's last token, called the anchor."""
 
     @property
-    def text(self) -> list[int]:
+    def token_ids(self) -> list[int]:
         """The prompt and the output so far. It ends with the anchor."""
 
     @property
@@ -38,7 +38,7 @@ class Job(Protocol):
     def cache(self) -> Cache:
         """The target's. It holds all of the text but the anchor."""
 
-    def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
+    def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
         """Proposes that `token` follows `parent`, with the drafter's own guess at the chance of that.
 
         Returns the node, or None if nothing below it could be verified.
@@ -47,14 +47,14 @@ class Job(Protocol):
     def frontier(self, expanded: Mapping[int, object]) -> list[int]:
         """The nodes most worth expanding next, each after its parent."""
 
-    def choice(self, node: int) -> Choice:
+    def sampling_rule(self, node: int) -> SamplingRule:
         """How the target will pick the token after this node. Drafters that pick alike agree with it more often."""
 
-    def choice_at(self, depth: int) -> Choice:
+    def sampling_rule_at(self, depth: int) -> SamplingRule:
         """The same for any node of that depth, less the penalties and grammar, which depend on its path."""
 
 
-class Stage(NamedTuple):
+class DraftPass(NamedTuple):
     """A pass that a drafter offers to run."""
 
     nodes: Sequence[Sequence[int]]  # for each job, the nodes that would get children
@@ -65,14 +65,14 @@ class Stage(NamedTuple):
     kind: str = ""  # a drafter's kinds of pass each have their own costs
 
 
-Stages: TypeAlias = Generator[Stage, None, None]
+DraftPasses: TypeAlias = Generator[DraftPass, None, None]
 
 
 class Drafter:
     """Belongs to one engine. Whatever it knows of a sequence lives in that sequence's state."""
 
     name: str
-    capture: Sequence[int] = ()  # the target's states that `commit` needs, as `Pass.states` numbers them
+    capture: Sequence[int] = ()  # the target's states that `commit` needs, as `PassOutput.states` numbers them
     relative_cost: float = 0.0  # a first guess at a stage's time, as a share of a target pass
     trained_for_target: bool = False  # if so, hardly ever being right means that it is the wrong draft
 
@@ -86,7 +86,7 @@ class Drafter:
     def begin(self, state: Any, prompt: list[int], cached: int) -> None:
         """The state passes to a new request, for whose first `cached` tokens there will be no `commit`."""
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[Any]) -> Stages:
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[Any]) -> DraftPasses:
         """Offers tokens to the jobs. It yields before each costly pass, and is resumed only if that pass should pay.
 
         After a DraftError the engine warns, and goes on without this drafter.
@@ -99,26 +99,26 @@ class Drafter:
     def end(self, state: Any, text: list[int]) -> None:
         """The request is over, and this was its prompt and output."""
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drops all that was learnt from earlier text."""
 
 
 @dataclass(frozen=True)
-class Host:
+class DrafterContext:
     """The engine that a drafter works for."""
 
     target: Model
     runtime: Runtime
     slots: int  # a cache of this size holds the longest text and a draft tree
-    batch: int  # the most rows of one sequence in a pass, apart from a draft tree
+    prefill_chunk: int  # the most rows of one sequence in a pass, apart from a draft tree
     min_confidence: float = 0.0
     tree_temperature: float = 1.0
     draft_device: str | None = None
-    most_drafted: int = 70  # nodes of one tree that can be pending in a cache
+    max_expanded: int = 70  # nodes of one tree that can be pending in a cache
 
     @property
-    def most_pending(self) -> int:
-        return self.batch + self.most_drafted + 8
+    def max_pending(self) -> int:
+        return self.prefill_chunk + self.max_expanded + 8
 
 
 class Draft:
@@ -127,6 +127,6 @@ class Draft:
     name: str
     device: str | None = None  # where its weights lie, if it has any
 
-    def drafter(self, host: Host) -> Drafter:
+    def drafter(self, ctx: DrafterContext) -> Drafter:
         """Raises DraftError if the draft does not fit the host's target."""
         raise NotImplementedError

@@ -17,8 +17,8 @@ import numpy as np
 
 from tokenleap.backends.interface import Array, Runtime
 from tokenleap.errors import DraftError, OptionError
-from tokenleap.models.block.network import BlockCheckpoint
-from tokenleap.models.block.ring import Block
+from tokenleap.models.drafts.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.ring import Block
 
 PARENT_VARIABLE = "TOKENLEAP_DAEMON_PARENT"  # the daemon exits as soon as this process is no longer its parent
 START_SECONDS = 600.0

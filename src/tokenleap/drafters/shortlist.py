@@ -8,9 +8,9 @@ from tokenleap.backends.interface import Floats
 from tokenleap.models.loading import Model
 
 _RUN = 16  # tokens that are kept or cut together
-_LEAST_COMMON = 16384
+_MIN_COMMON = 16384
 _RECENT = 1024  # tokens of each text that are looked at
-_MOST_UNCOMMON = 0.2
+_MAX_UNCOMMON = 0.2
 
 
 class Shortlist:
@@ -19,7 +19,7 @@ class Shortlist:
     def __init__(self, model: Model) -> None:
         size = model.network.vocab_size
         self._num_runs = -(-size // _RUN)
-        self._common = np.arange(self._num_runs) * _RUN < max(size // 3, _LEAST_COMMON)
+        self._common = np.arange(self._num_runs) * _RUN < max(size // 3, _MIN_COMMON)
         added = model.tokenizer.core.get_added_tokens_decoder()
         self._common[[token // _RUN for token in added if token < size]] = True
 
@@ -29,5 +29,5 @@ class Shortlist:
         for text in texts:
             runs = np.minimum(np.array(text[-_RECENT:]) // _RUN, self._num_runs - 1)
             kept[runs] = True
-            kept |= 1 - self._common[runs].mean() > _MOST_UNCOMMON
+            kept |= 1 - self._common[runs].mean() > _MAX_UNCOMMON
         return np.where(kept, np.float32(0), np.float32(-np.inf))[None]

@@ -5,12 +5,12 @@ from weakref import WeakSet
 
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Array, Floats
-from tokenleap.drafters.protocol import Draft, Drafter, Host, Job, Stages
+from tokenleap.drafters.protocol import Draft, Drafter, DrafterContext, DraftPasses, DraftTree
 from tokenleap.drafters.shortlist import Shortlist
-from tokenleap.drafters.stepwise import Growth, StepwiseDrafter
+from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter
 from tokenleap.errors import DraftError
 from tokenleap.models.loading import Model
-from tokenleap.models.runner import Feed, Runner
+from tokenleap.models.runner import ModelRunner, SequenceInput
 
 
 class SmallModelDraft(Draft):
@@ -19,25 +19,25 @@ class SmallModelDraft(Draft):
         self.name, self.device = model.name, model.backend.device
         self._fits: WeakSet[Model] = WeakSet()
 
-    def drafter(self, host: Host) -> Drafter:
-        if host.target not in self._fits:
-            _check_vocabulary(self.model, host.target)
-            self._fits.add(host.target)
-        return SmallModelDrafter(self.model, host, self._shortlist)
+    def drafter(self, ctx: DrafterContext) -> Drafter:
+        if ctx.target not in self._fits:
+            _check_vocabulary(self.model, ctx.target)
+            self._fits.add(ctx.target)
+        return SmallModelDrafter(self.model, ctx, self._shortlist)
 
 
 class SmallModelDrafter(StepwiseDrafter):
     name = "model"
 
-    def __init__(self, model: Model, host: Host, shortlist: Shortlist | None) -> None:
-        super().__init__(host)
+    def __init__(self, model: Model, ctx: DrafterContext, shortlist: Shortlist | None) -> None:
+        super().__init__(ctx)
         self._shortlist = shortlist
         self._mask: dict[str, Floats] = {}  # for this step
-        self._runner = Runner(model.network, host.runtime)
-        self.relative_cost = model.bytes_per_pass / host.target.bytes_per_pass
+        self._runner = ModelRunner(model.network, ctx.runtime)
+        self.relative_cost = model.bytes_per_pass / ctx.target.bytes_per_pass
 
     def new_state(self) -> Cache:
-        return self._runner.new_cache(self.host.slots, self.host.most_pending)
+        return self._runner.new_cache(self.ctx.slots, self.ctx.max_pending)
 
     def held_bytes(self, length: int) -> int:
         return sum(spec.bytes_read(length) for spec in self._runner.network.cache_specs)
@@ -45,23 +45,25 @@ class SmallModelDrafter(StepwiseDrafter):
     def begin(self, state: Cache, prompt: list[int], cached: int) -> None:
         state.reuse(self._known(prompt))
 
-    def propose(self, jobs: Sequence[Job], states: Sequence[Cache]) -> Stages:
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[Cache]) -> DraftPasses:
         if self._shortlist:
-            self._mask = {"mask": self._shortlist.mask([job.text for job in jobs])}
-        return super().propose(jobs, states)
+            self._mask = {"mask": self._shortlist.mask([tree.token_ids for tree in trees])}
+        return super().propose(trees, states)
 
-    def settle(self, job: Job, state: Cache) -> int:
+    def settle(self, tree: DraftTree, state: Cache) -> int:
         if state.num_pending:
-            state.follow(job.text[len(state.tokens) : -1])
-        return len(job.text) - 1 - len(state.tokens)
+            state.follow(tree.token_ids[len(state.tokens) : -1])
+        return len(tree.token_ids) - 1 - len(state.tokens)
 
     def catch_up(self, state: Cache, tokens: list[int]) -> None:
-        self._runner.run([Feed.chain(state, self._known(tokens))], **self._mask)
+        self._runner.run([SequenceInput.chain(state, self._known(tokens))], **self._mask)
         state.keep(range(len(tokens)))
 
-    def run(self, growths: Sequence[Growth]) -> Array:
-        feeds = [growth.feed(growth.state) for growth in growths]
-        return self._runner.run([feed._replace(tokens=self._known(feed.tokens)) for feed in feeds], **self._mask).logits
+    def run(self, expansions: Sequence[Expansion]) -> Array:
+        sequences = [expansion.next_input(expansion.state) for expansion in expansions]
+        return self._runner.run(
+            [sequence._replace(tokens=self._known(sequence.tokens)) for sequence in sequences], **self._mask
+        ).logits
 
     def _known(self, tokens: list[int]) -> list[int]:
         """The target's embedding may have more spare rows than the draft's."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenleap.checkpoints.settings import read_settings
+from tokenleap.checkpoints.config import read_config
 from tokenleap.errors import CheckpointError
 from tokenleap.files import data_folder, replacing
 from tokenleap.models.loading import Model
@@ -46,7 +46,7 @@ def trained_for(target: Model) -> list[Trained]:
     drafts, own = [], fingerprint(target) if files else None
     for file in files:
         try:
-            entry = read_settings(file)
+            entry = read_config(file)
             draft = Trained(Path(entry.text("path")), entry.number("gain", 0.0), entry.flag("beats_known", True))
         except CheckpointError:
             continue

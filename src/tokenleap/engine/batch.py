@@ -2,17 +2,17 @@
 
 from collections import deque
 
-from tokenleap.engine.loop import Loop
-from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.loop import DecodeLoop
+from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
 
-MOST_PARALLEL = 128
+MAX_PARALLEL = 128
 
 
 class Batch:
     """Runs `parallel` requests at a time, in order of arrival. With `isolate`, none leaves a trace for the next."""
 
-    def __init__(self, loop: Loop, pool: SlotPool, parallel: int, *, isolate: bool = False) -> None:
+    def __init__(self, loop: DecodeLoop, pool: PrefixCache, parallel: int, *, isolate: bool = False) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._loop = loop
@@ -43,18 +43,18 @@ class Batch:
                 self._loop.release(request)
             with request.containing_failure():
                 if self._isolate:
-                    self._loop.forget([request.slot])
+                    self._loop.reset([request.sequence])
             self._pool.give_back(request)
-            del request.slot  # or whoever keeps the request would keep its caches
+            del request.sequence  # or whoever keeps the request would keep its caches
 
     def _admit(self) -> list[Request]:
         refused = []
         while self.waiting and len(self.running) < self._parallel:
             request = self.waiting.popleft()
             with request.containing_failure():
-                request.slot = self._pool.take(request.text)
+                request.sequence = self._pool.take(request.token_ids)
                 self.running.append(request)
-                self._loop.admit(request, request.slot)
+                self._loop.admit(request, request.sequence)
             if request.error:
                 self.remove(request)
                 refused.append(request)

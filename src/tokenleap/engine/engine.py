@@ -7,19 +7,19 @@ from typing import Any
 from tokenleap.checkpoints.checkpoint import Source
 from tokenleap.checks import check_int
 from tokenleap.drafters.loading import start_drafters
-from tokenleap.drafters.protocol import Host
-from tokenleap.engine.batch import MOST_PARALLEL, Batch
+from tokenleap.drafters.protocol import DrafterContext
+from tokenleap.engine.batch import MAX_PARALLEL, Batch
 from tokenleap.engine.generation import Generation
-from tokenleap.engine.intake import Intake
-from tokenleap.engine.loop import Loop
+from tokenleap.engine.grammar_builder import GrammarBuilder
+from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.options import Options
-from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Result
-from tokenleap.engine.rules import Rules
 from tokenleap.engine.sampling import Sampling
-from tokenleap.engine.tree import Policy
+from tokenleap.engine.tree import DraftPolicy
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model, load_model
 
@@ -36,22 +36,22 @@ class Engine:
         chosen = Options.of(options | {"draft": draft})
         self._target = target
         self._context = chosen.context_for(target)
-        policy = Policy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
-        host = Host(
+        policy = DraftPolicy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
+        ctx = DrafterContext(
             target,
             target.backend.runtime(chosen.threads),
-            self._context + policy.most_expanded,
-            int(chosen.batch or target.backend.batch),
+            self._context + policy.max_expanded,
+            int(chosen.batch or target.backend.prefill_chunk),
             float(chosen.min_confidence),
             float(chosen.tree_temperature),
             chosen.draft_device,
-            policy.most_expanded,
+            policy.max_expanded,
         )
-        self._loop = Loop(
-            host, start_drafters(chosen.draft, chosen.draft_quant, host), policy, kv_quant=chosen.kv_quant
+        self._loop = DecodeLoop(
+            ctx, start_drafters(chosen.draft, chosen.draft_quant, ctx), policy, kv_quant=chosen.kv_quant
         )
-        self._slot = self._loop.new_slot()
-        self._intake = Intake(target, self._context, self._slot.cache.needs_snapshots)
+        self._sequence = self._loop.new_sequence()
+        self._processor = InputProcessor(target, self._context, self._sequence.cache.needs_snapshots)
         self._generation: Generation | None = None
 
     @classmethod
@@ -70,7 +70,7 @@ class Engine:
     @property
     def sampling(self) -> Sampling:
         """What a request without `sampling` gets: the defaults, overlaid with the model's published settings."""
-        return self._intake.sampling
+        return self._processor.sampling
 
     def begin(
         self,
@@ -92,7 +92,7 @@ class Engine:
         """
         request = self._request(prompt, max_tokens, sampling, stop, think, schema, prediction)
         self._close()
-        self._loop.admit(request, self._slot)
+        self._loop.admit(request, self._sequence)
         self._generation = Generation(self._loop, request)
         return self._generation
 
@@ -141,13 +141,13 @@ class Engine:
         samplings: Sequence[Any] = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise OptionError(f"sampling has {len(samplings)} entries for {len(prompts)} prompts")
-        parallel = check_int("parallel", parallel, 1, MOST_PARALLEL)
+        parallel = check_int("parallel", parallel, 1, MAX_PARALLEL)
         requests = [
             self._request(prompt, max_tokens, each, stop, think, schema, None)
             for prompt, each in zip(prompts, samplings, strict=True)
         ]
         self._close()
-        batch = Batch(self._loop, SlotPool(self._loop, parallel, math.inf), parallel)
+        batch = Batch(self._loop, PrefixCache(self._loop, parallel, math.inf), parallel)
         batch.waiting += requests
         try:
             while batch:
@@ -162,7 +162,7 @@ class Engine:
     def reset(self) -> None:
         """Forgets the prefix cache and all that was learnt from earlier text."""
         self._close()
-        self._loop.forget([self._slot])
+        self._loop.reset([self._sequence])
 
     def _request(
         self,
@@ -174,21 +174,23 @@ class Engine:
         schema: Mapping[str, Any] | None,
         prediction: str | None,
     ) -> Request:
-        encoded = self._intake.encode(prompt, False if schema is not None and think is None else think)
+        encoded = self._processor.encode(prompt, False if schema is not None and think is None else think)
         grammar = None
         if schema is not None:
-            rules, reasoning = Rules(self._target.tokenizer), encoded.reasoning
-            grammar = rules.source(rules.json(schema), reasoning if reasoning and (think or reasoning.begun) else None)
-        return self._intake.request(encoded, max_tokens, sampling, stop, grammar=grammar, prediction=prediction)
+            builder, reasoning = GrammarBuilder(self._target.tokenizer), encoded.reasoning
+            grammar = builder.source(
+                builder.json(schema), reasoning if reasoning and (think or reasoning.begun) else None
+            )
+        return self._processor.request(encoded, max_tokens, sampling, stop, grammar=grammar, prediction=prediction)
 
     def _close(self) -> None:
         if self._generation:
             self._generation.close()
 
 
-def parts_of(engine: Engine) -> tuple[Intake, Loop]:
+def parts_of(engine: Engine) -> tuple[InputProcessor, DecodeLoop]:
     """For the server, which runs the loop itself."""
-    return engine._intake, engine._loop
+    return engine._processor, engine._loop
 
 
 def _result(request: Request) -> Result:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from types import TracebackType
 
-from tokenleap.engine.loop import Loop
+from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import FinishReason, Stats, Step
 
@@ -11,7 +11,7 @@ from tokenleap.engine.results import FinishReason, Stats, Step
 class Generation:
     """Made by `Engine.begin`. Call `step`, or iterate; `close` or `with` ends it early."""
 
-    def __init__(self, loop: Loop, request: Request) -> None:
+    def __init__(self, loop: DecodeLoop, request: Request) -> None:
         self._loop = loop
         self._request = request
         self._open = True
@@ -24,7 +24,7 @@ class Generation:
 
     @property
     def tokens(self) -> list[int]:
-        return self._request.text[self.stats.prompt_tokens :]
+        return self._request.token_ids[self.stats.prompt_tokens :]
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -11,7 +11,7 @@ from tokenleap.engine.tree import SCHEDULES
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import QUANTS, Model
 
-LONGEST_DEFAULT_CONTEXT = 32768
+MAX_DEFAULT_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -56,4 +56,4 @@ class Options:
         longest = target.network.max_context
         if self.context is not None and self.context > longest:
             raise OptionError(f"context is {self.context:,}, but {target.name} was made for at most {longest:,} tokens")
-        return int(self.context or min(longest, LONGEST_DEFAULT_CONTEXT))
+        return int(self.context or min(longest, MAX_DEFAULT_CONTEXT))

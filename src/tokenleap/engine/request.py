@@ -7,20 +7,20 @@ from functools import partial
 from typing import Any
 
 from tokenleap.backends.cache import Cache
-from tokenleap.backends.interface import Choice, Floats
+from tokenleap.backends.interface import Floats, SamplingRule
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.prediction import PredictionDrafter
 from tokenleap.drafters.protocol import Drafter
 from tokenleap.engine.grammar import Grammar
+from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.results import FinishReason, Stats, Step
 from tokenleap.engine.sampling import Sampler, Sampling
-from tokenleap.engine.scores import Score
 from tokenleap.engine.text_stream import Span, TextStream
 
 
 @dataclass(eq=False)
-class Slot:
+class SequenceState:
     """What the target and each drafter hold of one sequence. It outlives a request, so its prefix can be reused."""
 
     cache: Cache
@@ -30,7 +30,7 @@ class Slot:
 class Request:
     """`text` is the prompt and the output so far. While decoding, all but its last token are in the slot's cache."""
 
-    slot: Slot
+    sequence: SequenceState
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Request:
         grammar: Grammar | None = None,
         prediction: Sequence[int] = (),
     ) -> None:
-        self.text = list(prompt)
+        self.token_ids = list(prompt)
         self.sampler = Sampler(sampling, len(prompt), answer, bias)
         self.grammar = grammar
         self.stats = Stats(len(prompt), self.sampler.seed)
@@ -54,8 +54,8 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.snapshots: list[int] = []  # lengths at which prefill pauses for the cache to take one
-        self.num_likeliest: int | None = None  # unless None, each token is scored along with this many others
-        self.scores: list[Score] = []
+        self.num_top_logprobs: int | None = None  # unless None, each token is scored along with this many others
+        self.logprobs: list[TokenLogprobs] = []
         self.drafting = True
         self.drafters: list[Drafter] = []  # its own, which take no passes and keep nothing in the slot
         if prediction:
@@ -79,15 +79,15 @@ class Request:
     def over(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def choice(self) -> Choice:
+    def sampling_rule(self) -> SamplingRule:
         """How the target picks the next token."""
-        choice = self.sampler.choice(self.text, [])
-        return _masked(choice, self.grammar.mask) if self.grammar else choice
+        rule = self.sampler.sampling_rule(self.token_ids, [])
+        return _masked(rule, self.grammar.mask) if self.grammar else rule
 
-    def choice_after(self, drafted: list[int]) -> Choice:
+    def sampling_rule_after(self, drafted: list[int]) -> SamplingRule:
         """The same for a drafter, further on."""
-        choice = self.sampler.choice(self.text, drafted)
-        return _masked(choice, partial(self.grammar.mask_after, drafted)) if self.grammar else choice
+        rule = self.sampler.sampling_rule(self.token_ids, drafted)
+        return _masked(rule, partial(self.grammar.mask_after, drafted)) if self.grammar else rule
 
     @contextmanager
     def containing_failure(self) -> Iterator[None]:
@@ -106,7 +106,7 @@ class Request:
         if self.grammar:
             self.grammar.advance(token)
         complete = self.grammar is not None and self.grammar.complete
-        self.text.append(token)
+        self.token_ids.append(token)
         self._new_tokens.append(token)
         self.stats.generated += 1
         if drafter:
@@ -124,10 +124,10 @@ class Request:
         return step
 
 
-def _masked(choice: Choice, mask: Callable[[Floats], None]) -> Choice:
+def _masked(rule: SamplingRule, mask: Callable[[Floats], None]) -> SamplingRule:
     def adjust(logits: Floats) -> None:
-        if choice.adjust:
-            choice.adjust(logits)
+        if rule.adjust:
+            rule.adjust(logits)
         mask(logits)
 
-    return choice._replace(adjust=adjust)
+    return rule._replace(adjust=adjust)

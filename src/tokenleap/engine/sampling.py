@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenleap.backends.interface import Choice, Filter, Floats
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.backends.interface import Floats, SamplingFilter, SamplingRule
+from tokenleap.checkpoints.config import Config
 from tokenleap.checks import check_int, check_number
 from tokenleap.errors import OptionError
 from tokenleap.reporting import log
@@ -44,7 +44,7 @@ class Sampling:
             check_int("seed", self.seed, -(2**63), _MASK)
 
 
-def published_sampling(settings: Settings) -> Sampling:
+def published_sampling(settings: Config) -> Sampling:
     """The defaults, overlaid with what a model's makers recommend."""
     sampling = Sampling()
     values: dict[str, Any] = settings.values | {"repeat_penalty": settings.get("repetition_penalty"), "seed": None}
@@ -68,7 +68,7 @@ class Sampler:
         self.sampling = s = sampling
         self.seed = secrets.randbelow(2**31) if s.seed is None else int(s.seed)
         self.greedy = s.temperature < 1e-6
-        self._filter = Filter(
+        self._filter = SamplingFilter(
             0.0 if self.greedy else float(s.temperature), int(s.top_k), float(s.top_p), float(s.min_p)
         )
         self._stream = _scramble(_scramble(self.seed & _MASK) ^ answer)
@@ -78,10 +78,10 @@ class Sampler:
         self._counts: Counter[int] = Counter()  # of the output's tokens
         self._counted = num_prompt_tokens
 
-    def choice(self, text: Sequence[int], drafted: Sequence[int]) -> Choice:
+    def sampling_rule(self, text: Sequence[int], drafted: Sequence[int]) -> SamplingRule:
         """For the token that follows the request's `text` and then `drafted`."""
         key = 0 if self.greedy else _scramble(self._stream ^ (len(text) + len(drafted)))
-        return Choice(self._filter, key, partial(self._adjust, text, drafted) if self._adjusted else None)
+        return SamplingRule(self._filter, key, partial(self._adjust, text, drafted) if self._adjusted else None)
 
     def _adjust(self, text: Sequence[int], drafted: Sequence[int], logits: Floats) -> None:
         s = self.sampling

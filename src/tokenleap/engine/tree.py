@@ -4,41 +4,41 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tokenleap.backends.cache import Cache
-from tokenleap.backends.interface import Choice
+from tokenleap.backends.interface import SamplingRule
 from tokenleap.drafters.forced import path_to
 from tokenleap.drafters.protocol import ROOT
 from tokenleap.engine.request import Request
 
 SCHEDULES = ("auto", "chain", "tree")
-_MOST_EXPANDED_AT_ONCE = 8
+_MAX_EXPANDED_AT_ONCE = 8
 _HOPELESS = 0.04
 
 
 @dataclass(frozen=True)
-class Policy:
+class DraftPolicy:
     schedule: str
     max_draft: int
     vocab_size: int
     width: int = 3
 
     @property
-    def most_expanded(self) -> int:
+    def max_expanded(self) -> int:
         """The most nodes of one tree that a drafter runs, and so has pending in its cache."""
-        return 2 * self.max_draft + _MOST_EXPANDED_AT_ONCE
+        return 2 * self.max_draft + _MAX_EXPANDED_AT_ONCE
 
 
-class Tree:
-    """Implements the drafters' `Job`. Lists are by node; the root is node 0, and a parent precedes its children.
+class MergedTree:
+    """Implements the drafters' `DraftTree`. Lists are by node; the root is node 0, and a parent precedes its children.
 
     A node's *chance* is that of its token given its parent. Its *survival* is that of its whole path.
     """
 
-    def __init__(self, request: Request, policy: Policy, calibrate: Callable[[str, float], float]) -> None:
+    def __init__(self, request: Request, policy: DraftPolicy, calibrate: Callable[[str, float], float]) -> None:
         self.request = request
-        self.text = request.text
+        self.token_ids = request.token_ids
         self.size = policy.max_draft
         self.width = 1 if policy.schedule == "chain" else policy.width
-        self.tokens = [request.text[-1]]
+        self.tokens = [request.token_ids[-1]]
         self.parents = [-1]
         self.depths = [0]
         self.chances = [1.0]
@@ -53,9 +53,9 @@ class Tree:
 
     @property
     def cache(self) -> Cache:
-        return self.request.slot.cache
+        return self.request.sequence.cache
 
-    def offer(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
+    def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
         if self.depths[parent] >= self.max_depth or not 0 <= token < self._policy.vocab_size or not confidence >= 0:
             return None
         grammar = self.request.grammar
@@ -78,19 +78,19 @@ class Tree:
             return None
         return node
 
-    def choice(self, node: int) -> Choice:
-        return self.request.choice_after(path_to(self, node))
+    def sampling_rule(self, node: int) -> SamplingRule:
+        return self.request.sampling_rule_after(path_to(self, node))
 
-    def choice_at(self, depth: int) -> Choice:
-        return self.request.sampler.choice(self.text, [0] * depth)._replace(adjust=None)
+    def sampling_rule_at(self, depth: int) -> SamplingRule:
+        return self.request.sampler.sampling_rule(self.token_ids, [0] * depth)._replace(adjust=None)
 
     def frontier(self, expanded: Mapping[int, object]) -> list[int]:
         nodes = [ROOT, *self.candidates()]
         nodes = [node for node in nodes if node not in expanded and self.depths[node] < self.max_depth]
-        if not nodes or len(expanded) + _MOST_EXPANDED_AT_ONCE > self._policy.most_expanded:
+        if not nodes or len(expanded) + _MAX_EXPANDED_AT_ONCE > self._policy.max_expanded:
             return []
         floor = 0.0 if self._policy.schedule == "chain" else 0.4 * self.survivals[nodes[0]]
-        wanted = (node for node in nodes[:_MOST_EXPANDED_AT_ONCE] if self.survivals[node] >= floor)
+        wanted = (node for node in nodes[:_MAX_EXPANDED_AT_ONCE] if self.survivals[node] >= floor)
         return [node for node in wanted if self._may_be_verified(self.survivals[node])]
 
     def candidates(self) -> list[int]:

@@ -5,19 +5,19 @@ from typing import TypeAlias
 
 from tokenleap.backends.cache import CacheSpec
 from tokenleap.backends.interface import Context, Ops, Tensor
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models.layers import Layer, Norm, Sizes, soft_cap
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rotary import Rotary, rope_settings
+from tokenleap.models.rope import Rope, rope_config
 
 # Takes the config, the layer's weights, its index, and the cache layers so far, to which it adds its own.
-LayerBuilder: TypeAlias = Callable[[Settings, Parameters, int, list[CacheSpec]], Layer]
+LayerBuilder: TypeAlias = Callable[[Config, Parameters, int, list[CacheSpec]], Layer]
 
 
 class Network:
     """What every target has."""
 
-    def __init__(self, config: Settings, params: Parameters) -> None:
+    def __init__(self, config: Config, params: Parameters) -> None:
         self.sizes = sizes = Sizes.of(config)
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("max_position_embeddings", 2048)
@@ -47,16 +47,16 @@ class Network:
 
 
 class Decoder(Network):
-    def __init__(self, build_layer: LayerBuilder, config: Settings, params: Parameters) -> None:
+    def __init__(self, build_layer: LayerBuilder, config: Config, params: Parameters) -> None:
         super().__init__(config, params)
-        self.rotary = Rotary(params, rope_settings(config), self.sizes.head_dim)
+        self.rope = Rope(params, rope_config(config), self.sizes.head_dim)
         self.layers = [
             build_layer(config, params / "model.layers" / i, i, self.cache_specs) for i in range(self.sizes.layers)
         ]
 
     def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        angles = self.rotary(ops, positions)
+        cos_sin = self.rope(ops, positions)
         states = [ops.embed(self.embedding, tokens)]
         for layer in self.layers:
-            states.append(layer(ops, context, states[-1], angles))
+            states.append(layer(ops, context, states[-1], cos_sin))
         return states

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenleap.backends.interface import Experts, Floats, Matrix, Ops, Tensor
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models.layers import GatedMlp, Sizes
 from tokenleap.models.parameters import Parameters
 
@@ -33,7 +33,7 @@ def load_experts(params: Parameters, sizes: Sizes, width: int, count: int, norma
 class RoutedMlp:
     """Qwen's and GLM's: a router picks some experts for each token, and a shared one may serve them all."""
 
-    def __init__(self, params: Parameters, sizes: Sizes, config: Settings, *, sigmoid: bool = False) -> None:
+    def __init__(self, params: Parameters, sizes: Sizes, config: Config, *, sigmoid: bool = False) -> None:
         total = config.count("num_experts", high=4096)
         width, count = config.count("moe_intermediate_size"), config.count("num_experts_per_tok", high=total)
         self.router = params.matrix("gate.weight", total, sizes.hidden, "exact")

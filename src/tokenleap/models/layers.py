@@ -7,12 +7,12 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from tokenleap.backends.cache import AttentionSpec, CacheSpec
-from tokenleap.backends.interface import Context, Ops, Sight, Tensor
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
+from tokenleap.checkpoints.config import Config
 from tokenleap.models.parameters import Parameters
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
-_EVERYTHING = Sight()
+_EVERYTHING = AttentionMask()
 
 FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
 
@@ -20,7 +20,7 @@ FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
 class Mixer(Protocol):
     """The part of a layer that looks at other tokens."""
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor: ...
+    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Sizes:
     centred_norms: bool  # a norm multiplies by 1 + its stored weight
 
     @classmethod
-    def of(cls, config: Settings) -> "Sizes":
+    def of(cls, config: Config) -> "Sizes":
         hidden, heads = config.count("hidden_size"), config.count("num_attention_heads", high=4096)
         kv_heads = config.count("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -55,7 +55,7 @@ class Sizes:
         )
 
 
-def layer_kinds(config: Settings, default: list[str], *allowed: str) -> list[str]:
+def layer_kinds(config: Config, default: list[str], *allowed: str) -> list[str]:
     """`layer_types`, each of which is `full_attention` or one of `allowed`."""
     kinds = config.texts("layer_types", default)
     if len(kinds) != len(default) or not set(kinds) <= {"full_attention", *allowed}:
@@ -102,7 +102,7 @@ class GatedMlp:
 
 @dataclass(frozen=True)
 class AttentionStyle:
-    sight: Sight = _EVERYTHING
+    mask: AttentionMask = _EVERYTHING
     scale: float | None = None  # by default 1 / sqrt(head_dim)
     cap: float = 0.0
     head_norms: bool = False  # on queries and keys
@@ -128,7 +128,7 @@ class Attention:
         self.own_keys = reads is None
         self.cache_layer = len(specs) if reads is None else reads
         if self.own_keys:
-            specs.append(AttentionSpec(sizes.kv_heads, sizes.head_dim, style.sight.window))
+            specs.append(AttentionSpec(sizes.kv_heads, sizes.head_dim, style.mask.window))
             self.k = Linear(params / "k_proj", kv_width, sizes.hidden)
             self.v = None if style.keys_are_values else Linear(params / "v_proj", kv_width, sizes.hidden)
             self.k_norm = Norm(params / "k_norm", sizes, sizes.head_dim) if style.head_norms else None
@@ -136,23 +136,23 @@ class Attention:
         self.sinks = params.vector("attention_sink_bias", sizes.heads) if "attention_sink_bias" in params else None
         self.o = Linear(params / "o_proj", sizes.hidden, width)
 
-    def remember(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> None:
+    def write_kv(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> None:
         k = self.k(ops, x)
         v = self.v(ops, x) if self.v else k
         v = self.v_norm(ops, v) if self.v_norm else v
         v = v if self.style.value_scale == 1 else ops.multiply(v, self.style.value_scale)
         k = self.k_norm(ops, k) if self.k_norm else k
-        ops.remember(context, self.cache_layer, ops.rotate(k, angles, self.head_dim), v)
+        ops.write_kv(context, self.cache_layer, ops.apply_rope(k, cos_sin, self.head_dim), v)
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
         style = self.style
         q = projected = self.q(ops, x)
         if self.own_keys:
-            self.remember(ops, context, x, angles)
+            self.write_kv(ops, context, x, cos_sin)
         q = ops.pick_columns(q, self.query_columns) if style.gated else q
-        q = ops.rotate(self.q_norm(ops, q) if self.q_norm else q, angles, self.head_dim)
-        out = ops.attend(
-            context, self.cache_layer, q, style.scale or self.head_dim**-0.5, style.sight, style.cap, self.sinks
+        q = ops.apply_rope(self.q_norm(ops, q) if self.q_norm else q, cos_sin, self.head_dim)
+        out = ops.attention(
+            context, self.cache_layer, q, style.scale or self.head_dim**-0.5, style.mask, style.cap, self.sinks
         )
         if style.gated:
             out = ops.activate(ops.pick_columns(projected, self.gate_columns), "sigmoid", out)
@@ -167,8 +167,8 @@ class Layer:
         self.mlp_norm = Norm(params / "post_attention_layernorm", sizes)
         self.mixer, self.mlp = mixer, mlp
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
-        x = ops.add(x, self.mixer(ops, context, self.mixer_norm(ops, x), angles))
+    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
+        x = ops.add(x, self.mixer(ops, context, self.mixer_norm(ops, x), cos_sin))
         return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
 
 

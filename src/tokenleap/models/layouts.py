@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 
 _KEYS = {
     "context_length": "max_position_embeddings",
@@ -83,7 +83,7 @@ _OTHER_SENSES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision
 Tensors: TypeAlias = Mapping[str, StoredTensor]
 
 
-def own_settings(checkpoint: Checkpoint) -> Settings:
+def architecture_config(checkpoint: Checkpoint) -> Config:
     """The metadata under the file's architecture."""
     return checkpoint.settings.under(checkpoint.architecture + ".")
 
@@ -108,7 +108,7 @@ def check_honoured(checkpoint: Checkpoint) -> None:
     """Refuses the settings that some variants of a language model have, and that no network here reads."""
     outer = checkpoint.settings
     if checkpoint.is_gguf:
-        checks = [(own_settings(checkpoint), _FIXED_IN_GGUF), (outer, {"prism.hadamard.version": None})]
+        checks = [(architecture_config(checkpoint), _FIXED_IN_GGUF), (outer, {"prism.hadamard.version": None})]
     else:
         checks = [(outer, _FIXED), (outer.section("text_config"), _FIXED)]
     for settings, fixed in checks:
@@ -136,7 +136,7 @@ def cut_apart(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[s
     return apart
 
 
-def marked_layers(own: Settings, key: str, kind: str) -> list[str] | None:
+def marked_layers(own: Config, key: str, kind: str) -> list[str] | None:
     """`layer_types`, from a GGUF key that has a flag for each layer."""
     if key not in own:
         return None
@@ -175,7 +175,7 @@ def from_gguf(
         layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         tensors[f"model.layers.{layer[1]}.{_rename(layer[2], layer_names)}" if layer else _rename(name, names)] = tensor
 
-    own = own_settings(checkpoint)
+    own = architecture_config(checkpoint)
     values = {theirs: own.get(key) for key, theirs in _KEYS.items()}
     values["num_hidden_layers"] = _target_layers(own)
     if _target_layers(own) < own.count("block_count"):
@@ -184,7 +184,7 @@ def from_gguf(
     if embedding := tensors.get("model.embed_tokens.weight"):
         values["vocab_size"] = embedding.shape[0]
     values["rope_parameters"] = _rope(own)
-    settings = Settings(values, own.origin).overlaid(config or {})
+    settings = Config(values, own.origin).overlaid(config or {})
     if any(".qkv_proj." in name for name in tensors):
         heads = settings.count("num_attention_heads")
         kv_heads, gated = settings.count("num_key_value_heads", heads), settings.flag("attn_output_gate", False)
@@ -202,7 +202,7 @@ def gguf_name(name: str, names: Mapping[str, str], layer_names: Mapping[str, str
     return f"blk.{layer[1]}.{_rename(layer[2], reverse)}" if layer else _rename(name, reverse)
 
 
-def _target_layers(own: Settings) -> int:
+def _target_layers(own: Config) -> int:
     """GGUF counts a head's layers among the blocks. In Gemma's assistant they are all there is."""
     blocks = own.count("block_count")
     return blocks - own.count("nextn_predict_layers", 0, low=0, high=blocks) or blocks
@@ -224,7 +224,7 @@ def _rename(name: str, table: Mapping[str, str]) -> str:
     return table.get(name) or (f"{table[stem]}.{kind}" if stem in table else name)
 
 
-def _rope(own: Settings) -> dict[str, Any]:
+def _rope(own: Config) -> dict[str, Any]:
     rope = own.under("rope.")
     values = {theirs: rope.get(key) for key, theirs in _ROPE_KEYS.items() if key in rope}
     kind = rope.text("scaling.type", "linear" if rope.get("scaling.factor") else "none")

@@ -11,10 +11,10 @@ from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import check_choice
 from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import Network
+from tokenleap.models.drafts.mtp import is_only_head
+from tokenleap.models.families.registry import family_of
 from tokenleap.models.layouts import check_honoured
-from tokenleap.models.mtp import is_only_head
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.registry import family_of
 
 QUANTS = ("q8_0", "q4_0", "none")
 

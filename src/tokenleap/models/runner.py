@@ -10,7 +10,7 @@ from tokenleap.models.decoder import Network
 NORMED = -1  # names the last state after the final norm, where an index into what `Network.forward` returns is wanted
 
 
-class Feed(NamedTuple):
+class SequenceInput(NamedTuple):
     """One sequence's rows, which become pending nodes of its cache."""
 
     cache: Cache
@@ -19,19 +19,19 @@ class Feed(NamedTuple):
     num_logits: int  # how many of the last rows need logits
 
     @classmethod
-    def chain(cls, cache: Cache, tokens: list[int], num_logits: int = 0) -> "Feed":
+    def chain(cls, cache: Cache, tokens: list[int], num_logits: int = 0) -> "SequenceInput":
         last = cache.num_pending - 1
         return cls(cache, tokens, list(range(last, last + len(tokens))), num_logits)
 
 
-class Pass(NamedTuple):
+class PassOutput(NamedTuple):
     """Valid until the runner's next pass. Rows follow the order of the feeds."""
 
     logits: Array  # for the rows that asked
     states: dict[int, Array]  # for all rows, by index into what `Network.forward` returns
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, network: Network, runtime: Runtime, capture: Sequence[int] = ()) -> None:
         self.network = network
         self.runtime = runtime
@@ -47,27 +47,27 @@ class Runner:
 
         self._program = runtime.compile(one_pass)
 
-    def new_cache(self, slots: int, most_pending: int | None = None) -> Cache:
-        return self.runtime.new_cache(self.network.cache_specs, slots, most_pending)
+    def new_cache(self, slots: int, max_pending: int | None = None) -> Cache:
+        return self.runtime.new_cache(self.network.cache_specs, slots, max_pending)
 
-    def run(self, feeds: Sequence[Feed], **mask: Floats) -> Pass:
+    def run(self, sequences: Sequence[SequenceInput], **mask: Floats) -> PassOutput:
         """A runner is given a `mask` for the head always or never."""
-        out = run_feeds(self._program, feeds, **mask)
-        return Pass(out["logits"], {index: out[str(index)] for index in self._capture})
+        out = run_sequences(self._program, sequences, **mask)
+        return PassOutput(out["logits"], {index: out[str(index)] for index in self._capture})
 
 
-def run_feeds(program: Program, feeds: Sequence[Feed], **others: Array) -> Mapping[str, Array]:
+def run_sequences(program: Program, sequences: Sequence[SequenceInput], **others: Array) -> Mapping[str, Array]:
     """Calls a program that takes `tokens`, `positions` and the rows `wanted`."""
     segments, tokens, positions, wanted = [], [], [], []
-    for feed in feeds:
-        segment, own_positions = feed.cache.extend(feed.tokens, feed.parents)
+    for sequence in sequences:
+        segment, own_positions = sequence.cache.extend(sequence.tokens, sequence.parents)
         segments.append(segment)
-        tokens += feed.tokens
+        tokens += sequence.tokens
         positions += own_positions
-        wanted += list(range(len(tokens) - feed.num_logits, len(tokens)))
+        wanted += list(range(len(tokens) - sequence.num_logits, len(tokens)))
     try:
         return program(segments, tokens=tokens, positions=positions, wanted=wanted, **others)
     except BaseException:
-        for feed in feeds:  # the new nodes may not have been written
-            feed.cache.keep([])
+        for sequence in sequences:  # the new nodes may not have been written
+            sequence.cache.keep([])
         raise

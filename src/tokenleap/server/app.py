@@ -14,19 +14,19 @@ from starlette.types import ASGIApp
 
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import Engine, parts_of
-from tokenleap.engine.intake import Intake
-from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.server.body import parse_json, read_body
 from tokenleap.server.errors import ApiError
 from tokenleap.server.guards import PAGE, Gate, KeyCheck
 from tokenleap.server.metrics import Metrics
-from tokenleap.server.orders import Order, chat_order, text_order
+from tokenleap.server.options import ServerOptions
+from tokenleap.server.orders import CompletionRequest, chat_order, text_order
 from tokenleap.server.replies import ChatReply, Reply, TextReply
 from tokenleap.server.responses import CompletionResponse, error_response, json_response
-from tokenleap.server.settings import Settings
 from tokenleap.server.worker import Worker
 
-_SPARE_SLOTS = 8  # for conversations that rest while `parallel` others run
+_SPARE_SEQUENCES = 8  # for conversations that rest while `parallel` others run
 _MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
@@ -35,15 +35,15 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(engine: Engine, settings: Settings) -> tuple[ASGIApp, Worker]:
+def build_app(engine: Engine, settings: ServerOptions) -> tuple[ASGIApp, Worker]:
     """The worker takes the engine over, once it is started."""
-    intake, loop = parts_of(engine)
-    pool = SlotPool(loop, settings.parallel + _SPARE_SLOTS, settings.cache_bytes)
+    processor, loop = parts_of(engine)
+    pool = PrefixCache(loop, settings.parallel + _SPARE_SEQUENCES, settings.cache_bytes)
     batch = Batch(loop, pool, settings.parallel, isolate=settings.isolate)
     metrics = Metrics(batch, pool)
     worker = Worker(batch, settings.parallel + settings.queue, metrics)
 
-    app: ASGIApp = _routes(intake, worker, metrics)
+    app: ASGIApp = _routes(processor, worker, metrics)
     if settings.api_key is not None:
         app = KeyCheck(app, settings.api_key)
     if settings.allowed_origins:
@@ -51,16 +51,18 @@ def build_app(engine: Engine, settings: Settings) -> tuple[ASGIApp, Worker]:
     return Gate(app, settings, metrics), worker
 
 
-def _routes(intake: Intake, worker: Worker, metrics: Metrics) -> FastAPI:
+def _routes(processor: InputProcessor, worker: Worker, metrics: Metrics) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    target = intake.target
+    target = processor.target
     model: dict[str, Any] = {"id": target.name, "object": "model", "created": int(time.time()), "owned_by": "tokenleap"}
 
-    async def complete(request: Request, read: Callable[[Intake, object], Order], reply: type[Reply]) -> Response:
+    async def complete(
+        request: Request, read: Callable[[InputProcessor, object], CompletionRequest], reply: type[Reply]
+    ) -> Response:
         try:
             body = await read_body(request)
             worker.check_room(1)
-            order = await asyncio.to_thread(lambda: read(intake, parse_json(body)))
+            order = await asyncio.to_thread(lambda: read(processor, parse_json(body)))
             return CompletionResponse(worker, reply(order, target))
         except Exception as error:
             return error_response(error)

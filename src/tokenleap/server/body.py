@@ -8,21 +8,21 @@ from starlette.requests import ClientDisconnect, Request
 
 from tokenleap.server.errors import ApiError
 
-MOST_BYTES = 4 << 20
+MAX_BYTES = 4 << 20
 DEEPEST = 64
-_MOST_SECONDS = 30
+_MAX_SECONDS = 30
 
 
 async def read_body(request: Request) -> bytes:
     body = bytearray()
     try:
-        async with asyncio.timeout(_MOST_SECONDS):
+        async with asyncio.timeout(_MAX_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MOST_BYTES:
-                    raise ApiError(f"the body is larger than the limit of {MOST_BYTES:,} bytes", status=413)
+                if len(body) > MAX_BYTES:
+                    raise ApiError(f"the body is larger than the limit of {MAX_BYTES:,} bytes", status=413)
     except (TimeoutError, ClientDisconnect):
-        raise ApiError(f"the body did not arrive whole within {_MOST_SECONDS} seconds", status=408) from None
+        raise ApiError(f"the body did not arrive whole within {_MAX_SECONDS} seconds", status=408) from None
     return bytes(body)
 
 

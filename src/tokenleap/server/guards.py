@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
+from tokenleap.server.options import ServerOptions
 from tokenleap.server.responses import error_response
-from tokenleap.server.settings import Settings
 
 PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
 _OPEN_PATHS = {*PAGE, "/health"}
@@ -18,7 +18,7 @@ _OPEN_PATHS = {*PAGE, "/health"}
 class Gate:
     """Checks the Host and Origin headers. It sees every response, so it counts them too."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerOptions, metrics: Metrics) -> None:
         self._app = app
         self._hosts = {name.lower() for name in ("localhost", "127.0.0.1", "::1", settings.host)}
         self._hosts |= {name.lower() for name in settings.allowed_hosts}

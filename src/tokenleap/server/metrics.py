@@ -3,14 +3,14 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
-    def __init__(self, batch: Batch, pool: SlotPool) -> None:
+    def __init__(self, batch: Batch, pool: PrefixCache) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 

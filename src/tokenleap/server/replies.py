@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tokenleap.engine.scores import Score
+from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.models.loading import Model
-from tokenleap.server.orders import Order
+from tokenleap.server.orders import CompletionRequest
 from tokenleap.server.splitter import Parts, Splitter
 from tokenleap.server.worker import Update
 
@@ -22,7 +22,7 @@ class _Choice:
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)  # kept only for an answer that is not streamed
+    scores: list[TokenLogprobs] = field(default_factory=list)  # kept only for an answer that is not streamed
     scored_length: int = 0  # in characters
     begun: bool = False
     finish_reason: str | None = None
@@ -33,12 +33,12 @@ class Reply:
     kind: str
     chunk_kind: str
 
-    def __init__(self, order: Order, target: Model) -> None:
+    def __init__(self, order: CompletionRequest, target: Model) -> None:
         self.order = order
         self._tokenizer = target.tokenizer
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": target.name}
         self._choices = [_Choice(Splitter(order.reasoning, order.toolbox)) for _ in order.requests]
-        self._scored = order.requests[0].num_likeliest is not None
+        self._scored = order.requests[0].num_top_logprobs is not None
 
     @property
     def done(self) -> bool:
@@ -72,7 +72,7 @@ class Reply:
         choices = [self._entry(i, choice.scores) | self._all(choice) for i, choice in enumerate(self._choices)]
         return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
-    def _entry(self, index: int, scores: Sequence[Score]) -> Json:
+    def _entry(self, index: int, scores: Sequence[TokenLogprobs]) -> Json:
         choice = self._choices[index]
         logprobs = self._logprobs(choice, scores) if self._scored else None
         return {"index": index, "logprobs": logprobs, "finish_reason": choice.finish_reason}
@@ -98,7 +98,7 @@ class Reply:
     def _all(self, choice: _Choice) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, choice: _Choice, scores: Sequence[Score]) -> Json:
+    def _logprobs(self, choice: _Choice, scores: Sequence[TokenLogprobs]) -> Json:
         raise NotImplementedError
 
 
@@ -117,12 +117,14 @@ class ChatReply(Reply):
         extras = {"reasoning_content": "".join(choice.reasoning), "tool_calls": choice.calls}
         return {"message": message | {key: value for key, value in extras.items() if value}}
 
-    def _logprobs(self, choice: _Choice, scores: Sequence[Score]) -> Json:
+    def _logprobs(self, choice: _Choice, scores: Sequence[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             piece = self._tokenizer.piece(token)
             return {"token": _name(piece), "logprob": logprob, "bytes": list(piece)}
 
-        content = [entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.likeliest]} for s in scores]
+        content = [
+            entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.top_logprobs]} for s in scores
+        ]
         return {"content": content, "refusal": None}
 
 
@@ -135,7 +137,7 @@ class TextReply(Reply):
     def _all(self, choice: _Choice) -> Json:
         return {"text": "".join(choice.content)}
 
-    def _logprobs(self, choice: _Choice, scores: Sequence[Score]) -> Json:
+    def _logprobs(self, choice: _Choice, scores: Sequence[TokenLogprobs]) -> Json:
         piece, offsets = self._tokenizer.piece, []
         for each in scores:
             offsets.append(choice.scored_length)
@@ -143,7 +145,7 @@ class TextReply(Reply):
         return {
             "tokens": [_name(piece(each.token)) for each in scores],
             "token_logprobs": [each.logprob for each in scores],
-            "top_logprobs": [{_name(piece(token)): value for token, value in each.likeliest} for each in scores],
+            "top_logprobs": [{_name(piece(token)): value for token, value in each.top_logprobs} for each in scores],
             "text_offset": offsets,
         }
 

@@ -13,12 +13,12 @@ from tokenleap.engine.engine import Engine
 from tokenleap.errors import OptionError
 from tokenleap.reporting import log
 from tokenleap.server.app import build_app
-from tokenleap.server.settings import Settings
+from tokenleap.server.options import ServerOptions
 
 _DRAIN_SECONDS = 120
 
 
-def serve(load: Callable[[], Engine], settings: Settings) -> None:
+def serve(load: Callable[[], Engine], settings: ServerOptions) -> None:
     """The port is bound first, so that a wrong one is known before a long download."""
     with bind(settings) as listener:
         host, port = listener.getsockname()[:2]
@@ -48,7 +48,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(settings: ServerOptions) -> socket.socket:
     listener = None
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)

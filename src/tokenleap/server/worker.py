@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from tokenleap.engine.batch import Batch
+from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import FinishReason, Step
-from tokenleap.engine.scores import Score
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
 
@@ -22,7 +22,7 @@ class Update(NamedTuple):
 
     choice: int
     step: Step
-    scores: list[Score]
+    scores: list[TokenLogprobs]
     finish_reason: FinishReason | None
     error: Exception | None
 
@@ -92,7 +92,7 @@ class Worker:
             return
         if len(step.tokens) == request.stats.generated and not request.error:
             self._metrics.first_token_seconds.observe(time.monotonic() - listener.since)
-        scores, request.scores = request.scores, []
+        scores, request.logprobs = request.logprobs, []
         if request.over:
             self._drop(request)
         listener.deliver(Update(listener.choice, step, scores, request.finish_reason, request.error))

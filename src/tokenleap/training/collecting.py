@@ -12,7 +12,7 @@ _SHARD_BYTES = 1 << 26
 
 
 def collect(
-    writer: Writer, folder: RunFolder, data: Dataset, *, until: float, most_tokens: float, token_bytes: int, seed: int
+    writer: Writer, folder: RunFolder, data: Dataset, *, until: float, max_tokens: float, token_bytes: int, seed: int
 ) -> None:
     """`until` is in the run's seconds. It goes on beyond either limit until some text is held out and some is not."""
     kinds = {kind for kind in (False, True) if data.numbers(held_out=kind)}
@@ -31,7 +31,7 @@ def collect(
             waiting += done
             kinds |= {sample.held_out for sample in done}
             tokens += sum(len(sample.tokens) for sample in done)
-            share = max(folder.seconds / until, (tokens + writer.tokens_under_way) / most_tokens)
+            share = max(folder.seconds / until, (tokens + writer.tokens_under_way) / max_tokens)
             advance(min(share, 1) - shown)
             shown = min(share, 1)
             if share >= 1 and kinds | writer.kinds_under_way == {False, True}:

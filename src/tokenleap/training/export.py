@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenleap.files import replacing
-from tokenleap.models.block.formats import FORMAT_KEY, FORMAT_VERSION
+from tokenleap.models.drafts.block.formats import FORMAT_KEY, FORMAT_VERSION
 from tokenleap.models.loading import Model
 from tokenleap.training.recipe import head_rows
 

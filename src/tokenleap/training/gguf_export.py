@@ -8,23 +8,23 @@ import numpy as np
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.errors import OptionError
-from tokenleap.models.block import gguf_dialects
-from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block import gguf_dialects
+from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.layouts import gguf_name
 from tokenleap.models.loading import Model
-from tokenleap.models.rotary import rope_settings
+from tokenleap.models.rope import rope_config
 
 
 def check_expressible(draft: BlockCheckpoint) -> None:
     """llama.cpp's format lacks some of what a published draft may have, and not all the rest is written here."""
-    config, markov, rope = draft.config, draft.heads_outline.markov, rope_settings(draft.config)
+    config, markov, rope = draft.config, draft.heads_outline.markov, rope_config(draft.config)
     beyond = {
         "a gated or recurrent Markov head": markov and markov.kind != "vanilla",
         "sliding layers": "sliding_attention" in config.get("layer_types", []),
         "a Gemma backbone": config.get("attention_value_norm"),
         "scaled or partial rotary": rope.get("rope_type", rope.get("type", "default")) != "default"
         or rope.get("partial_rotary_factor", 1) < 1,
-        "a second rotary base": draft.outline.rotary is not draft.outline.context_rotary,
+        "a second rotary base": draft.outline.rope is not draft.outline.context_rotary,
     }
     if found := [what for what, present in beyond.items() if present]:
         raise OptionError(
@@ -47,7 +47,7 @@ def write_gguf(path: Path, folder: Checkpoint, target: Model) -> None:
         "attention.value_length": sizes.head_dim,
         "attention.layer_norm_rms_epsilon": sizes.epsilon,
         "attention.causal": config.get("is_causal"),
-        "rope.freq_base": rope_settings(config).number("rope_theta", 10000.0),
+        "rope.freq_base": rope_config(config).number("rope_theta", 10000.0),
         "final_logit_softcapping": heads.logit_cap or None,
         "selector_rank": config.get("selector_rank"),
         "has_confidence_head": heads.confidence is not None,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenleap.backends.interface import Context, Sight
+from tokenleap.backends.interface import AttentionMask, Context
 from tokenleap.backends.pytorch.context import PassContext
 from tokenleap.backends.pytorch.ops import TorchOps, attention
 from tokenleap.backends.pytorch.weights import TorchMatrix
@@ -46,19 +46,19 @@ class TrainingOps(TorchOps):
         """A token that was cut off could not be learnt."""
         return x if self._learning else super().keep_top(x, count)
 
-    def remember(self, context: Context, layer: int, k: Tensor, v: Tensor) -> None:
+    def write_kv(self, context: Context, layer: int, k: Tensor, v: Tensor) -> None:
         context.held.setdefault(layer, []).append(torch.stack([k, v]))
 
     def parent_rows(self, context: Context, x: Tensor) -> Tensor:
         return functional.pad(x.unflatten(0, (context.num_anchors, -1)), (0, 0, 1, -1)).flatten(0, 1)
 
-    def attend(
+    def attention(
         self,
         context: Context,
         layer: int,
         q: Tensor,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         cap: float = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
@@ -78,20 +78,18 @@ class TrainingOps(TorchOps):
         outs = []
         for rows, before, drafted, positions, anchors in pieces:
             held = torch.cat([before, drafted.flatten(1, 2)], 1).unflatten(2, (-1, context.head_dim)).transpose(1, 2)
-            outs.append(
-                attention(rows, held, _mask(sight, positions, anchors, own.shape[2], asking), scale, cap, sinks)
-            )
+            outs.append(attention(rows, held, _mask(mask, positions, anchors, own.shape[2], asking), scale, cap, sinks))
         return torch.cat(outs)
 
 
-def _mask(sight: Sight, positions: Tensor, anchors: Tensor, depth: int, asking: int) -> Tensor:
+def _mask(mask: AttentionMask, positions: Tensor, anchors: Tensor, depth: int, asking: int) -> Tensor:
     """For the last `asking` of each anchor's `depth` rows, over the context and then all the anchors' rows."""
     depths = torch.arange(depth, device=anchors.device)
     anchor = anchors.repeat_interleave(asking)[:, None]
     own = anchor + depths[-asking:].repeat(len(anchors))[:, None]
     drafted = (anchors[:, None] + depths).flatten()
     related = anchor == anchors.repeat_interleave(depth)
-    visible = torch.cat([positions < anchor, related & (drafted <= own) if sight.causal else related], 1)
-    if not sight.window:
+    visible = torch.cat([positions < anchor, related & (drafted <= own) if mask.causal else related], 1)
+    if not mask.window:
         return visible
-    return visible & (torch.cat([positions, drafted]) >= (anchor if sight.from_anchor else own + 1) - sight.window)
+    return visible & (torch.cat([positions, drafted]) >= (anchor if mask.from_anchor else own + 1) - mask.window)

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from tokenleap.checkpoints.checkpoint import Source
-from tokenleap.checkpoints.settings import read_settings
+from tokenleap.checkpoints.config import read_config
 from tokenleap.errors import OptionError
-from tokenleap.models.block.formats import FORMAT_KEY
+from tokenleap.models.drafts.block.formats import FORMAT_KEY
 
 _OWN_FILES = {"config.json", "model.safetensors", "README.md", "dspark-BF16.gguf", "dflash-BF16.gguf"}
 
@@ -16,7 +16,7 @@ def check_output(output: Source, overwrite: bool) -> Path:
         raise OptionError(f"output must be the path of a folder, not {output!r:.80}")
     path = Path(output).expanduser().resolve()
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        if not path.is_dir() or FORMAT_KEY not in read_settings(path / "config.json", optional=True):
+        if not path.is_dir() or FORMAT_KEY not in read_config(path / "config.json", optional=True):
             raise OptionError(f"{path} exists, and is not a draft that tokenleap trained; choose another output")
         if others := sorted({file.name for file in path.iterdir()} - _OWN_FILES):
             raise OptionError(f"{path} holds {others[0]}, which would be lost; move it, or choose another output")

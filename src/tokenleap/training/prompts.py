@@ -11,10 +11,10 @@ from tokenleap.errors import PromptError
 from tokenleap.models.loading import Model
 from tokenleap.training.openings import Openings
 
-LONGEST_PROMPT = 3072
-LONGEST_OWN_PROMPT = 128  # of the part that the target writes
-_LONGEST_OPENING = 64
-_MOST_HELD_OUT = 32
+MAX_PROMPT_TOKENS = 3072
+MAX_OWN_PROMPT_TOKENS = 128  # of the part that the target writes
+_MAX_OPENING = 64
+_MAX_HELD_OUT = 32
 _HELD_OUT_SHARE = 8  # one in so many, until there are enough
 
 
@@ -46,7 +46,7 @@ class UserPrompts:
                 raise PromptError(f"{origin}, prompt {number}: {error}") from None
         self.longest = max(map(len, prompts))
         random.Random(0).shuffle(prompts)
-        count = min(-(-len(prompts) // _HELD_OUT_SHARE), _MOST_HELD_OUT)
+        count = min(-(-len(prompts) // _HELD_OUT_SHARE), _MAX_HELD_OUT)
         self._held_out, self._others = prompts[:count], prompts[count:]
 
     def task(self, number: int, rng: random.Random) -> Task:
@@ -67,11 +67,11 @@ class OwnPrompts:
         if not found:
             raise PromptError(f"the chat template of {target.name} leaves out the user's message; give it some prompts")
         self._tokenizer, self._openings = target.tokenizer, Openings(target.tokenizer)
-        self.longest = len(self._tokenizer.encode(self._before + self._after)) + _LONGEST_OPENING + LONGEST_OWN_PROMPT
+        self.longest = len(self._tokenizer.encode(self._before + self._after)) + _MAX_OPENING + MAX_OWN_PROMPT_TOKENS
 
     def task(self, number: int, rng: random.Random) -> Task:
         opening, ending = self._openings.draw(rng)
-        held_out = number % _HELD_OUT_SHARE == 0 and number < _HELD_OUT_SHARE * _MOST_HELD_OUT
+        held_out = number % _HELD_OUT_SHARE == 0 and number < _HELD_OUT_SHARE * _MAX_HELD_OUT
         return Task(
             self._tokenizer.encode(self._before + opening), self._tokenizer.encode(ending + self._after), held_out
         )

@@ -26,17 +26,17 @@ from tokenleap.training.learner import Learner
 from tokenleap.training.objective import Objective, features_of
 from tokenleap.training.options import SHAPE_OPTIONS, TrainOptions
 from tokenleap.training.output import check_output, put_in_place
-from tokenleap.training.prompts import LONGEST_PROMPT, OwnPrompts, UserPrompts, read_prompts
+from tokenleap.training.prompts import MAX_PROMPT_TOKENS, OwnPrompts, UserPrompts, read_prompts
 from tokenleap.training.run_folder import RunFolder
 from tokenleap.training.start import Start
 from tokenleap.training.students import BlockStudent, MtpStudent, Student
 from tokenleap.training.teaching import teach
 from tokenleap.training.trial import run_trial
-from tokenleap.training.writer import LONGEST_ANSWER, Writer
+from tokenleap.training.writer import MAX_ANSWER_TOKENS, Writer
 
 _WRITING_SHARE = 0.45  # of the time. More text is worth more than going over the same text again.
-_LONGEST_TRIAL = 45.0  # seconds
-_LEAST_TOKENS = 20_000  # that the disk must have room for
+_MAX_TRIAL = 45.0  # seconds
+_MIN_TOKENS = 20_000  # that the disk must have room for
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ class _Run:
         conversations = None if options.prompts is None else read_prompts(options.prompts)
         self._target = target = load_model(model, quant=options.quant, device=options.device)
         self._start = Start(target, options)
-        longest = min(target.network.max_context, LONGEST_PROMPT + LONGEST_ANSWER)
+        longest = min(target.network.max_context, MAX_PROMPT_TOKENS + MAX_ANSWER_TOKENS)
         self._prompts = (
             OwnPrompts(target)
             if conversations is None
             else UserPrompts(target, conversations, str(options.prompts), longest)
         )
-        self._context = min(self._prompts.longest + LONGEST_ANSWER, longest)
+        self._context = min(self._prompts.longest + MAX_ANSWER_TOKENS, longest)
         self._device = torch.device(target.backend.device.removeprefix("torch-"))
         self._budget = 60 * options.minutes
         self._identity = {
@@ -94,14 +94,14 @@ class _Run:
             writer = Writer(target, self._start.capture, self._prompts, self._context, options.threads)
             most = min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room)
             until = self._budget * (0.9 if options.tokens else _WRITING_SHARE)
-            collect(writer, folder, data, until=until, most_tokens=most, token_bytes=token_bytes, seed=options.seed)
+            collect(writer, folder, data, until=until, max_tokens=most, token_bytes=token_bytes, seed=options.seed)
             del writer  # its caches are large
 
         student, config = self._student()
         learner = self._learner(student)
         setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")}
         setup |= {"method": self._start.method, "init": self._start.name}
-        until = self._budget - min(_LONGEST_TRIAL, 0.06 * self._budget)
+        until = self._budget - min(_MAX_TRIAL, 0.06 * self._budget)
         before, after = teach(learner, folder, setup, until=until, steps=options.steps)
 
         made = folder.path / "result"
@@ -113,7 +113,7 @@ class _Run:
             sample.tokens[: sample.answer_start].tolist()
             for sample in map(data.__getitem__, data.numbers(held_out=True))
         ]
-        seconds = min(self._budget - folder.seconds, _LONGEST_TRIAL)
+        seconds = min(self._budget - folder.seconds, _MAX_TRIAL)
         trial = run_trial(target, made, prompts, seconds, self._context, options.threads)
         facts: dict[str, Any] = {
             "tokens": data.num_tokens,
@@ -135,7 +135,7 @@ class _Run:
         """How many more tokens there is room for, beside the checkpoints and the result."""
         spare = 40 * self._start.rough_size
         free = shutil.disk_usage(self.output.parent).free
-        needed = spare + min(self._options.tokens or _LEAST_TOKENS, _LEAST_TOKENS) * token_bytes
+        needed = spare + min(self._options.tokens or _MIN_TOKENS, _MIN_TOKENS) * token_bytes
         if free < needed:
             raise TokenleapError(
                 f"training needs at least {format_bytes(needed)} in {self.output.parent}, "

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenleap.checkpoints.settings import read_settings
+from tokenleap.checkpoints.config import read_config
 from tokenleap.errors import OptionError
 from tokenleap.files import PARTIAL_SUFFIX, replacing
 
@@ -65,7 +65,7 @@ class RunFolder:
         shutil.rmtree(self.path)
 
     def _resume(self) -> None:
-        state = read_settings(self._file)
+        state = read_config(self._file)
         if state.count("version") > RUN_VERSION:
             state.refuse("version", "a later release of tokenleap made this run; upgrade")
         self._check_same(state.section("identity").values, self._identity, "delete it")

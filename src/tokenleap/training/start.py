@@ -5,11 +5,11 @@ from typing import Any
 from tokenleap.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tokenleap.drafters.mtp import wire_head
 from tokenleap.errors import DraftError, OptionError
-from tokenleap.models.block.formats import is_block_draft
-from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.formats import is_block_draft
+from tokenleap.models.drafts.block.network import BlockCheckpoint
+from tokenleap.models.drafts.mtp import MtpHead, has_head
+from tokenleap.models.families.registry import family_by_name
 from tokenleap.models.loading import Model, unread_weights
-from tokenleap.models.mtp import MtpHead, has_head
-from tokenleap.models.registry import family_by_name
 from tokenleap.models.runner import NORMED
 from tokenleap.training import recipe
 from tokenleap.training.gguf_export import check_expressible
@@ -21,7 +21,7 @@ class Start:
         self.checkpoint = checkpoint = None if options.init is None else open_checkpoint(options.init)
         self.name = checkpoint and checkpoint.name
         self.method = options.method or "dspark"
-        self.capture = [layer + 1 for layer in recipe.captured_layers(target)]  # as `Pass.states` numbers them
+        self.capture = [layer + 1 for layer in recipe.captured_layers(target)]  # as `PassOutput.states` numbers them
         hidden = target.network.sizes.hidden
         self.rough_size = 12 * hidden**2 * (options.layers or 1) + 256 * target.network.vocab_size  # in weights
         if checkpoint:

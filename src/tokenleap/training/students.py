@@ -13,11 +13,11 @@ from torch import Tensor
 from tokenleap.backends.pytorch.weights import TorchMatrix, TorchWeights
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.drafters.mtp import wire_head
-from tokenleap.models.block.backbone import Backbone
-from tokenleap.models.block.heads import Heads
-from tokenleap.models.block.network import BlockCheckpoint
+from tokenleap.models.drafts.block.backbone import Backbone
+from tokenleap.models.drafts.block.heads import Heads
+from tokenleap.models.drafts.block.network import BlockCheckpoint
+from tokenleap.models.drafts.mtp import MtpHead
 from tokenleap.models.loading import Model
-from tokenleap.models.mtp import MtpHead
 from tokenleap.models.parameters import Parameters
 from tokenleap.training.ops import Anchored, TrainingOps
 
@@ -105,7 +105,7 @@ class BlockStudent(Student):
         seen = [torch.arange(int(text.anchors.max()), device=text.anchors.device) for text in texts]
         context = Anchored(seen, [text.anchors for text in texts], backbone.sizes.head_dim)
         features = torch.cat([text.features[: len(own)] for text, own in zip(texts, seen, strict=True)])
-        backbone.remember(ops, context, features / self._feature_sizes, torch.cat(seen))
+        backbone.write_kv(ops, context, features / self._feature_sizes, torch.cat(seen))
 
         previous = torch.cat([text.after_anchors(text.tokens, size) for text in texts])
         block = torch.full_like(previous, heads.mask_token)
@@ -153,7 +153,7 @@ class MtpStudent(Student):
         context = Anchored(seen, [text.anchors for text in texts], head.sizes.head_dim)
         tokens = torch.cat([text.tokens[own] for text, own in zip(texts, seen, strict=True)])
         states = torch.cat([text.features[own - 1] for text, own in zip(texts, seen, strict=True)])
-        head.remember(ops, context, head.embed(ops, tokens, self._target), states, torch.cat(seen))
+        head.write_kv(ops, context, head.embed(ops, tokens, self._target), states, torch.cat(seen))
 
         previous = torch.cat([text.after_anchors(text.tokens, self.length) for text in texts])
         states, steps = torch.cat([text.features[text.anchors - 1] for text in texts]), []

@@ -8,22 +8,22 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.interface import Array, Choice, Filter, Runtime
-from tokenleap.drafters.protocol import Drafter, Host
+from tokenleap.backends.interface import Array, Runtime, SamplingFilter, SamplingRule
+from tokenleap.drafters.protocol import Drafter, DrafterContext
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.loop import Loop
-from tokenleap.engine.pool import SlotPool
+from tokenleap.engine.loop import DecodeLoop
+from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
 from tokenleap.engine.sampling import Sampling
-from tokenleap.engine.tree import Policy
+from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
 from tokenleap.training.data import TOP_K, Sample, to_bfloat16
-from tokenleap.training.prompts import LONGEST_OWN_PROMPT, OwnPrompts, Task, UserPrompts
+from tokenleap.training.prompts import MAX_OWN_PROMPT_TOKENS, OwnPrompts, Task, UserPrompts
 
-LONGEST_ANSWER = 192
+MAX_ANSWER_TOKENS = 192
 _SHORTEST_CUT = 16
 _CACHE_BUDGET = 2e9  # bytes, for all the sequences that are being written
-_UNFILTERED = Choice(Filter(0, 0, 1, 0), 0)
+_UNFILTERED = SamplingRule(SamplingFilter(0, 0, 1, 0), 0)
 
 
 _Rows = list[NDArray[np.uint16]]
@@ -55,18 +55,18 @@ class _Writing:
     choices: dict[int, list[tuple[int, float]]] = field(default_factory=dict)  # by position
 
 
-class _WritingLoop(Loop):
-    def __init__(self, host: Host, capture: Sequence[int]) -> None:
-        super().__init__(host, [_Recorder(capture, host.runtime)], Policy("chain", 0, host.target.network.vocab_size))
+class _WritingLoop(DecodeLoop):
+    def __init__(self, ctx: DrafterContext, capture: Sequence[int]) -> None:
+        super().__init__(ctx, [_Recorder(capture, ctx.runtime)], DraftPolicy("chain", 0, ctx.target.network.vocab_size))
         self.writings: dict[Request, _Writing] = {}
         self.features: dict[Request, _Rows] = {}
 
     def _next_token(self, logits: Array, row: int, request: Request) -> int:
-        self.writings[request].choices[len(request.text)] = self.host.runtime.rank(logits, row, _UNFILTERED, TOP_K)
+        self.writings[request].choices[len(request.token_ids)] = self.ctx.runtime.rank(logits, row, _UNFILTERED, TOP_K)
         return super()._next_token(logits, row, request)
 
     def release(self, request: Request) -> None:
-        self.features[request] = list(request.slot.states[0])
+        self.features[request] = list(request.sequence.states[0])
 
 
 class Writer:
@@ -81,14 +81,16 @@ class Writer:
         self._target, self._prompts, self._context = target, prompts, context
         usual = sum(spec.bytes_read(512) for spec in target.network.cache_specs)
         self._parallel = int(min(max(_CACHE_BUDGET // usual, 2), 48 if target.backend.device == "cpu" else 128))
-        host = Host(target, target.backend.runtime(threads), context + 8, target.backend.batch, most_drafted=1)
-        self._loop = _WritingLoop(host, capture)
-        self._batch = Batch(self._loop, SlotPool(self._loop, self._parallel, math.inf), self._parallel)
+        ctx = DrafterContext(
+            target, target.backend.runtime(threads), context + 8, target.backend.prefill_chunk, max_expanded=1
+        )
+        self._loop = _WritingLoop(ctx, capture)
+        self._batch = Batch(self._loop, PrefixCache(self._loop, self._parallel, math.inf), self._parallel)
         self.num_started = 0
 
     @property
     def tokens_under_way(self) -> int:
-        return sum(len(request.text) for request in self._answering())
+        return sum(len(request.token_ids) for request in self._answering())
 
     @property
     def kinds_under_way(self) -> set[bool]:
@@ -129,9 +131,9 @@ class Writer:
     def _request(self, writing: _Writing, rng: random.Random) -> Request:
         task, seed = writing.task, rng.getrandbits(31)
         if task.closing is not None:
-            longest, sampling = LONGEST_OWN_PROMPT, Sampling(0.9, 64, 0.98, seed=seed)
+            longest, sampling = MAX_OWN_PROMPT_TOKENS, Sampling(0.9, 64, 0.98, seed=seed)
         else:  # held-out text is greedy, so that agreeing with it is being accepted
-            longest, sampling = LONGEST_ANSWER, Sampling(0 if task.held_out else 0.6, seed=seed)
+            longest, sampling = MAX_ANSWER_TOKENS, Sampling(0 if task.held_out else 0.6, seed=seed)
         room = self._context - len(task.prompt) - len(task.closing or ()) - (task.closing is not None)
         request = Request(self._target.tokenizer, task.prompt, max(min(longest, room), 1), sampling, [])
         self._loop.writings[request] = writing
@@ -139,7 +141,7 @@ class Writer:
 
     def _finish(self, request: Request, rng: random.Random) -> Sample | None:
         writing, features = self._loop.writings.pop(request), self._loop.features.pop(request)
-        task, text = writing.task, request.text
+        task, text = writing.task, request.token_ids
         if task.closing is not None:
             writing.choices.pop(len(text), None)
             writing.task = Task(text + task.closing, None, task.held_out)

@@ -8,7 +8,7 @@ from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.recorder import Instruction, Recorder, Value
 from tokenleap.backends.interface import Floats, PassFunction
 
-_STATEFUL = ("cache_write", "convolve", "delta_rule")
+_STATEFUL = ("write_kv", "convolve", "delta_rule")
 
 
 class CpuProgram:

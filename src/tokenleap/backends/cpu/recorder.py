@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.weights import CpuMatrix
-from tokenleap.backends.interface import Context, Experts, Floats, Sight
+from tokenleap.backends.interface import AttentionMask, Context, Experts, Floats
 
 _ABSENT = -1  # in place of an optional register
 
@@ -67,27 +67,33 @@ class Recorder:
     def norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
         return self._emit("rms_norm", x, self.constant(weight), epsilon)
 
-    def angles(self, positions: Value, frequencies: Floats, gain: float) -> Value:
-        return self._emit("angles", positions, self.constant(frequencies), gain)
+    def rope_cos_sin(self, positions: Value, frequencies: Floats, gain: float) -> Value:
+        return self._emit("rope_cos_sin", positions, self.constant(frequencies), gain)
 
-    def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:
-        return self._emit("rotate", x, angles, head_dim)
+    def apply_rope(self, x: Value, cos_sin: Value, head_dim: int) -> Value:
+        return self._emit("apply_rope", x, cos_sin, head_dim)
 
-    def remember(self, context: Context, layer: int, k: Value, v: Value) -> None:
-        self.instructions.append(Instruction("cache_write", [k, v, layer]))
+    def write_kv(self, context: Context, layer: int, k: Value, v: Value) -> None:
+        self.instructions.append(Instruction("write_kv", [k, v, layer]))
 
-    def attend(
+    def attention(
         self,
         context: Context,
         layer: int,
         q: Value,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         cap: float = 0,
         sinks: Floats | None = None,
     ) -> Value:
         return self._emit(
-            "attend", q, layer, scale, cap, _native.Sight(*sight), _ABSENT if sinks is None else self.constant(sinks)
+            "attention",
+            q,
+            layer,
+            scale,
+            cap,
+            _native.AttentionMask(*mask),
+            _ABSENT if sinks is None else self.constant(sinks),
         )
 
     def parent_rows(self, context: Context, x: Value) -> Value:
@@ -97,9 +103,9 @@ class Recorder:
         return self._emit("convolve", x, self.constant(weight), layer)
 
     def delta_rule(
-        self, context: Context, layer: int, q: Value, k: Value, v: Value, log_decay: Value, strength: Value, tiled: bool
+        self, context: Context, layer: int, q: Value, k: Value, v: Value, log_decay: Value, beta: Value, tiled: bool
     ) -> Value:
-        return self._emit("delta_rule", q, k, v, log_decay, strength, layer, tiled)
+        return self._emit("delta_rule", q, k, v, log_decay, beta, layer, tiled)
 
     def constant(self, vector: Floats) -> Value:
         value = Value()

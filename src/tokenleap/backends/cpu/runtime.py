@@ -9,7 +9,7 @@ from tokenleap.backends.cache import Cache, CacheSpec
 from tokenleap.backends.cpu.machine import allocate, new_machine
 from tokenleap.backends.cpu.program import CpuProgram
 from tokenleap.backends.cpu.storage import CpuStorage
-from tokenleap.backends.interface import Choice, Floats, PassFunction
+from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
 from tokenleap.errors import OptionError
 
 
@@ -23,9 +23,9 @@ class CpuRuntime:
     def compile(self, function: PassFunction) -> CpuProgram:
         return CpuProgram(self._machine, function)
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int, most_pending: int | None = None) -> Cache:
+    def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
         try:
-            return Cache(CpuStorage(specs, slots, most_pending or slots))
+            return Cache(CpuStorage(specs, slots, max_pending or slots))
         except MemoryError:
             raise OptionError(f"not enough memory for a cache of {slots:,} tokens; lower context") from None
 
@@ -35,12 +35,12 @@ class CpuRuntime:
     def to_numpy(self, array: Floats) -> Floats:
         return array
 
-    def rank(self, logits: Floats, row: int, choice: Choice, count: int) -> list[tuple[int, float]]:
+    def rank(self, logits: Floats, row: int, rule: SamplingRule, count: int) -> list[tuple[int, float]]:
         scores = logits[row]
-        if choice.adjust:
+        if rule.adjust:
             scores = scores.copy()
-            choice.adjust(scores)
-        return self._machine.rank(scores, *choice.filter, choice.key, count)
+            rule.adjust(scores)
+        return self._machine.rank(scores, *rule.filter, rule.key, count)
 
     def bandwidth_meter(self) -> Callable[[], float]:
         memory = allocate(1 << 30).view(np.float32)  # far more than a processor's cache

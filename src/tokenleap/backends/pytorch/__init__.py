@@ -18,7 +18,7 @@ class TorchBackend:
         if self._device.type == "mps" and not torch.backends.mps.is_available():
             raise OptionError("no device mps: PyTorch sees no Apple GPU; use device cpu")
         self._dtype = torch.float32 if self._device.type == "cpu" else torch.bfloat16
-        self.batch = 64 if self._device.type == "cpu" else 512
+        self.prefill_chunk = 64 if self._device.type == "cpu" else 512
 
     def weights(self, precision: Precision) -> TorchWeights:
         return TorchWeights(self._device, self._dtype)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tokenleap.backends.cache import Segment
-from tokenleap.backends.interface import Sight
+from tokenleap.backends.interface import AttentionMask
 from tokenleap.backends.pytorch.storage import TorchStorage
 
 _Layer = TypeVar("_Layer")
@@ -35,7 +35,7 @@ def span_of(segment: Segment) -> int:
 class SequenceView:
     segment: Segment  # only its shapes may be used in a pass that is captured
     numbers: torch.Tensor
-    _masks: dict[tuple[Sight, int], torch.Tensor] = field(default_factory=dict)
+    _masks: dict[tuple[AttentionMask, int], torch.Tensor] = field(default_factory=dict)
 
     @property
     def first_node(self) -> int:
@@ -51,27 +51,27 @@ class SequenceView:
     def slots(self) -> torch.Tensor:
         return self.numbers[0] + torch.arange(self.first_node, len(self.segment.parents), device=self.numbers.device)
 
-    def mask(self, sight: Sight, capacity: int) -> torch.Tensor:
+    def mask(self, mask: AttentionMask, capacity: int) -> torch.Tensor:
         """[rows, the first indices of a ring]: true where the row sees what lies there."""
-        if (sight, capacity) not in self._masks:
-            self._masks[sight, capacity] = self._mask(sight, capacity)
-        return self._masks[sight, capacity]
+        if (mask, capacity) not in self._masks:
+            self._masks[mask, capacity] = self._mask(mask, capacity)
+        return self._masks[mask, capacity]
 
-    def _mask(self, sight: Sight, capacity: int) -> torch.Tensor:
+    def _mask(self, mask: AttentionMask, capacity: int) -> torch.Tensor:
         count, length = len(self.segment.parents), self.numbers[0]
         indices = torch.arange(min(span_of(self.segment), capacity), device=length.device)
         last = length + count - 1
         slots = last - (last - indices) % capacity  # the newest slot at each index; negative if never written
         positions, own = slots, self.slots()
         visible = (slots >= self.numbers[1]).expand(self.segment.rows, -1)
-        if sight.causal:
+        if mask.causal:
             depths, lineage = self.numbers[2 : 2 + count], self.numbers[2 + count :].view(count, count)
             nodes = (slots - length).clamp(min=0)
             visible = visible & ((slots < length) | lineage[self.first_node :, nodes].bool())
             positions = torch.where(slots < length, slots, length + depths[nodes])
             own = length + depths[self.first_node :]
-        if sight.window:
-            visible = visible & (positions >= (length if sight.from_anchor else own[:, None] + 1) - sight.window)
+        if mask.window:
+            visible = visible & (positions >= (length if mask.from_anchor else own[:, None] + 1) - mask.window)
         return visible
 
 

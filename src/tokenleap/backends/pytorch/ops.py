@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenleap.backends.interface import Experts, Sight
+from tokenleap.backends.interface import AttentionMask, Experts
 from tokenleap.backends.pytorch.context import PassContext
 from tokenleap.backends.pytorch.sampling import choose
 from tokenleap.backends.pytorch.storage import DeltaState, History, KeysAndValues
@@ -58,37 +58,37 @@ class TorchOps:
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
 
-    def angles(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         turned = positions[:, None].float() * frequencies
         return torch.cat([turned.cos(), turned.sin()], 1) * gain
 
-    def rotate(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-        cos, sin = angles[:, None].chunk(2, -1)
-        a, b, rest = x.unflatten(1, (-1, head_dim)).tensor_split([cos.shape[-1], angles.shape[-1]], -1)
+    def apply_rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
+        cos, sin = cos_sin[:, None].chunk(2, -1)
+        a, b, rest = x.unflatten(1, (-1, head_dim)).tensor_split([cos.shape[-1], cos_sin.shape[-1]], -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
 
-    def remember(self, context: PassContext, layer: int, k: Tensor, v: Tensor) -> None:
+    def write_kv(self, context: PassContext, layer: int, k: Tensor, v: Tensor) -> None:
         for sequence, pair in context.split(k, v):
             ring = sequence.layer(layer, KeysAndValues)
             new = torch.stack(pair).unflatten(2, (ring.committed.shape[1], -1)).transpose(1, 2).clamp(-65504, 65504)
             ring.committed.index_copy_(2, sequence.slots() % ring.capacity, new.to(ring.committed.dtype))
 
-    def attend(
+    def attention(
         self,
         context: PassContext,
         layer: int,
         q: Tensor,
         scale: float,
-        sight: Sight,
+        mask: AttentionMask,
         cap: float = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
         outs = []
         for sequence, (rows,) in context.split(q):
             ring = sequence.layer(layer, KeysAndValues)
-            mask = sequence.mask(sight, ring.capacity)
-            held = ring.committed[:, :, : mask.shape[1]]
-            outs.append(attention(rows, held, mask, scale, cap, sinks))
+            visible = sequence.mask(mask, ring.capacity)
+            held = ring.committed[:, :, : visible.shape[1]]
+            outs.append(attention(rows, held, visible, scale, cap, sinks))
         return torch.cat(outs)
 
     def parent_rows(self, context: PassContext, x: Tensor) -> Tensor:
@@ -122,18 +122,18 @@ class TorchOps:
         k: Tensor,
         v: Tensor,
         log_decay: Tensor,
-        strength: Tensor,
+        beta: Tensor,
         tiled: bool,
     ) -> Tensor:
         context.capturable = False
         outs = []
-        for sequence, (queries, keys, values, decays, strengths) in context.split(q, k, v, log_decay.exp(), strength):
+        for sequence, (queries, keys, values, decays, betas) in context.split(q, k, v, log_decay.exp(), beta):
             cache, parents, first = sequence.layer(layer, DeltaState), sequence.segment.parents, sequence.first_node
             heads, key_dim, _ = cache.committed.shape
             key_heads = keys.shape[1] // key_dim
             shared = [head % key_heads if tiled else head * key_heads // heads for head in range(heads)]
             queries, keys = (t.unflatten(1, (key_heads, key_dim))[:, shared] for t in (queries, keys))
-            cache.pending[first:] = zip(keys, values.unflatten(1, (heads, -1)), decays, strengths, strict=True)
+            cache.pending[first:] = zip(keys, values.unflatten(1, (heads, -1)), decays, betas, strict=True)
             states, last_child = {-1: cache.committed}, {parent: node for node, parent in enumerate(parents)}
             for node, parent in enumerate(parents):
                 states[node] = cache.after(states.pop(parent) if last_child[parent] == node else states[parent], node)

@@ -19,8 +19,8 @@ Outputs: TypeAlias = Mapping[str, Tensor]
 # Records a function of no arguments. Returns its outputs, and what fills them again from the same input tensors.
 Capture: TypeAlias = Callable[[Callable[[], Outputs]], tuple[Outputs, Callable[[], None]]]
 
-_MOST_GRAPHS = 48
-_MOST_GRAPHED_ROWS = 32
+_MAX_GRAPHS = 48
+_MAX_GRAPHED_ROWS = 32
 _RUNS_BEFORE_CAPTURE = 3
 _capturing = threading.Lock()
 
@@ -82,7 +82,7 @@ class TorchProgram:
             return outputs
 
         outputs = run()
-        if self._capture and len(segments) <= 1 and all(segment.rows <= _MOST_GRAPHED_ROWS for segment in segments):
+        if self._capture and len(segments) <= 1 and all(segment.rows <= _MAX_GRAPHED_ROWS for segment in segments):
             self._runs[key] += 1
             if self._runs[key] == _RUNS_BEFORE_CAPTURE:
                 self._try_capture(self._capture, key, run, tensors, outputs)
@@ -104,5 +104,5 @@ class TorchProgram:
             return
         self.graphs[key] = _Graph(inputs, outputs, replay)
         del self._runs[key]
-        if len(self.graphs) > _MOST_GRAPHS:
+        if len(self.graphs) > _MAX_GRAPHS:
             del self.graphs[next(iter(self.graphs))]

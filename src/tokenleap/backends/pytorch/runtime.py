@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenleap.backends.cache import AttentionSpec, Cache, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
-from tokenleap.backends.interface import Choice, Floats, PassFunction
+from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
 from tokenleap.backends.pytorch.program import Capture, TorchProgram, cuda_capture
 from tokenleap.backends.pytorch.sampling import SHORTLIST
 from tokenleap.backends.pytorch.storage import TorchStorage
@@ -31,11 +31,11 @@ class TorchRuntime:
     def compile(self, function: PassFunction) -> TorchProgram:
         return TorchProgram(function, self._device, self._new_capture())
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int, most_pending: int | None = None) -> Cache:
+    def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
         if any(isinstance(spec, AttentionSpec) and spec.quantized for spec in specs):
             raise OptionError("kv_quant needs the device cpu; the torch backend has no 8-bit cache")
         try:
-            return Cache(TorchStorage(specs, slots, most_pending or slots, self._device, self._dtype))
+            return Cache(TorchStorage(specs, slots, max_pending or slots, self._device, self._dtype))
         except (torch.OutOfMemoryError, MemoryError):
             raise OptionError(f"{self._device} has no room for a cache of {slots:,} tokens; lower context") from None
 
@@ -45,11 +45,11 @@ class TorchRuntime:
     def join(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(arrays), axis)
 
-    def rank(self, logits: Tensor, row: int, choice: Choice, count: int) -> list[tuple[int, float]]:
+    def rank(self, logits: Tensor, row: int, rule: SamplingRule, count: int) -> list[tuple[int, float]]:
         """The device finds every row's best tokens, which come back in one copy; the native rule picks among them."""
-        sampled = choice.filter.temperature > 0
-        if choice.adjust or (sampled and not 0 < choice.filter.top_k <= SHORTLIST):
-            return self._host.rank(self.to_numpy(logits[row : row + 1]), 0, choice, count)
+        sampled = rule.filter.temperature > 0
+        if rule.adjust or (sampled and not 0 < rule.filter.top_k <= SHORTLIST):
+            return self._host.rank(self.to_numpy(logits[row : row + 1]), 0, rule, count)
         if self._shortlisted is None or self._shortlisted[0] is not logits:
             values, tokens = logits.topk(min(SHORTLIST, logits.shape[1]))
             self._shortlisted = logits, self.to_numpy(torch.cat([logits.logsumexp(1, keepdim=True), values, tokens], 1))
@@ -59,7 +59,7 @@ class TorchRuntime:
         dense = np.full((1, logits.shape[1]), -np.inf, np.float32)
         dense[0, ids.astype(np.intp)] = scores
         mass = 1.0 if sampled else float(np.exp(scores - whole).sum())
-        return [(token, share * mass) for token, share in self._host.rank(dense, 0, choice, count)]
+        return [(token, share * mass) for token, share in self._host.rank(dense, 0, rule, count)]
 
     def bandwidth_meter(self) -> Callable[[], float]:
         memory = torch.ones(1 << 28, device=self._device)

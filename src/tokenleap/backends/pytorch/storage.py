@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from tokenleap.backends.cache import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec, forgets
+from tokenleap.backends.cache import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec, needs_snapshots
 
 
 class KeysAndValues:
@@ -41,9 +41,9 @@ class DeltaState:
         self.pending: list[tuple[torch.Tensor, ...]] = []  # each node's key, value, decay and strength, by head
 
     def after(self, state: torch.Tensor, node: int) -> torch.Tensor:
-        key, value, decay, strength = self.pending[node]
+        key, value, decay, beta = self.pending[node]
         state = state * decay[:, None, None]
-        change = (value - torch.einsum("hk,hkv->hv", key, state)) * strength[:, None]
+        change = (value - torch.einsum("hk,hkv->hv", key, state)) * beta[:, None]
         return state + key[:, :, None] * change[:, None, :]
 
     def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
@@ -56,19 +56,19 @@ Layer: TypeAlias = KeysAndValues | History | DeltaState
 
 class TorchStorage:
     def __init__(
-        self, specs: Sequence[CacheSpec], slots: int, most_pending: int, device: torch.device, dtype: torch.dtype
+        self, specs: Sequence[CacheSpec], slots: int, max_pending: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         def layer(spec: CacheSpec) -> Layer:
             if isinstance(spec, AttentionSpec):
-                return KeysAndValues(spec, spec.slots(slots, most_pending), device, dtype)
+                return KeysAndValues(spec, spec.slots(slots, max_pending), device, dtype)
             return History(spec, device) if isinstance(spec, HistorySpec) else DeltaState(spec, device)
 
         self.layers = [layer(spec) for spec in specs]
         self._device = device
-        self._forgetting = [
-            own for own, spec in zip(self.layers, specs, strict=True) if forgets(spec, slots, most_pending)
+        self._snapshotted = [
+            own for own, spec in zip(self.layers, specs, strict=True) if needs_snapshots(spec, slots, max_pending)
         ]
-        self.forgetful = bool(self._forgetting)
+        self.needs_snapshots = bool(self._snapshotted)
 
     def keep(self, length: int, path: Sequence[int]) -> None:
         if path:
@@ -77,10 +77,10 @@ class TorchStorage:
                 layer.keep(length, path, index)
 
     def save(self) -> list[torch.Tensor]:
-        return [layer.committed.clone() for layer in self._forgetting]
+        return [layer.committed.clone() for layer in self._snapshotted]
 
     def restore(self, saved: list[torch.Tensor] | None) -> None:
-        for index, layer in enumerate(self._forgetting):
+        for index, layer in enumerate(self._snapshotted):
             if saved is None:
                 layer.committed.zero_()
             else:

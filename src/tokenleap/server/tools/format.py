@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from tokenleap.engine.rules import Rules
+from tokenleap.engine.grammar_builder import GrammarBuilder
 
 Schema: TypeAlias = Mapping[str, Any]
 Tools: TypeAlias = Mapping[str, Schema]  # each function's parameters, by its name
@@ -24,6 +24,6 @@ class Format:
         """`text` starts with an opener and lacks the closer. Raises ValueError if it is not made of calls."""
         raise NotImplementedError
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
         """The grammar of a call, from after its opener to the end of its closer."""
         raise NotImplementedError

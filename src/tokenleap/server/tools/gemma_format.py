@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tokenleap.engine.rules import Rules
+from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.server.tools import schemas
 from tokenleap.server.tools.format import Call, Format, Schema, Tools
 
@@ -25,9 +25,9 @@ class Gemma(Format):
         spelt = [json.dumps(part) if index % 2 else _as_json(part) for index, part in enumerate(parts)]
         return [Call(call[1], json.loads("".join(spelt)))]
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
-        arguments = _Writer(rules, parameters).value(parameters)
-        return f"{rules.literal(f'call:{name}')} {arguments} {rules.literal('<tool_call|>')}"
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+        arguments = _Writer(builder, parameters).value(parameters)
+        return f"{builder.literal(f'call:{name}')} {arguments} {builder.literal('<tool_call|>')}"
 
 
 def _as_json(between_strings: str) -> str:
@@ -38,29 +38,29 @@ def _as_json(between_strings: str) -> str:
 class _Writer:
     """Writes the grammar of the values that fit a schema."""
 
-    def __init__(self, rules: Rules, root: Schema) -> None:
-        self._rules = rules
+    def __init__(self, builder: GrammarBuilder, root: Schema) -> None:
+        self._builder = builder
         self._root = root
         self._written: dict[str, str] = {}  # rules by schema, so that a schema may contain itself
 
     def value(self, given: object) -> str:
-        rules, schema = self._rules, schemas.spellable(schemas.resolved(given, self._root))
+        builder, schema = self._builder, schemas.spellable(schemas.resolved(given, self._root))
         key = json.dumps(schema)
         if key not in self._written:
-            self._written[key] = rules.reserve()
+            self._written[key] = builder.reserve()
             if values := schemas.constants(schema):
-                options = [rules.literal(_spelling(value)) for value in values]
+                options = [builder.literal(_spelling(value)) for value in values]
             elif "anyOf" in schema:
                 options = [self.value(option) for option in schemas.listed(schema, "anyOf")]
             else:
                 options = [self._typed(schema, kind) for kind in schemas.listed(schema, "type") or _TYPES]
-            rules.define(self._written[key], " | ".join(options))
+            builder.define(self._written[key], " | ".join(options))
         return self._written[key]
 
     def _typed(self, schema: Schema, kind: str) -> str:
-        rules = self._rules
+        builder = self._builder
         if kind == "string":
-            return f"{rules.literal(_QUOTE)} {rules.until(_QUOTE, schemas.text_of(schema))}"
+            return f"{builder.literal(_QUOTE)} {builder.until(_QUOTE, schemas.text_of(schema))}"
         if kind == "array":
             least, most = schemas.bounds(schema, "minItems", "maxItems")
             if most == 0:
@@ -70,19 +70,19 @@ class _Writer:
             return f'"[" ({item} {more}){"" if least else "?"} "]"'
         if kind == "object":
             return f'"{{" {self._members(schema)} "}}"'
-        return rules.json({**schema, "type": kind})
+        return builder.json({**schema, "type": kind})
 
     def _members(self, schema: Schema) -> str:
-        rules, declared = self._rules, sorted(schemas.properties(schema), key=lambda entry: entry[0].lower())
+        builder, declared = self._builder, sorted(schemas.properties(schema), key=lambda entry: entry[0].lower())
         others = schema.get("additionalProperties", True)
         if "properties" not in schema and not declared and others is not False:
-            member = rules.rule(f'/[A-Za-z_][A-Za-z0-9_]*/ ":" {self.value(others)}')
+            member = builder.rule(f'/[A-Za-z_][A-Za-z0-9_]*/ ":" {self.value(others)}')
             return f'({member} ("," {member})*)?'
         first = later = '""'  # the remaining members, if none has been written yet and if one has
         for name, value, required in reversed(declared):
-            member = f"{rules.literal(f'{name}:')} {self.value(value)} {later}"
-            first = rules.rule(member if required else f"{member} | {first}")
-            later = rules.rule(f'"," {member}' if required else f'"," {member} | {later}')
+            member = f"{builder.literal(f'{name}:')} {self.value(value)} {later}"
+            first = builder.rule(member if required else f"{member} | {first}")
+            later = builder.rule(f'"," {member}' if required else f'"," {member} | {later}')
         return first
 
 

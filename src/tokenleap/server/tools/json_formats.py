@@ -3,7 +3,7 @@
 import json
 import re
 
-from tokenleap.engine.rules import Rules
+from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.server.tools.format import Call, Format, Schema, Tools
 
 
@@ -13,8 +13,8 @@ class Hermes(Format):
     def read(self, text: str, tools: Tools) -> list[Call]:
         return [_call(json.loads(text.removeprefix(self.opener)))]
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
-        return _around(rules, f'\n{{"name": "{name}", "arguments": ', parameters, "}\n</tool_call>")
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+        return _around(builder, f'\n{{"name": "{name}", "arguments": ', parameters, "}\n</tool_call>")
 
 
 class Llama(Format):
@@ -24,8 +24,8 @@ class Llama(Format):
     def read(self, text: str, tools: Tools) -> list[Call]:
         return [_call(json.loads(text.removeprefix("<|python_tag|>")), needs_arguments=True)]
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
-        return _around(rules, f': "{name}", "parameters": ', parameters, "}")
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+        return _around(builder, f': "{name}", "parameters": ', parameters, "}")
 
 
 class MistralList(Format):
@@ -37,8 +37,8 @@ class MistralList(Format):
             raise ValueError("not a list of calls")
         return [_call(call) for call in calls]
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
-        return _around(rules, f'[{{"name": "{name}", "arguments": ', parameters, "}]")
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+        return _around(builder, f'[{{"name": "{name}", "arguments": ', parameters, "}]")
 
 
 class MistralNamed(Format):
@@ -57,13 +57,13 @@ class MistralNamed(Format):
             raise ValueError("not a call")
         return calls
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
-        call_id = f"{rules.literal('[CALL_ID]')} /[0-9A-Za-z]{{9}}/" if self._with_ids else ""
-        return f"{rules.literal(name)} {call_id} {rules.literal('[ARGS]')} {rules.json(parameters)}"
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+        call_id = f"{builder.literal('[CALL_ID]')} /[0-9A-Za-z]{{9}}/" if self._with_ids else ""
+        return f"{builder.literal(name)} {call_id} {builder.literal('[ARGS]')} {builder.json(parameters)}"
 
 
-def _around(rules: Rules, before: str, parameters: Schema, after: str) -> str:
-    return f"{rules.literal(before)} {rules.json(parameters)} {rules.literal(after)}"
+def _around(builder: GrammarBuilder, before: str, parameters: Schema, after: str) -> str:
+    return f"{builder.literal(before)} {builder.json(parameters)} {builder.literal(after)}"
 
 
 def _call(value: object, *, needs_arguments: bool = False) -> Call:

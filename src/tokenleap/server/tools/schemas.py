@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenleap.engine.rules import ANY_TEXT
+from tokenleap.engine.grammar_builder import ANY_TEXT
 from tokenleap.errors import OptionError
 from tokenleap.server.tools.format import Schema
 
@@ -11,12 +11,12 @@ _UNSPELLABLE = (
     *("allOf", "oneOf", "not", "if", "pattern", "patternProperties", "propertyNames", "minProperties"),
     *("maxProperties", "dependentRequired", "dependentSchemas", "prefixItems", "contains", "uniqueItems"),
 )
-_LONGEST_CHAIN = 32  # of references, which may run in a circle
+_MAX_CHAIN = 32  # of references, which may run in a circle
 
 
 def resolved(schema: object, root: Schema) -> Schema:
     """With a `$ref` into the same document followed. A schema of `true` becomes an empty one."""
-    for _ in range(_LONGEST_CHAIN):
+    for _ in range(_MAX_CHAIN):
         if not isinstance(schema, Mapping):
             return {}
         if "$ref" not in schema:

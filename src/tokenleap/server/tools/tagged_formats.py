@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tokenleap.engine.rules import Rules
+from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.server.tools import schemas
 from tokenleap.server.tools.format import Call, Format, Schema, Tools
 
@@ -35,27 +35,27 @@ class _Tagged(Format):
             raise ValueError("not a call")
         return [Call(head[1], arguments)]
 
-    def rule(self, rules: Rules, name: str, parameters: Schema) -> str:
-        parts = [rules.literal(self.head.format(name))]
+    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+        parts = [builder.literal(self.head.format(name))]
         for key, schema, required in schemas.properties(schemas.spellable(schemas.resolved(parameters, parameters))):
-            value = self._value_rule(rules, schemas.resolved(schema, parameters), parameters)
-            parts.append(f"({rules.literal(self.before_value.format(key))} {value}){'' if required else '?'}")
-        return " ".join([*parts, rules.literal(f"{self.tail}{self.closer}")])
+            value = self._value_rule(builder, schemas.resolved(schema, parameters), parameters)
+            parts.append(f"({builder.literal(self.before_value.format(key))} {value}){'' if required else '?'}")
+        return " ".join([*parts, builder.literal(f"{self.tail}{self.closer}")])
 
-    def _value_rule(self, rules: Rules, schema: Schema, root: Schema) -> str:
+    def _value_rule(self, builder: GrammarBuilder, schema: Schema, root: Schema) -> str:
         if schemas.types(schema, root) != {"string"}:
             definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{rules.json({**definitions, **schema})} {rules.literal(self.after_value)}"
+            return f"{builder.json({**definitions, **schema})} {builder.literal(self.after_value)}"
         options = [schemas.resolved(option, root) for option in schemas.listed(schema, "anyOf")]
         if options:
-            return rules.either(self._value_rule(rules, {**option, "type": "string"}, root) for option in options)
+            return builder.either(self._value_rule(builder, {**option, "type": "string"}, root) for option in options)
         if words := schemas.constants(schema):
-            return rules.either(rules.literal(f"{word}{self.after_value}") for word in words)
-        return rules.until(self.after_value.rstrip(), schemas.text_of(schema)) + self._line_end(rules)
+            return builder.either(builder.literal(f"{word}{self.after_value}") for word in words)
+        return builder.until(self.after_value.rstrip(), schemas.text_of(schema)) + self._line_end(builder)
 
-    def _line_end(self, rules: Rules) -> str:
+    def _line_end(self, builder: GrammarBuilder) -> str:
         end = self.after_value[len(self.after_value.rstrip()) :]
-        return f" {rules.literal(end)}" if end else ""
+        return f" {builder.literal(end)}" if end else ""
 
 
 class QwenXml(_Tagged):

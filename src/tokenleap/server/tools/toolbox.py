@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenleap.engine.rules import ANY_TEXT, Rules
+from tokenleap.engine.grammar_builder import ANY_TEXT, GrammarBuilder
 from tokenleap.server.errors import ApiError
 from tokenleap.server.fields import Fields
 from tokenleap.server.tools.format import Format, Schema, Tools
 
-_MOST_TOOLS = 128
+_MAX_TOOLS = 128
 _NAME = re.compile(r"[\w.\-]{1,128}", re.ASCII)
 
 
@@ -22,22 +22,22 @@ class Toolbox:
     strict: bool
     several: bool
 
-    def rule(self, rules: Rules, otherwise: str | None) -> str | None:
+    def rule(self, builder: GrammarBuilder, otherwise: str | None) -> str | None:
         """The answer's grammar, if it needs one. `otherwise` is that of an answer with no call, if it has one."""
         if not (self.required or self.strict or otherwise):
             return None
         form = self.format
-        rest = rules.either(form.rule(rules, name, parameters) for name, parameters in self.tools.items())
-        opener, more = rules.literal(form.opener), ""
+        rest = builder.either(form.rule(builder, name, parameters) for name, parameters in self.tools.items())
+        opener, more = builder.literal(form.opener), ""
         if self.several and form.separator is not None:
-            more = f"({rules.literal(form.separator + form.opener)} {rest})*"
+            more = f"({builder.literal(form.separator + form.opener)} {rest})*"
         if self.required:
             return f"{opener} {rest} {more}"
         if otherwise is None:
-            return rules.either([ANY_TEXT, f"{rules.until(form.opener)} {rest} {more}"])
+            return builder.either([ANY_TEXT, f"{builder.until(form.opener)} {rest} {more}"])
         if form.opener.startswith("{"):
             raise ApiError("this model's calls look like a JSON answer; give tools or response_format", "tools")
-        return rules.either([otherwise, f"{opener} {rest} {more}"])
+        return builder.either([otherwise, f"{opener} {rest} {more}"])
 
 
 def read_toolbox(fields: Fields, form: Format) -> Toolbox | None:
@@ -45,8 +45,8 @@ def read_toolbox(fields: Fields, form: Format) -> Toolbox | None:
     given = fields.get("tools", list, [])
     choice = fields.get("tool_choice", str | dict, "auto")
     several = fields.get("parallel_tool_calls", bool, True)
-    if len(given) > _MOST_TOOLS:
-        raise ApiError(f"tools has {len(given):,} entries, and the limit is {_MOST_TOOLS}", "tools")
+    if len(given) > _MAX_TOOLS:
+        raise ApiError(f"tools has {len(given):,} entries, and the limit is {_MAX_TOOLS}", "tools")
     definitions, strict = [], False
     tools: dict[str, Schema] = {}
     for index, tool in enumerate(given):

@@ -11,7 +11,7 @@ from tokenleap.files import decode_text
 _LARGEST = 1 << 24
 
 
-class Settings:
+class Config:
     """A key whose value is null counts as absent. A getter without a default requires its key."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
@@ -64,24 +64,22 @@ class Settings:
             self.refuse(key, "expected a list of text")
         return value
 
-    def overlaid(self, values: Mapping[str, Any]) -> "Settings":
+    def overlaid(self, values: Mapping[str, Any]) -> "Config":
         """With these values on top. None changes nothing."""
-        return Settings(self.values | Settings(values, "").values, self.origin)
+        return Config(self.values | Config(values, "").values, self.origin)
 
-    def with_defaults(self, values: Mapping[str, Any]) -> "Settings":
-        return Settings(values, self.origin).overlaid(self.values)
+    def with_defaults(self, values: Mapping[str, Any]) -> "Config":
+        return Config(values, self.origin).overlaid(self.values)
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "Config":
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "expected an object")
-        return Settings(value, self.origin)
+        return Config(value, self.origin)
 
-    def under(self, prefix: str) -> "Settings":
+    def under(self, prefix: str) -> "Config":
         """The keys that start with `prefix`, without it."""
-        return Settings(
-            {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}, self.origin
-        )
+        return Config({k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}, self.origin)
 
     def refuse(self, key: str, why: str) -> NoReturn:
         raise CheckpointError(f"{self.origin}: cannot use {key} = {self.get(key)!r:.80} ({why})")
@@ -104,16 +102,16 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path}: {error}") from None
 
 
-def read_settings(path: Path, *, optional: bool = False) -> Settings:
+def read_config(path: Path, *, optional: bool = False) -> Config:
     if optional and not path.exists():
-        return Settings({}, str(path))
+        return Config({}, str(path))
     try:
         values = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise CheckpointError(f"{path} should hold a JSON object")
-    return Settings(values, str(path))
+    return Config(values, str(path))
 
 
 def check_not_pointer(path: Path, start: bytes) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 from tokenleap.backends.interface import Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.errors import DraftError
-from tokenleap.models.block import formats
-from tokenleap.models.block.backbone import REACH, Backbone
-from tokenleap.models.block.heads import Heads
-from tokenleap.models.gemma4 import Gemma4
+from tokenleap.models.drafts.block import formats
+from tokenleap.models.drafts.block.backbone import REACH, Backbone
+from tokenleap.models.drafts.block.heads import Heads
+from tokenleap.models.families.gemma4 import Gemma4
 from tokenleap.models.loading import Model, unread_weights
 from tokenleap.models.parameters import Parameters
 from tokenleap.reporting import log

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.prediction import PredictionDrafter
-from tokenleap.drafters.protocol import ROOT, Drafter, Stage
-from tokenleap.engine.calibration import Calibration
-from tokenleap.engine.costs import CostCurve, Costs
-from tokenleap.engine.outlook import Outlook
+from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass
 from tokenleap.engine.request import Request
-from tokenleap.engine.tree import Policy, Tree
+from tokenleap.engine.scheduling.calibration import Calibration
+from tokenleap.engine.scheduling.costs import CostCurve, Costs
+from tokenleap.engine.scheduling.throughput import ThroughputEstimate
+from tokenleap.engine.tree import DraftPolicy, MergedTree
 from tokenleap.errors import DraftError
 from tokenleap.reporting import log
 
@@ -21,8 +21,8 @@ Clock = Callable[[], float]
 
 _PROBING_SHARE = 0.01  # of decoding time that may go to trying a sleeping drafter again
 _ASKING_SHARE = 0.004  # that may go to deciding, again and again, to let it sleep
-_SOUND_SLEEP, _LONGEST_REST = 4, 16  # passes
-_TRIES_A_HIT, _MOST_PATIENCE = 4, 8
+_SOUND_SLEEP, _MAX_REST = 4, 16  # passes
+_TRIES_A_HIT, _MAX_PATIENCE = 4, 8
 _USUAL_ANSWER = 96  # tokens
 # A weak draft with the right target is right a quarter of the time; it fails this trial about once in 50,000.
 _FAIR_TRIAL, _HOPELESS_RATE = 48, 0.04
@@ -44,19 +44,19 @@ class _Record:
     @property
     def patience(self) -> int:
         """A further multiple, for one that has hardly ever been right. A poor stretch of text does not earn it."""
-        return max(min(self.tries // (_TRIES_A_HIT * (self.hits + 1)), _MOST_PATIENCE), 1)
+        return max(min(self.tries // (_TRIES_A_HIT * (self.hits + 1)), _MAX_PATIENCE), 1)
 
 
-class Plan(NamedTuple):
+class SchedulerOutput(NamedTuple):
     """For each request, its tree and the nodes to verify: the root first, and each after its parent."""
 
-    trees: list[Tree]
+    trees: list[MergedTree]
     nodes: list[list[int]]
     considered: bool = True  # whether any drafter was; if not, even learning from the pass is not worth its time
 
 
 class Scheduler:
-    def __init__(self, drafters: Sequence[Drafter], policy: Policy, clock: Clock) -> None:
+    def __init__(self, drafters: Sequence[Drafter], policy: DraftPolicy, clock: Clock) -> None:
         self._drafters = drafters
         self._policy = policy
         self._clock = clock
@@ -64,16 +64,16 @@ class Scheduler:
         self._records = {drafter.name: _Record() for drafter in drafters}
         self._records |= {kind.name: _Record() for kind in (PredictionDrafter, ForcedDrafter)}
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._records = {
             name: _Record(old.costs, tries=old.tries, hits=old.hits, dismissed=old.dismissed)
             for name, old in self._records.items()
         }
 
-    def plan(self, requests: Sequence[Request], prefill_rows: int = 0) -> Plan:
+    def plan(self, requests: Sequence[Request], prefill_rows: int = 0) -> SchedulerOutput:
         """Runs the drafters for requests that are decoding, in a pass that has `prefill_rows` other rows."""
-        trees = [Tree(r, self._policy, partial(self._calibrated, r.sampler.greedy)) for r in requests]
-        no_drafts = Plan(trees, [[ROOT] for _ in trees])
+        trees = [MergedTree(r, self._policy, partial(self._calibrated, r.sampler.greedy)) for r in requests]
+        no_drafts = SchedulerOutput(trees, [[ROOT] for _ in trees])
         if not self._drafters or not any(tree.max_depth for tree in trees):
             return no_drafts
         awake = [(index, drafter) for index, drafter in enumerate(self._drafters) if self._is_awake(drafter)]
@@ -83,13 +83,13 @@ class Scheduler:
         # "Never slower" needs to know what plain decoding costs: once at the start, then every few hundred passes.
         if self._policy.schedule == "auto" and not prefill_rows and curve.in_doubt(len(trees)):
             return no_drafts
-        outlook = Outlook(trees, curve, prefill_rows)
+        estimate = ThroughputEstimate(trees, curve, prefill_rows)
         for tree in trees:
             self._draft_alone(tree, tree.request.drafters)
         for index, drafter in awake:
             try:
                 self._check_pairing(drafter)
-                self._draft(drafter, [request.slot.states[index] for request in requests], outlook)
+                self._draft(drafter, [request.sequence.states[index] for request in requests], estimate)
             except DraftError as error:
                 log.warning("going on without the %s drafter: %s", drafter.name, error)
                 self._records[drafter.name].dismissed = True
@@ -99,20 +99,20 @@ class Scheduler:
         ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
         if self._policy.schedule == "auto":
             ranked.sort(key=lambda entry: -entry[0])
-            del ranked[outlook.best([survival for survival, _, _ in ranked])[1] :]
+            del ranked[estimate.best([survival for survival, _, _ in ranked])[1] :]
         nodes = [[ROOT] for _ in trees]
         for _, i, node in ranked:
             nodes[i].append(node)
-        return Plan(trees, nodes)
+        return SchedulerOutput(trees, nodes)
 
-    def learn_cost(self, plan: Plan, seconds: float) -> None:
+    def learn_cost(self, plan: SchedulerOutput, seconds: float) -> None:
         """`seconds` is how long the plan's pass took, with no prefill in it."""
         if self._drafters and plan.considered:
             self._costs.observe(_mean_context(plan.trees), sum(map(len, plan.nodes)), seconds)
         for record in self._records.values():
             record.asleep += seconds
 
-    def learn_outcome(self, tree: Tree, node: int, token: int) -> None:
+    def learn_outcome(self, tree: MergedTree, node: int, token: int) -> None:
         """The target chose `token` after `node`. That scores all that was offered there, verified or not."""
         for name, offers in tree.offers[node].items():
             record = self._records[name]
@@ -142,45 +142,47 @@ class Scheduler:
             return min(confidence, 0.995)
         return self._records[drafter].calibrations[greedy].chance(confidence)
 
-    def _draft_alone(self, tree: Tree, drafters: Sequence[Drafter]) -> None:
+    def _draft_alone(self, tree: MergedTree, drafters: Sequence[Drafter]) -> None:
         for drafter in drafters if tree.max_depth else ():
             started = self._clock()
             for _ in drafter.propose([tree], [None]):
                 pass
             tree.request.stats.by_drafter[drafter.name].seconds += self._clock() - started
 
-    def _draft(self, drafter: Drafter, states: list[object], outlook: Outlook) -> None:
-        record, context = self._records[drafter.name], _mean_context(outlook.trees)
-        guess = drafter.relative_cost * outlook.costs[0] + 1e-9
+    def _draft(self, drafter: Drafter, states: list[object], estimate: ThroughputEstimate) -> None:
+        record, context = self._records[drafter.name], _mean_context(estimate.trees)
+        guess = drafter.relative_cost * estimate.costs[0] + 1e-9
         started = self._clock()
-        stages = drafter.propose(outlook.trees, states)
-        stage, first = next(stages, None), True
-        while stage is not None:
-            curve = record.costs[stage.kind].at(context, guess if first else guess / 10)
-            if self._policy.schedule == "auto" and not self._pays(record, stage, curve, outlook, first):
-                stages.close()
-                if first and record.asleep > _SOUND_SLEEP * outlook.costs[0]:
-                    asking = (self._clock() - started) / outlook.costs[0]
-                    record.resting = min(int(asking / _ASKING_SHARE), _LONGEST_REST)
+        draft_passes = drafter.propose(estimate.trees, states)
+        draft_pass, first = next(draft_passes, None), True
+        while draft_pass is not None:
+            curve = record.costs[draft_pass.kind].at(context, guess if first else guess / 10)
+            if self._policy.schedule == "auto" and not self._pays(record, draft_pass, curve, estimate, first):
+                draft_passes.close()
+                if first and record.asleep > _SOUND_SLEEP * estimate.costs[0]:
+                    asking = (self._clock() - started) / estimate.costs[0]
+                    record.resting = min(int(asking / _ASKING_SHARE), _MAX_REST)
                 break
             before = self._clock()
-            ran, stage, first = stage, next(stages, None), False
+            ran, draft_pass, first = draft_pass, next(draft_passes, None), False
             seconds = self._clock() - before
-            outlook.spent += curve.seconds(ran.rows) if ran.backlog else seconds  # catching up is not this step's cost
+            estimate.spent += curve.seconds(ran.rows) if ran.backlog else seconds  # catching up is not this step's cost
             record.costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
-        for tree in outlook.trees:
-            tree.request.stats.by_drafter[drafter.name].seconds += (self._clock() - started) / len(outlook.trees)
+        for tree in estimate.trees:
+            tree.request.stats.by_drafter[drafter.name].seconds += (self._clock() - started) / len(estimate.trees)
 
-    def _pays(self, record: _Record, stage: Stage, curve: CostCurve, outlook: Outlook, first: bool) -> bool:
-        seconds = curve.seconds(stage.rows)
-        hit_rates = [record.calibrations[tree.request.sampler.greedy].hit_rate for tree in outlook.trees]
-        saving = outlook.saving(stage, hit_rates, seconds, first=first)
+    def _pays(
+        self, record: _Record, draft_pass: DraftPass, curve: CostCurve, estimate: ThroughputEstimate, first: bool
+    ) -> bool:
+        seconds = curve.seconds(draft_pass.rows)
+        hit_rates = [record.calibrations[tree.request.sampler.greedy].hit_rate for tree in estimate.trees]
+        saving = estimate.saving(draft_pass, hit_rates, seconds, first=first)
         if not first:
             return saving > 0
 
         # Catching up is repaid over the rest of the answer, which is taken to be about as long as what has been seen.
-        catching_up = curve.seconds(stage.rows + stage.backlog) - seconds
-        horizon = sum(min(t.request.remaining, max(t.request.stats.generated, _USUAL_ANSWER)) for t in outlook.trees)
+        catching_up = curve.seconds(draft_pass.rows + draft_pass.backlog) - seconds
+        horizon = sum(min(t.request.remaining, max(t.request.stats.generated, _USUAL_ANSWER)) for t in estimate.trees)
         if saving * horizon > catching_up:
             record.asleep, record.next_probe = 0.0, 1
             return True
@@ -197,5 +199,5 @@ class Scheduler:
         return True
 
 
-def _mean_context(trees: Sequence[Tree]) -> int:
-    return sum(len(tree.text) for tree in trees) // len(trees)
+def _mean_context(trees: Sequence[MergedTree]) -> int:
+    return sum(len(tree.token_ids) for tree in trees) // len(trees)

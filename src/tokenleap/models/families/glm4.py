@@ -2,14 +2,14 @@
 
 from tokenleap.backends.cache import CacheSpec
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.experts import RoutedMlp
 from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Sizes
 from tokenleap.models.parameters import Parameters
 
 
-def build_layer(config: Settings, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
+def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     sizes = Sizes.of(config)
     if config.count("topk_group", 1) < config.count("n_group", 1):
         config.refuse("n_group", "choosing among groups of experts is not supported")
@@ -28,7 +28,7 @@ def build_layer(config: Settings, params: Parameters, index: int, specs: list[Ca
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
         return layouts.text_model(checkpoint, partial_rotary_factor=0.5, norm_topk_prob=True, rms_norm_eps=1e-5)
-    own = layouts.own_settings(checkpoint)
+    own = layouts.architecture_config(checkpoint)
     if own.get("expert_gating_func", 2) != 2:
         own.refuse("expert_gating_func", "only 2, the sigmoid, is supported")
     config = {

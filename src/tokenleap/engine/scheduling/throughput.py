@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenleap.drafters.protocol import Stage
-from tokenleap.engine.costs import CostCurve
-from tokenleap.engine.tree import Tree
+from tokenleap.drafters.protocol import DraftPass
+from tokenleap.engine.scheduling.costs import CostCurve
+from tokenleap.engine.tree import MergedTree
 
 _LOOK_AHEAD = 4  # passes; costs have steps, so one that does not pay alone may pay with those after it
 _MARGIN = 0.02  # for starting to draft: the best of several uncertain options looks better than it is
 
 
-class Outlook:
-    def __init__(self, trees: list[Tree], curve: CostCurve, prefill_rows: int) -> None:
+class ThroughputEstimate:
+    def __init__(self, trees: list[MergedTree], curve: CostCurve, prefill_rows: int) -> None:
         self.trees = trees
         self.spent = 0.0  # on drafting so far
         fixed = len(trees) + prefill_rows
@@ -30,15 +30,15 @@ class Outlook:
                 best_rate, best_count = rate, count
         return best_rate, best_count
 
-    def saving(self, stage: Stage, hit_rates: Sequence[float], seconds: float, *, first: bool) -> float:
+    def saving(self, draft_pass: DraftPass, hit_rates: Sequence[float], seconds: float, *, first: bool) -> float:
         """The seconds a token that running the stage, and perhaps more like it, should save."""
         margin = 1 + _MARGIN * first
         now = self.best(sorted((s for tree in self.trees for s in tree.survivals[1:]), reverse=True))[0]
-        hopes = [_hoped(*each, stage.reach) for each in zip(self.trees, stage.nodes, hit_rates, strict=True)]
+        hopes = [_hoped(*each, draft_pass.reach) for each in zip(self.trees, draft_pass.nodes, hit_rates, strict=True)]
         survivals = [survival for hope in hopes for survival in hope.survivals]
         best = self.best(sorted(survivals, reverse=True), seconds)[0]
-        for passes in range(2, _LOOK_AHEAD + 1 if stage.repeats else 0):
-            if best > now * margin and not stage.backlog:  # only catching up needs to know by how much
+        for passes in range(2, _LOOK_AHEAD + 1 if draft_pass.repeats else 0):
+            if best > now * margin and not draft_pass.backlog:  # only catching up needs to know by how much
                 break
             survivals += [
                 h.tip * rate ** (passes - 1) for h, rate in zip(hopes, hit_rates, strict=True) if passes - 1 <= h.room
@@ -53,7 +53,7 @@ class _Hope(NamedTuple):
     room: int  # how much deeper the tree may go from there
 
 
-def _hoped(tree: Tree, expanded: Sequence[int], hit_rate: float, reach: int) -> _Hope:
+def _hoped(tree: MergedTree, expanded: Sequence[int], hit_rate: float, reach: int) -> _Hope:
     """The tree's survivals if a drafter that is right at `hit_rate` gave children to the nodes `expanded`."""
     chances = list(tree.chances)
     leaves = []  # (node, how many tokens the drafter adds below it)

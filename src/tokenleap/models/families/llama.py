@@ -3,18 +3,20 @@
 from dataclasses import replace
 
 from tokenleap.backends.cache import CacheSpec
-from tokenleap.backends.interface import Sight
+from tokenleap.backends.interface import AttentionMask
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.experts import RoutedMlp
 from tokenleap.models.layers import Attention, AttentionStyle, FeedForward, GatedMlp, Layer, Sizes, layer_kinds
 from tokenleap.models.parameters import Parameters
 
 
-def build_layer(config: Settings, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
+def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     sizes = Sizes.of(config)
-    style = AttentionStyle(Sight(_window(config, index)), head_norms=config.text("model_type").startswith("qwen3"))
+    style = AttentionStyle(
+        AttentionMask(_window(config, index)), head_norms=config.text("model_type").startswith("qwen3")
+    )
     attention = Attention(params / "self_attn", sizes, style, specs)
     sparse = (index + 1) % config.count("decoder_sparse_step", 1) == 0 and index not in config.counts(
         "mlp_only_layers", []
@@ -27,7 +29,7 @@ def build_layer(config: Settings, params: Parameters, index: int, specs: list[Ca
     return Layer(params, sizes, attention, mlp)
 
 
-def _window(config: Settings, index: int) -> int:
+def _window(config: Config, index: int) -> int:
     family, layers = config.text("model_type"), config.count("num_hidden_layers")
     if index == layers:  # a multi-token prediction head's
         return 0
@@ -41,7 +43,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
         return layouts.text_model(checkpoint)
     family = {"qwen3moe": "qwen3_moe"}.get(checkpoint.architecture, checkpoint.architecture)
-    sliding = bool(layouts.own_settings(checkpoint).get("attention.sliding_window"))
+    sliding = bool(layouts.architecture_config(checkpoint).get("attention.sliding_window"))
     config = {"model_type": family, "norm_topk_prob": True, "use_sliding_window": sliding}
     checkpoint = layouts.from_gguf(checkpoint, config=config)
     if family != "llama":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenleap.backends.cache import AttentionSpec, Cache
 from tokenleap.backends.interface import Array, Context, Ops, Runtime, Tensor
-from tokenleap.models.block.backbone import Backbone
+from tokenleap.models.drafts.block.backbone import Backbone
 
 
 class Block(NamedTuple):
@@ -38,14 +38,14 @@ class RingRunner:
         self.backbone = backbone
         self._runtime, self._batch = runtime, batch
 
-        def remember(ops: Ops, context: Context, features: Tensor, positions: Tensor) -> dict[str, Tensor]:
-            backbone.remember(ops, context, features, positions)
+        def write_kv(ops: Ops, context: Context, features: Tensor, positions: Tensor) -> dict[str, Tensor]:
+            backbone.write_kv(ops, context, features, positions)
             return {}
 
         def forward(ops: Ops, context: Context, embeddings: Tensor, positions: Tensor) -> dict[str, Tensor]:
             return dict(zip(Block._fields, backbone.forward(ops, context, embeddings, positions), strict=True))
 
-        self._remember, self._forward = runtime.compile(remember), runtime.compile(forward)
+        self._write_kv, self._forward = runtime.compile(write_kv), runtime.compile(forward)
 
     def new_ring(self, spare: int = 0) -> Ring:
         """`spare` is how far it can be rewound with no loss."""
@@ -59,7 +59,7 @@ class RingRunner:
             segment, positions = ring.cache.extend([0] * len(chunk), range(-1, len(chunk) - 1))
             written = 0
             try:
-                self._remember([segment], features=chunk, positions=positions)
+                self._write_kv([segment], features=chunk, positions=positions)
                 written = len(chunk)
             finally:
                 ring.cache.keep(range(written))

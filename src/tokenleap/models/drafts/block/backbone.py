@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 from tokenleap.backends.cache import CacheSpec
-from tokenleap.backends.interface import Context, Ops, Sight, Tensor
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
+from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, layer_kinds
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rotary import Rotary, rope_settings
+from tokenleap.models.rope import Rope, rope_config
 
 # The most context that a draft attends to. Its cost then stays flat, and text further back hardly helps it.
 REACH = 2048
@@ -18,7 +18,7 @@ REACH = 2048
 class Convolution:
     """DFlash2's filter over a row and those before it in the block, on the way into a sublayer and on the way out."""
 
-    def __init__(self, config: Settings, params: Parameters, sizes: Sizes) -> None:
+    def __init__(self, config: Config, params: Parameters, sizes: Sizes) -> None:
         self.taps, group = config.count("conv_kernel_size", high=64), config.count("conv_group_size")
         if sizes.hidden % group:
             config.refuse("conv_group_size", f"it must divide the hidden size, {sizes.hidden}")
@@ -46,7 +46,7 @@ class Convolution:
 class _Sublayer:
     """What surrounds attention or the MLP: a norm before it, and whichever of the others the checkpoint has."""
 
-    def __init__(self, config: Settings, params: Parameters, sizes: Sizes, before: str, after: str, conv: str) -> None:
+    def __init__(self, config: Config, params: Parameters, sizes: Sizes, before: str, after: str, conv: str) -> None:
         self.before = Norm(params / before, sizes)
         self.after = Norm(params / after, sizes) if f"{after}.weight" in params else None
         self.conv = Convolution(config, params / conv, sizes) if "conv_kernel_size" in config else None
@@ -58,10 +58,10 @@ class _Sublayer:
 
 
 class BlockLayer:
-    def __init__(self, config: Settings, params: Parameters, sight: Sight, specs: list[CacheSpec]) -> None:
+    def __init__(self, config: Config, params: Parameters, mask: AttentionMask, specs: list[CacheSpec]) -> None:
         sizes = Sizes.of(config)
         style = AttentionStyle(
-            sight,
+            mask,
             config.number("attention_scale", sizes.head_dim**-0.5),
             config.number("attn_logit_softcapping", 0.0),
             head_norms=True,
@@ -78,14 +78,14 @@ class BlockLayer:
         self.second = _Sublayer(config, params, sizes, before_mlp, "post_feedforward_layernorm", "mlp_conv")
         self.gain = params.vector("layer_scalar", 1) if "layer_scalar" in params else None
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
-        x = self.first(ops, context, lambda normed: self.attention(ops, context, normed, angles), x)
+    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
+        x = self.first(ops, context, lambda normed: self.attention(ops, context, normed, cos_sin), x)
         x = self.second(ops, context, partial(self.mlp, ops), x)
         return x if self.gain is None else ops.multiply(x, ops.constant(self.gain))
 
 
 class Backbone:
-    def __init__(self, config: Settings, params: Parameters, reach: int = REACH) -> None:
+    def __init__(self, config: Config, params: Parameters, reach: int = REACH) -> None:
         self.sizes = sizes = Sizes.of(config)
         self.block_size = config.count("block_size", 16, high=256)
         self.reach = reach
@@ -95,43 +95,43 @@ class Backbone:
         self.fc_bias = params.vector("fc.bias", sizes.hidden) if "fc.bias" in params else None
         self.context_norm = Norm(params / "hidden_norm", sizes)
         self.norm = Norm(params / "norm", sizes)
-        rope = rope_settings(config)
-        self.rotary = self.context_rotary = Rotary(params, rope, sizes.head_dim)
+        rope = rope_config(config)
+        self.rope = self.context_rotary = Rope(params, rope, sizes.head_dim)
         base = rope.number("rope_theta", 10000.0)
         if config.number("backbone_rotary_base", base) != base:
             other = rope.overlaid({"rope_theta": config.get("backbone_rotary_base")})
-            self.context_rotary = Rotary(params, other, sizes.head_dim)
+            self.context_rotary = Rope(params, other, sizes.head_dim)
         self.cache_specs: list[CacheSpec] = []
         kinds = layer_kinds(config, ["full_attention"] * sizes.layers, "sliding_attention")
         self.layers = [
             BlockLayer(
-                config, params / "layers" / index, self._sight(config, kind == "sliding_attention"), self.cache_specs
+                config, params / "layers" / index, self._mask(config, kind == "sliding_attention"), self.cache_specs
             )
             for index, kind in enumerate(kinds)
         ]
 
-    def _sight(self, config: Settings, sliding: bool) -> Sight:
+    def _mask(self, config: Config, sliding: bool) -> AttentionMask:
         causal = config.flag("is_causal", sliding and not config.flag("sliding_window_non_causal", False))
         window = config.count("sliding_window", 0, low=0) if sliding else 0
         if not window or window >= self.reach + self.block_size:
-            return Sight(self.reach, True, causal)
-        return Sight(window, config.flag("window_from_anchor", False), causal)
+            return AttentionMask(self.reach, True, causal)
+        return AttentionMask(window, config.flag("window_from_anchor", False), causal)
 
-    def remember(self, ops: Ops, context: Context, features: Tensor, positions: Tensor) -> None:
+    def write_kv(self, ops: Ops, context: Context, features: Tensor, positions: Tensor) -> None:
         """Adds context rows. `features` are the target's captured states, joined."""
         fused = self.context_norm(ops, ops.linear(features, self.fc, self.fc_bias))
-        angles = self.context_rotary(ops, positions)
+        cos_sin = self.context_rotary(ops, positions)
         for layer in self.layers:
-            layer.attention.remember(ops, context, fused, angles)
+            layer.attention.write_kv(ops, context, fused, cos_sin)
 
     def forward(self, ops: Ops, context: Context, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The block's rows after the final norm, and before it."""
-        x, angles = embeddings, self.rotary(ops, positions)
+        x, cos_sin = embeddings, self.rope(ops, positions)
         for layer in self.layers:
-            x = layer(ops, context, x, angles)
+            x = layer(ops, context, x, cos_sin)
         return self.norm(ops, x), x
 
-    def num_captured(self, config: Settings) -> int:
+    def num_captured(self, config: Config) -> int:
         """How many of the target's states make up a row of features."""
         listed = config.counts("target_layer_ids", [], low=-1)
         count = len(listed) or config.count("num_captured_layers", max(self.feature_width // self.sizes.hidden, 1))

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from tokenleap.backends.cache import CacheSpec
-from tokenleap.backends.interface import Context, Ops, Sight, Tensor
+from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.decoder import Network
 from tokenleap.models.experts import load_experts
 from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, layer_kinds
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rotary import Rotary
+from tokenleap.models.rope import Rope
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 DEFAULTS = {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True, "head_dim": 256}
@@ -42,12 +42,12 @@ _GGUF_NAMES = {
 ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}
 
 
-def kinds_of(config: Settings) -> list[str]:
+def kinds_of(config: Config) -> list[str]:
     usual = [SLIDING if (i + 1) % 6 else FULL for i in range(config.count("num_hidden_layers", high=4096))]
     return [*layer_kinds(config, usual, SLIDING)[:-1], FULL]
 
 
-def sizes_of(config: Settings, kind: str) -> Sizes:
+def sizes_of(config: Config, kind: str) -> Sizes:
     """Global layers have wider heads, and perhaps fewer of them for keys."""
     if kind == SLIDING:
         return Sizes.of(config)
@@ -63,16 +63,16 @@ def sizes_of(config: Settings, kind: str) -> Sizes:
     return Sizes.of(config.overlaid(changes))
 
 
-def rotary_of(config: Settings, params: Parameters, kind: str) -> Rotary:
+def rotary_of(config: Config, params: Parameters, kind: str) -> Rope:
     ropes = config.with_defaults({"rope_parameters": ROPES}).section("rope_parameters")
     # GGUF's table of divisors is for the global layers alone.
-    return Rotary(params if kind == FULL else params / "sliding", ropes.section(kind), sizes_of(config, kind).head_dim)
+    return Rope(params if kind == FULL else params / "sliding", ropes.section(kind), sizes_of(config, kind).head_dim)
 
 
 class GemmaExperts:
     """Beside the dense MLP, each with norms of its own."""
 
-    def __init__(self, params: Parameters, sizes: Sizes, config: Settings) -> None:
+    def __init__(self, params: Parameters, sizes: Sizes, config: Config) -> None:
         total = config.count("num_experts", high=4096)
         self.router_gain = params.weights.vector(
             params.floats("router.scale", sizes.hidden) * np.float32(sizes.hidden**-0.5)
@@ -100,17 +100,17 @@ class GemmaLayer:
 
     def __init__(
         self,
-        config: Settings,
+        config: Config,
         params: Parameters,
         kind: str,
-        sight: Sight,
+        mask: AttentionMask,
         specs: list[CacheSpec],
         reads: int | None = None,
     ) -> None:
         sizes = sizes_of(config, kind)
         self.kind, self.activation = kind, sizes.activation
         alike = kind == FULL and config.flag("attention_k_eq_v", False)
-        style = AttentionStyle(sight, scale=1.0, head_norms=True, value_norm=True, keys_are_values=alike)
+        style = AttentionStyle(mask, scale=1.0, head_norms=True, value_norm=True, keys_are_values=alike)
         self.attention = Attention(params / "self_attn", sizes, style, specs, reads)
         doubled = reads is not None and config.flag("use_double_wide_mlp", False)
         self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size") * (1 + doubled))
@@ -126,10 +126,10 @@ class GemmaLayer:
             params.skip("self_attn.[kv]_*")
 
     def __call__(
-        self, ops: Ops, context: Context, x: Tensor, angles: Tensor, own_input: Tensor | None = None
+        self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor, own_input: Tensor | None = None
     ) -> Tensor:
         before_attention, after_attention, before_mlp, after_mlp = self.norms
-        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), angles)))
+        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), cos_sin)))
         fed = self.mlp(ops, before_mlp(ops, x))
         x = ops.add(x, after_mlp(ops, self.experts(ops, x, fed) if self.experts else fed))
         if own_input is not None:
@@ -139,7 +139,7 @@ class GemmaLayer:
 
 
 class Gemma4(Network):
-    def __init__(self, config: Settings, params: Parameters) -> None:
+    def __init__(self, config: Config, params: Parameters) -> None:
         super().__init__(config, params)
         if config.get("use_bidirectional_attention") == "all":
             config.refuse("use_bidirectional_attention", "such a model does not generate text")
@@ -153,10 +153,8 @@ class Gemma4(Network):
         self.layers = []
         for index, kind in enumerate(kinds):
             reads = self.last_keys[kind] if index >= first_shared else None
-            sight = Sight(self.window if kind == SLIDING else 0)
-            self.layers.append(
-                GemmaLayer(config, params / "model.layers" / index, kind, sight, self.cache_specs, reads)
-            )
+            mask = AttentionMask(self.window if kind == SLIDING else 0)
+            self.layers.append(GemmaLayer(config, params / "model.layers" / index, kind, mask, self.cache_specs, reads))
             self.last_keys[kind] = self.layers[-1].attention.cache_layer
 
         self.own_width = config.count("hidden_size_per_layer_input", 0, low=0)
@@ -179,7 +177,7 @@ class Gemma4(Network):
         return logits if self.penalties is None else ops.add(logits, ops.constant(self.penalties))
 
     def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        angles = {kind: rotary(ops, positions) for kind, rotary in self.rotaries.items()}
+        cos_sin = {kind: rope(ops, positions) for kind, rope in self.rotaries.items()}
         raw, width = ops.embed(self.embedding, tokens), self.own_width
         states = [ops.multiply(raw, self.sizes.hidden**0.5)]
         if width:
@@ -187,7 +185,7 @@ class Gemma4(Network):
             own = ops.multiply(ops.add(self.own_norm(ops, self.own_projection(ops, raw)), looked_up), 0.5**0.5)
         for index, layer in enumerate(self.layers):
             own_input = ops.columns(own, index * width, (index + 1) * width) if width else None
-            states.append(layer(ops, context, states[-1], angles[layer.kind], own_input))
+            states.append(layer(ops, context, states[-1], cos_sin[layer.kind], own_input))
         return states
 
 
@@ -201,7 +199,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
             sliding_window=1024 if unified else 512,
             suppress_tokens=checkpoint.published_sampling().get("suppress_tokens"),
         )
-    own = layouts.own_settings(checkpoint)
+    own = layouts.architecture_config(checkpoint)
     kinds = layouts.marked_layers(own, "attention.sliding_window_pattern", SLIDING) or [FULL]
     kv_heads = dict(zip(kinds, cycle(own.counts("attention.head_count_kv", low=1)), strict=False))
     widths = own.counts("feed_forward_length", low=1) or [0]

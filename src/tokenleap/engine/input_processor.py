@@ -18,20 +18,20 @@ from tokenleap.models.loading import Model
 _CHARACTERS_A_TOKEN = 8  # generous; it keeps a huge prediction from being tokenised
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     tokens: list[int]
     snapshots: list[int]
     reasoning: Reasoning | None
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, target: Model, context: int, needs_snapshots: bool) -> None:
         self.target = target
         self.context = context
         self.sampling = published_sampling(target.checkpoint.published_sampling())
         self._needs_snapshots = needs_snapshots
 
-    def encode(self, prompt: Prompt, think: bool | None = None, **variables: Any) -> Encoded:
+    def encode(self, prompt: Prompt, think: bool | None = None, **variables: Any) -> EncodedPrompt:
         """`variables` go to the chat template."""
         if not isinstance(think, bool | None):
             raise OptionError(f"think must be True, False or None, not {think!r:.80}")
@@ -43,11 +43,11 @@ class Intake:
         reasoning = None
         if target.template and isinstance(prompt[0], Mapping):
             reasoning = reasoning_after(target.template.source, target.tokenizer.decode(tokens[-24:]))
-        return Encoded(tokens, snapshots, reasoning)
+        return EncodedPrompt(tokens, snapshots, reasoning)
 
     def request(
         self,
-        prompt: Encoded,
+        prompt: EncodedPrompt,
         max_tokens: int | None,
         sampling: Sampling | None,
         stop: str | Sequence[str] | None,

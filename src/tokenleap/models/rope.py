@@ -7,22 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.interface import Ops, Tensor
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models.parameters import Parameters
 
 _Frequencies = NDArray[np.float64]
 
 
-def rope_settings(config: Settings) -> Settings:
+def rope_config(config: Config) -> Config:
     """Gathers the rotary keys, which older configs spread over the top level and `rope_scaling`."""
     keys = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
     values = {key: config.get(key) for key in keys}
     values |= config.section("rope_scaling").values | config.section("rope_parameters").values
-    return Settings(values, config.origin)
+    return Config(values, config.origin)
 
 
-class Rotary:
-    def __init__(self, params: Parameters, rope: Settings, head_dim: int) -> None:
+class Rope:
+    def __init__(self, params: Parameters, rope: Config, head_dim: int) -> None:
         for key, value in rope.values.items():
             if isinstance(value, dict):
                 rope.refuse(key, "this architecture has one set of rope_parameters for all its layers")
@@ -38,7 +38,7 @@ class Rotary:
         self._frequencies = params.weights.vector(frequencies.astype(np.float32))
 
     def __call__(self, ops: Ops, positions: Tensor) -> Tensor:
-        return ops.angles(positions, self._frequencies, self._gain)
+        return ops.rope_cos_sin(positions, self._frequencies, self._gain)
 
 
 def _blend(plain: _Frequencies, factor: float, kept: _Frequencies) -> _Frequencies:
@@ -47,13 +47,13 @@ def _blend(plain: _Frequencies, factor: float, kept: _Frequencies) -> _Frequenci
     return plain * (kept + (1 - kept) / factor)
 
 
-def _llama3(plain: _Frequencies, rope: Settings) -> tuple[_Frequencies, float]:
+def _llama3(plain: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
     turns = plain * rope.count("original_max_position_embeddings") / (2 * math.pi)
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     return _blend(plain, rope.number("factor"), (turns - low) / max(high - low, 1e-9)), 1.0
 
 
-def _yarn(plain: _Frequencies, rope: Settings) -> tuple[_Frequencies, float]:
+def _yarn(plain: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
     longest = rope.count("max_position_embeddings", 1)
     trained = rope.count("original_max_position_embeddings", longest)
     factor = rope.number("factor", longest / trained)
@@ -76,13 +76,13 @@ def _yarn(plain: _Frequencies, rope: Settings) -> tuple[_Frequencies, float]:
     return _blend(plain, factor, kept), rope.number("attention_factor", gain)
 
 
-def _proportional(plain: _Frequencies, rope: Settings) -> tuple[_Frequencies, float]:
+def _proportional(plain: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
     """Pairs span the whole head, and the slow ones stand still."""
     turning = np.arange(len(plain)) < int(len(plain) * rope.number("partial_rotary_factor", 1.0))
     return plain * turning / rope.number("factor", 1.0), 1.0
 
 
-_SCALINGS: dict[str, Callable[[_Frequencies, Settings], tuple[_Frequencies, float]]] = {
+_SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]]] = {
     "default": lambda plain, rope: (plain, 1.0),
     "linear": lambda plain, rope: (plain / rope.number("factor"), 1.0),
     "llama3": _llama3,

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import psutil
 
 from tokenleap.checks import check_int, check_number
-from tokenleap.engine.batch import MOST_PARALLEL
+from tokenleap.engine.batch import MAX_PARALLEL
 from tokenleap.errors import OptionError
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerOptions:
     """docs/server.md describes them."""
 
     host: str = "127.0.0.1"
@@ -27,7 +27,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_int("--port", self.port, 0, 65535)
-        check_int("--parallel", self.parallel, 1, MOST_PARALLEL)
+        check_int("--parallel", self.parallel, 1, MAX_PARALLEL)
         check_int("--queue", self.queue, 0)
         if self.cache_gb is not None:
             check_number("--cache-gb", self.cache_gb, 0, 1e6)

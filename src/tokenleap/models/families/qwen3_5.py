@@ -7,7 +7,7 @@ import numpy as np
 from tokenleap.backends.cache import CacheSpec, DeltaSpec, HistorySpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.experts import RoutedMlp
 from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Linear, Mixer, Norm, Sizes, layer_kinds
@@ -29,7 +29,7 @@ _GGUF_NAMES = {
 
 
 class GatedDelta:
-    def __init__(self, params: Parameters, sizes: Sizes, config: Settings, specs: list[CacheSpec]) -> None:
+    def __init__(self, params: Parameters, sizes: Sizes, config: Config, specs: list[CacheSpec]) -> None:
         heads, key_heads = (config.count(f"linear_num_{kind}_heads", high=4096) for kind in ("value", "key"))
         key_dim, value_dim = (config.count(f"linear_{kind}_head_dim", high=4096) for kind in ("key", "value"))
         if heads % key_heads or key_dim % 4 or value_dim % 16:
@@ -44,7 +44,7 @@ class GatedDelta:
         self.qkv = Linear(params / "in_proj_qkv", self.channels, sizes.hidden)
         self.gate = Linear(params / "in_proj_z", heads * value_dim, sizes.hidden)
         self.step = params.matrix("in_proj_a.weight", heads, sizes.hidden, "exact")
-        self.strength = params.matrix("in_proj_b.weight", heads, sizes.hidden, "exact")
+        self.beta = params.matrix("in_proj_b.weight", heads, sizes.hidden, "exact")
         self.step_bias = params.vector("dt_bias", heads)
         self.rate = params.weights.vector(
             params.floats("rate", heads) if "rate" in params else -np.exp(params.floats("A_log", heads))
@@ -56,20 +56,20 @@ class GatedDelta:
         self.norm = Norm(params / "norm", replace(sizes, centred_norms=False), value_dim)
         self.out = Linear(params / "out_proj", sizes.hidden, heads * value_dim)
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
         qkv, gate = self.qkv(ops, x), self.gate(ops, x)
         step = ops.activate(ops.linear(x, self.step, self.step_bias), "softplus")
-        strength = ops.activate(ops.linear(x, self.strength), "sigmoid")
+        beta = ops.activate(ops.linear(x, self.beta), "sigmoid")
         qkv = ops.activate(ops.convolve(context, self.cache_layer, qkv, self.taps), self.activation)
         q = self.q_norm(ops, ops.columns(qkv, 0, self.keys))
         k = self.k_norm(ops, ops.columns(qkv, self.keys, 2 * self.keys))
         v = ops.columns(qkv, 2 * self.keys, self.channels)
         log_decay = ops.multiply(step, ops.constant(self.rate))
-        out = ops.delta_rule(context, self.cache_layer + 1, q, k, v, log_decay, strength, self.tiled)
+        out = ops.delta_rule(context, self.cache_layer + 1, q, k, v, log_decay, beta, self.tiled)
         return self.out(ops, ops.activate(gate, "silu", self.norm(ops, out)))
 
 
-def build_layer(config: Settings, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
+def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     """The layer after the last is the multi-token prediction head's, which always has attention."""
     sizes, interval = Sizes.of(config), config.count("full_attention_interval", 4)
     if not config.flag("attn_output_gate", True):
@@ -91,7 +91,7 @@ def build_layer(config: Settings, params: Parameters, index: int, specs: list[Ca
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
         return layouts.text_model(checkpoint, centred_norms=True, partial_rotary_factor=0.25, head_dim=256)
-    own = layouts.own_settings(checkpoint)
+    own = layouts.architecture_config(checkpoint)
     heads, values = own.count("ssm.time_step_rank"), own.count("ssm.inner_size")
     key_heads, key_dim = own.count("ssm.group_count"), own.count("ssm.state_size")
     config = {

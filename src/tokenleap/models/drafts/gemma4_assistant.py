@@ -4,14 +4,15 @@ from copy import copy
 from dataclasses import replace
 
 from tokenleap.backends.cache import AttentionSpec
-from tokenleap.backends.interface import Context, Ops, Sight, Tensor
+from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.errors import DraftError
-from tokenleap.models import gemma4, layouts
+from tokenleap.models import layouts
 from tokenleap.models.decoder import Network
+from tokenleap.models.drafts.mtp import rows_by_token
+from tokenleap.models.families import gemma4
 from tokenleap.models.layers import Linear, Norm, Sizes
-from tokenleap.models.mtp import rows_by_token
 from tokenleap.models.parameters import Parameters
 
 ARCHITECTURES = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant", "gemma4_mtp")
@@ -25,7 +26,7 @@ _GGUF_NAMES = {
 
 
 class Assistant:
-    def __init__(self, config: Settings, params: Parameters) -> None:
+    def __init__(self, config: Config, params: Parameters) -> None:
         self.sizes = sizes = Sizes.of(config)
         self.vocab_size, self.target_hidden = config.count("vocab_size"), config.count("backbone_hidden_size")
         self.window = config.count("sliding_window")
@@ -34,7 +35,7 @@ class Assistant:
         self.rotaries = {kind: gemma4.rotary_of(config, params, kind) for kind in self.kind_sizes}
         self.before = Linear(params / "pre_projection", sizes.hidden, 2 * self.target_hidden)
         self.layers = [  # `reading` says what they attend to
-            gemma4.GemmaLayer(config, params / "model.layers" / index, kind, Sight(), [], reads=0)
+            gemma4.GemmaLayer(config, params / "model.layers" / index, kind, AttentionMask(), [], reads=0)
             for index, kind in enumerate(kinds)
         ]
         self.norm = Norm(params / "model.norm", sizes)
@@ -73,15 +74,15 @@ class Assistant:
             window = max(min(self.window, spec.window) - 1, 1) if spec.window else 0
             layer.attention = attention = copy(layer.attention)
             attention.cache_layer = index
-            attention.style = replace(attention.style, sight=Sight(window, from_anchor=True, causal=False))
+            attention.style = replace(attention.style, mask=AttentionMask(window, from_anchor=True, causal=False))
         return bound
 
     def __call__(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> Tensor:
         """The normed state. `embeddings` come from the target's table, and every position is the anchor's."""
-        angles = {kind: rotary(ops, positions) for kind, rotary in self.rotaries.items()}
+        cos_sin = {kind: rope(ops, positions) for kind, rope in self.rotaries.items()}
         x = self.before(ops, ops.concat([ops.multiply(embeddings, self.target_hidden**0.5), states]))
         for layer in self.layers:
-            x = layer(ops, context, x, angles[layer.kind])
+            x = layer(ops, context, x, cos_sin[layer.kind])
         return self.norm(ops, x)
 
     def logits(self, ops: Ops, normed: Tensor) -> Tensor:
@@ -95,7 +96,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     standard = gemma4.standardise(checkpoint)
     tensors = {_GGUF_NAMES.get(name, name): tensor for name, tensor in standard.tensors.items()}
     if checkpoint.is_gguf:
-        own = layouts.own_settings(checkpoint)
+        own = layouts.architecture_config(checkpoint)
         config = {
             "backbone_hidden_size": own.get("embedding_length_out", own.get("backbone_embedding_length")),
             "use_ordered_embeddings": _CENTROIDS in tensors and own.flag("use_ordered_embeddings", True),

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.interface import Matrix, Ops, Tensor, Vector
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models.layers import Linear, soft_cap
 from tokenleap.models.parameters import Parameters
@@ -47,7 +47,7 @@ class Markov:
 class Selector:
     """DFlash2's choice among a row's best tokens, by how well each follows the token chosen before it."""
 
-    def __init__(self, config: Settings, params: Parameters, hidden: int) -> None:
+    def __init__(self, config: Config, params: Parameters, hidden: int) -> None:
         self.top_k = config.count("selector_top_k")
         shape = params.shape("predecessor_codebook.weight")
         self.num_tokens, rank = shape[0], shape[-1]
@@ -95,7 +95,7 @@ class Heads:
     columns: Vector | None = None  # the reverse of `token_ids`
 
     @classmethod
-    def of(cls, config: Settings, params: Parameters) -> "Heads":
+    def of(cls, config: Config, params: Parameters) -> "Heads":
         hidden = config.count("hidden_size")
 
         def table(name: str) -> Matrix | None:
@@ -174,7 +174,7 @@ def _token_ids(params: Parameters) -> NDArray[np.intp] | None:
     return (values + np.arange(len(values)) * (name == "d2t")).astype(np.intp)
 
 
-def _confidence(config: Settings, params: Parameters, hidden: int, markov: Markov | None) -> Confidence | None:
+def _confidence(config: Config, params: Parameters, hidden: int, markov: Markov | None) -> Confidence | None:
     if "weight" not in params:
         return None
     width = params.shape("weight")[-1]

@@ -14,7 +14,7 @@ _SPACE = r"/[ \n]{1,4}/"
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Rules:
+class GrammarBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._bodies: list[str] = []

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
-from tokenleap.models import gemma4, layouts
+from tokenleap.checkpoints.config import Config
+from tokenleap.models import layouts
+from tokenleap.models.families import gemma4
 
 LLAMA_CPP_NAMES = {
     "fc": "fc",
@@ -55,7 +56,7 @@ KEYS = {
 
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
-    tensors, own = checkpoint.tensors, layouts.own_settings(checkpoint)
+    tensors, own = checkpoint.tensors, layouts.architecture_config(checkpoint)
     own = own.overlaid(own.under("dflash.").values)
     llama_cpp, lucebox = checkpoint.architecture == "dflash", "dflash.fc.weight" in tensors
     sandwiched = "blk.0.ffn_norm.weight" in tensors and "blk.0.post_attention_norm.weight" in tensors
@@ -81,7 +82,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     return replace(standard, settings=standard.settings.overlaid({"tie_word_embeddings": False}))
 
 
-def _layer_types(own: Settings) -> list[str]:
+def _layer_types(own: Config) -> list[str]:
     count, key = own.count("block_count", high=4096), "attention.sliding_window_pattern"
     if not own.get("attention.sliding_window"):
         return [gemma4.FULL] * count

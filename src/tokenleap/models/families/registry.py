@@ -5,10 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
-from tokenleap.models import gemma4, glm4, llama, qwen3_5
 from tokenleap.models.decoder import Decoder, LayerBuilder, Network
+from tokenleap.models.families import gemma4, glm4, llama, qwen3_5
 from tokenleap.models.parameters import Parameters
 
 
@@ -16,7 +16,7 @@ class Family(NamedTuple):
     model_types: str  # separated by spaces
     gguf_architectures: str
     standardise: Callable[[Checkpoint], Checkpoint]  # to transformers' keys and names, for the text model alone
-    build: Callable[[Settings, Parameters], Network]
+    build: Callable[[Config, Parameters], Network]
     mtp_layer: LayerBuilder | None = None  # if it can have a multi-token prediction head
 
 
@@ -40,12 +40,12 @@ FAMILIES = [
 ]
 
 
-def architecture_of(settings: Settings) -> str:
+def architecture_of(settings: Config) -> str:
     """`settings` is a config.json or a GGUF file's metadata."""
     return settings.text("general.architecture" if "general.architecture" in settings else "model_type", "")
 
 
-def is_draft(settings: Settings) -> bool:
+def is_draft(settings: Config) -> bool:
     """Whether the checkpoint says that it is of no use without a target."""
     said = f"{architecture_of(settings)} {settings.get('architectures')} {settings.get('speculators_model_type')}"
     return "dflash_config" in settings or any(
@@ -53,13 +53,13 @@ def is_draft(settings: Settings) -> bool:
     )
 
 
-def family_of(settings: Settings) -> Family:
+def family_of(settings: Config) -> Family:
     if is_draft(settings):
         raise CheckpointError(f"{settings.origin} belongs to a draft, not a model; give it as the draft of its target")
     return family_by_name(settings)
 
 
-def family_by_name(settings: Settings) -> Family:
+def family_by_name(settings: Config) -> Family:
     is_gguf, name = "general.architecture" in settings, architecture_of(settings)
     known = {each: f for f in FAMILIES for each in (f.gguf_architectures if is_gguf else f.model_types).split()}
     if name not in known:

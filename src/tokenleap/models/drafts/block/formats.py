@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
-from tokenleap.models import gemma4, layouts
-from tokenleap.models.block import gguf_dialects
+from tokenleap.models import layouts
+from tokenleap.models.drafts.block import gguf_dialects
+from tokenleap.models.families import gemma4
+from tokenleap.models.families.registry import architecture_of
 from tokenleap.models.layers import Sizes
-from tokenleap.models.registry import architecture_of
-from tokenleap.models.rotary import rope_settings
+from tokenleap.models.rope import rope_config
 
 FORMAT_KEY, FORMAT_VERSION = "tokenleap_format", 1  # in the config of a draft that tokenleap trained
 
@@ -33,7 +34,7 @@ _UNSUPPORTED = {
 _UNSUPPORTED_NAMES = {"eagle": "EAGLE-3", "laguna": "the Laguna backbone", "deepseek": "the DeepSeek-V4 backbone"}
 
 
-def _self_description(settings: Settings) -> str:
+def _self_description(settings: Config) -> str:
     return (
         f"{architecture_of(settings)} {settings.get('architectures')} {settings.get('speculators_model_type')}".lower()
     )
@@ -59,12 +60,12 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {_standard_name(name): tensor for name, tensor in checkpoint.tensors.items() if name != "t2d"}
     if not config.flag("rope_is_neox_style", True):
         head_dim = Sizes.of(config).head_dim
-        turning = int(head_dim * rope_settings(config).number("partial_rotary_factor", 1.0)) // 2 * 2
+        turning = int(head_dim * rope_config(config).number("partial_rotary_factor", 1.0)) // 2 * 2
         tensors = layouts.rotary_pairs_apart(tensors, head_dim, min(turning, head_dim))
     return replace(checkpoint, settings=config.overlaid({"rope_is_neox_style": True}), tensors=tensors)
 
 
-def check_format_version(config: Settings) -> None:
+def check_format_version(config: Config) -> None:
     if config.count(FORMAT_KEY, FORMAT_VERSION) > FORMAT_VERSION:
         config.refuse(FORMAT_KEY, "a later release of tokenleap wrote this draft; upgrade")
 
@@ -72,7 +73,9 @@ def check_format_version(config: Settings) -> None:
 def _refuse_unsupported(checkpoint: Checkpoint) -> None:
     settings = checkpoint.settings
     check_format_version(settings)
-    inner = layouts.own_settings(checkpoint) if checkpoint.is_gguf else settings.section("transformer_layer_config")
+    inner = (
+        layouts.architecture_config(checkpoint) if checkpoint.is_gguf else settings.section("transformer_layer_config")
+    )
     places = [settings, inner, settings.section("dflash_config")]
     found = [what for word, what in _UNSUPPORTED_NAMES.items() if word in _self_description(settings)]
     if any(name.startswith(("midlayer.", "layers.0.hidden_norm")) for name in checkpoint.tensors):
@@ -90,7 +93,7 @@ def _refuse_unsupported(checkpoint: Checkpoint) -> None:
         )
 
 
-def _flat_config(outer: Settings) -> Settings:
+def _flat_config(outer: Config) -> Config:
     nested = ("transformer_layer_config", "dflash_config", "dspark_config")
     config = outer.with_defaults(outer.section(nested[0]).values)
     for key in nested[1:]:
@@ -118,10 +121,10 @@ def _flat_config(outer: Settings) -> Settings:
         "speculators_config",
     }
     kept = {key: value for key, value in config.values.items() if key not in said}
-    return Settings(kept | {"model_type": "qwen3"}, outer.origin).overlaid(changes)
+    return Config(kept | {"model_type": "qwen3"}, outer.origin).overlaid(changes)
 
 
-def _anchor_predicts(config: Settings) -> bool:
+def _anchor_predicts(config: Config) -> bool:
     """The weights do not show whether the anchor's row makes a proposal, so this goes by who wrote the file."""
     if "sample_from_anchor" in config:
         return config.flag("sample_from_anchor", False)
@@ -132,7 +135,7 @@ def _anchor_predicts(config: Settings) -> bool:
     return "dspark" in _self_description(config)
 
 
-def _gemma_settings(config: Settings) -> dict[str, Any]:
+def _gemma_settings(config: Config) -> dict[str, Any]:
     """A Gemma backbone has the target's settings for global layers."""
     config = config.with_defaults(gemma4.DEFAULTS)
     sizes, ropes = gemma4.sizes_of(config, gemma4.FULL), config.section("rope_parameters")

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from tokenleap.backends.cache import CacheSpec
 from tokenleap.backends.interface import Context, Floats, Matrix, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.settings import Settings
+from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import LayerBuilder, Network
 from tokenleap.models.layers import Attention, Linear, Norm, Sizes
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rotary import Rotary, rope_settings
+from tokenleap.models.rope import Rope, rope_config
 
 
 def has_head(checkpoint: Checkpoint) -> bool:
@@ -28,7 +28,7 @@ def is_only_head(checkpoint: Checkpoint) -> bool:
 class MtpHead:
     """`params` is a whole checkpoint, of which this reads `mtp.*`. Of several layers, the first serves every step."""
 
-    def __init__(self, config: Settings, params: Parameters, build_layer: LayerBuilder) -> None:
+    def __init__(self, config: Config, params: Parameters, build_layer: LayerBuilder) -> None:
         self.sizes = sizes = Sizes.of(config)
         self.vocab_size, self.target_hidden = config.count("vocab_size"), sizes.hidden
         self.cache_specs: list[CacheSpec] = []
@@ -36,7 +36,7 @@ class MtpHead:
         self.embedding_norm = Norm(own / "pre_fc_norm_embedding", sizes)
         self.state_norm = Norm(own / "pre_fc_norm_hidden", sizes)
         self.fuse = Linear(own / "fc", sizes.hidden, 2 * sizes.hidden)
-        self.rotary = Rotary(params, rope_settings(config), sizes.head_dim)
+        self.rope = Rope(params, rope_config(config), sizes.head_dim)
         self.layer = build_layer(config, own / "layers.0", sizes.layers, self.cache_specs)
         self.norm = Norm(own / "norm" if "norm.weight" in own else params / "model.norm", sizes)
 
@@ -61,13 +61,13 @@ class MtpHead:
     def __call__(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> Tensor:
         """The normed state, which gives logits and stands in for the target's at the next step."""
         fused = self._fused(ops, embeddings, states)
-        return self.norm(ops, self.layer(ops, context, fused, self.rotary(ops, positions)))
+        return self.norm(ops, self.layer(ops, context, fused, self.rope(ops, positions)))
 
-    def remember(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> None:
+    def write_kv(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> None:
         """For rows that later ones only attend to. With one layer, their keys and values are all there is to do."""
         assert isinstance(self.layer.mixer, Attention)
         x = self.layer.mixer_norm(ops, self._fused(ops, embeddings, states))
-        self.layer.mixer.remember(ops, context, x, self.rotary(ops, positions))
+        self.layer.mixer.write_kv(ops, context, x, self.rope(ops, positions))
 
     def logits(self, ops: Ops, normed: Tensor, target: Network) -> Tensor:
         """Over the target's vocabulary."""

@@ -6,7 +6,7 @@ _BANDS = (0.1, 0.25, 0.45, 0.65, 0.8, 0.9)
 _FIRST_IMPRESSION = 0.7  # the hit rate of a drafter that has not been tried
 
 
-class Tally:
+class DecayedRate:
     """Hits out of a total, of which recent ones count most."""
 
     def __init__(self, memory: float) -> None:
@@ -34,9 +34,9 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._overall = Tally(0.9)  # hits over promised hits
-        self._bands = [Tally(0.97) for _ in range(len(_BANDS) + 1)]
-        self._first_choice = Tally(0.93)
+        self._overall = DecayedRate(0.9)  # hits over promised hits
+        self._bands = [DecayedRate(0.97) for _ in range(len(_BANDS) + 1)]
+        self._first_choice = DecayedRate(0.93)
         self._first_choice.add(2 * _FIRST_IMPRESSION, 2)
 
     def chance(self, confidence: float) -> float:

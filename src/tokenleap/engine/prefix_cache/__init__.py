@@ -1,0 +1,1 @@
+"""Keeps the caches of finished requests for later prompts that start with the same tokens."""

@@ -1,0 +1,1 @@
+"""Decides which draft passes to run and which proposals to verify."""

@@ -1,0 +1,1 @@
+"""The target architectures, one file each. `registry` lists them."""
