@@ -21,12 +21,12 @@ TEXT = tiny.some_tokens(70)
 WITH_HEADS = ["qwen3_5", "qwen3_5_moe", "glm4_moe"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e3, "original_max_position_embeddings": 256}
-# GGUF has no place for the window of the first two, or for the mix of MLPs of the last.
+# GGUF has no place for the sliding windows of Mistral, Qwen2 and SmolLM3, or for a mix of dense and routed MLPs.
 CHANGES = {
     "mistral": {"sliding_window": None, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e3, **LLAMA3}},
     "qwen2": {"use_sliding_window": False, "rope_parameters": YARN},
 }
-CONVERTED = [family for family in FAMILIES if family != "qwen3_moe, partly dense"]
+CONVERTED = [family for family in FAMILIES if family not in ("qwen3_moe, partly dense", "smollm3, sliding")]
 JOINED = ["mistral", "qwen2", "qwen3_5_moe", "gemma4"]
 
 
@@ -120,6 +120,7 @@ def test_published_vocabularies(name, start, ends):
         ("Qwen-Qwen2.5-7B-Instruct", False),
         ("Qwen-Qwen3-0.6B", True),
         ("Qwen3.5-4B", True),
+        ("HuggingFaceTB-SmolLM3-3B", True),
         ("GLM-4.6", True),
         ("google-gemma-4-31B-it", True),
     ],

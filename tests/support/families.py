@@ -45,6 +45,11 @@ _LARGE_GEMMA = GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 
 # The name of transformers' class, and what its config has beyond `tiny.SIZES`.
 FAMILIES = {
     "mistral": ("Mistral", {"sliding_window": WINDOW}),
+    "smollm3": ("SmolLM3", {"num_hidden_layers": 5}),
+    "smollm3, sliding": (
+        "SmolLM3",
+        {"no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": WINDOW},
+    ),
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3_moe": ("Qwen3Moe", _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),

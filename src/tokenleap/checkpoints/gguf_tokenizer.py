@@ -23,6 +23,7 @@ def _words(letters: str, digits: str) -> str:
     )
 
 
+_LLAMA3 = _words(r"\p{L}", r"\p{N}{1,3}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
@@ -31,12 +32,11 @@ _TEKKEN = (
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(["smollm", "starcoder", "refact"], _Splitting(lone_digits=True)),
-    **dict.fromkeys(
-        ["llama-bpe", "llama3", "llama-v3", "glm4"], _Splitting(_words(r"\p{L}", r"\p{N}{1,3}"), whole_words=True)
-    ),
+    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "glm4", "smaug-bpe"], _Splitting(_LLAMA3, whole_words=True)),
+    "dbrx": _Splitting(_LLAMA3),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_words(r"\p{L}", r"\p{N}"), composed=True)),
     "qwen35": _Splitting(_words(r"\p{L}\p{M}", r"\p{N}"), composed=True),
-    "tekken": _Splitting(_TEKKEN, whole_words=True),
+    **dict.fromkeys(["tekken", "pixtral"], _Splitting(_TEKKEN, whole_words=True)),
 }
 
 

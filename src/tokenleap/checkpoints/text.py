@@ -16,6 +16,8 @@ _ENDS_OF_TURN = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
     *("<turn|>", "<|tool_response>", "<eos>"),
 }
+# The values of `tokenizer.ggml.pre` that imply a start token when the file has no `add_bos_token`.
+_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
 
 
 def load_text(checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate | None]:
@@ -44,7 +46,7 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
         for role in ("bos", "eos", "eot", "eom")
         if f"{role}_token_id" in metadata
     }
-    usual = metadata.get("model") == "llama" or metadata.get("pre") in ("llama-bpe", "llama3", "llama-v3", "tekken")
+    usual = metadata.get("model") == "llama" or metadata.get("pre") in _BOS_BY_DEFAULT
     start = ids.get("bos") if metadata.flag("add_bos_token", usual) else None
     ends = [token for role, token in ids.items() if role != "bos"]
     ends += [i for i, entry in core.get_added_tokens_decoder().items() if entry.content in _ENDS_OF_TURN]

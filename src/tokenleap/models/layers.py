@@ -105,6 +105,7 @@ class AttentionStyle:
     mask: AttentionMask = _EVERYTHING
     scale: float | None = None  # by default 1 / sqrt(head_dim)
     cap: float = 0.0
+    rope: bool = True  # False: queries and keys carry no position (NoPE)
     head_norms: bool = False  # on queries and keys
     value_norm: bool = False
     value_scale: float = 1.0
@@ -142,7 +143,7 @@ class Attention:
         v = self.v_norm(ops, v) if self.v_norm else v
         v = v if self.style.value_scale == 1 else ops.multiply(v, self.style.value_scale)
         k = self.k_norm(ops, k) if self.k_norm else k
-        ops.write_kv(context, self.cache_layer, ops.apply_rope(k, cos_sin, self.head_dim), v)
+        ops.write_kv(context, self.cache_layer, self._rotate(ops, k, cos_sin), v)
 
     def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
         style = self.style
@@ -150,13 +151,16 @@ class Attention:
         if self.own_keys:
             self.write_kv(ops, context, x, cos_sin)
         q = ops.pick_columns(q, self.query_columns) if style.gated else q
-        q = ops.apply_rope(self.q_norm(ops, q) if self.q_norm else q, cos_sin, self.head_dim)
+        q = self._rotate(ops, self.q_norm(ops, q) if self.q_norm else q, cos_sin)
         out = ops.attention(
             context, self.cache_layer, q, style.scale or self.head_dim**-0.5, style.mask, style.cap, self.sinks
         )
         if style.gated:
             out = ops.activate(ops.pick_columns(projected, self.gate_columns), "sigmoid", out)
         return self.o(ops, out)
+
+    def _rotate(self, ops: Ops, x: Tensor, cos_sin: Tensor) -> Tensor:
+        return ops.apply_rope(x, cos_sin, self.head_dim) if self.style.rope else x
 
 
 class Layer:

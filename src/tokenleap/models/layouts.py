@@ -4,7 +4,7 @@ A multi-token prediction head goes under `mtp.`, with Qwen's names.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -104,7 +104,7 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     return replace(checkpoint, settings=config, tensors=tensors)
 
 
-def check_honoured(checkpoint: Checkpoint) -> None:
+def check_honoured(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
     """Refuses the settings that some variants of a language model have, and that no network here reads."""
     outer = checkpoint.settings
     if checkpoint.is_gguf:
@@ -113,7 +113,7 @@ def check_honoured(checkpoint: Checkpoint) -> None:
         checks = [(outer, _FIXED), (outer.section("text_config"), _FIXED)]
     for settings, fixed in checks:
         for key, value in fixed.items():
-            if settings.get(key, value) != value:
+            if key not in allowed and settings.get(key, value) != value:
                 settings.refuse(key, "it is not supported" if value is None else f"only {value} is supported")
 
 

@@ -67,7 +67,7 @@ def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters
     family = family_of(checkpoint.settings)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")
-    check_honoured(checkpoint)
+    check_honoured(checkpoint, family.extra_keys)
     standard = family.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
     network = family.build(standard.settings, params)

@@ -8,7 +8,7 @@ from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import Decoder, LayerBuilder, Network
-from tokenleap.models.families import gemma4, glm4, llama, qwen3_5
+from tokenleap.models.families import gemma4, glm4, llama, qwen3_5, smollm3
 from tokenleap.models.parameters import Parameters
 
 
@@ -18,6 +18,7 @@ class Family(NamedTuple):
     standardise: Callable[[Checkpoint], Checkpoint]  # to transformers' keys and names, for the text model alone
     build: Callable[[Config, Parameters], Network]
     mtp_layer: LayerBuilder | None = None  # if it can have a multi-token prediction head
+    extra_keys: tuple[str, ...] = ()  # config keys that it reads and other families refuse
 
 
 FAMILIES = [
@@ -37,6 +38,14 @@ FAMILIES = [
     ),
     Family("glm4_moe", "glm4moe", glm4.standardise, partial(Decoder, glm4.build_layer), glm4.build_layer),
     Family("gemma4 gemma4_text gemma4_unified gemma4_unified_text", "gemma4", gemma4.standardise, gemma4.Gemma4),
+    Family(
+        "smollm3",
+        "smollm3",
+        smollm3.standardise,
+        partial(Decoder, smollm3.build_layer),
+        smollm3.build_layer,
+        extra_keys=(smollm3.ROPE_PATTERN,),
+    ),
 ]
 
 
