@@ -58,7 +58,7 @@ def _with_tensor(tensors, rng):
 def damaged(checkpoint, rng):
     if rng.random() < 0.3:
         return replace(checkpoint, tensors=_with_tensor(checkpoint.tensors, rng))
-    return replace(checkpoint, settings=Config(_with_setting(checkpoint.settings.values, rng), "damaged"))
+    return replace(checkpoint, config=Config(_with_setting(checkpoint.config.values, rng), "damaged"))
 
 
 @contextmanager

@@ -21,17 +21,17 @@ class Checkpoint:
     path: Path
     name: str
     is_gguf: bool
-    settings: Config  # config.json, or the GGUF metadata
+    config: Config  # config.json, or the GGUF metadata
     tensors: Mapping[str, StoredTensor]
 
     @property
     def architecture(self) -> str:
-        return self.settings.text("general.architecture" if self.is_gguf else "model_type")
+        return self.config.text("general.architecture" if self.is_gguf else "model_type")
 
     @property
     def aliases(self) -> list[str]:
         """Everything that says which model this is."""
-        get = self.settings.get
+        get = self.config.get
         parts = [get(f"general.{key}", "") for key in ("basename", "size_label", "finetune")]
         names = [get("general.name"), "-".join(map(str, parts)), get("_name_or_path"), self.name]
         return [name for name in names if isinstance(name, str)]
@@ -40,7 +40,7 @@ class Checkpoint:
         """The sampling settings that the model's makers recommend, under transformers' names."""
         if not self.is_gguf:
             return read_config(self.path / "generation_config.json", optional=True)
-        values = self.settings.under("general.sampling.").values
+        values = self.config.under("general.sampling.").values
         renamed = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
         return Config({renamed.get(key, key): value for key, value in values.items()}, str(self.path))
 

@@ -37,7 +37,7 @@ def _build(checkpoint: Checkpoint, build: Callable[[], tokenizers.Tokenizer]) ->
 
 
 def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
-    metadata = checkpoint.settings.under("tokenizer.ggml.")
+    metadata = checkpoint.config.under("tokenizer.ggml.")
     if "tokens" not in metadata:
         raise CheckpointError(f"{checkpoint.path} has no tokenizer; convert the model again with one")
     core = _build(checkpoint, lambda: build_core(metadata))
@@ -51,7 +51,7 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
     ends = [token for role, token in ids.items() if role != "bos"]
     ends += [i for i, entry in core.get_added_tokens_decoder().items() if entry.content in _ENDS_OF_TURN]
     named = {f"{role}_token": core.id_to_token(token) or "" for role, token in ids.items()}
-    return Tokenizer(core, start, ends), checkpoint.settings.text("tokenizer.chat_template", ""), named
+    return Tokenizer(core, start, ends), checkpoint.config.text("tokenizer.chat_template", ""), named
 
 
 def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
@@ -71,8 +71,8 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]
     if start is None and config.flag("add_bos_token", False):
         start = core.token_to_id(named.get("bos_token", ""))
     ends = [core.token_to_id(named.get("eos_token", ""))]
-    for settings in (checkpoint.settings, checkpoint.settings.section("text_config"), checkpoint.published_sampling()):
-        ends += settings.counts("eos_token_id", [], low=-1)
+    for source in (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.published_sampling()):
+        ends += source.counts("eos_token_id", [], low=-1)
 
     if (folder / "chat_template.jinja").exists():
         template = read_text(folder / "chat_template.jinja")

@@ -21,22 +21,22 @@ from tokenleap.models.runner import NORMED, SequenceInput, run_sequences
 
 
 def is_mtp_draft(checkpoint: Checkpoint) -> bool:
-    return architecture_of(checkpoint.settings) in gemma4_assistant.ARCHITECTURES or is_only_head(checkpoint)
+    return architecture_of(checkpoint.config) in gemma4_assistant.ARCHITECTURES or is_only_head(checkpoint)
 
 
 def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assistant, Parameters]:
     """From a checkpoint that holds only a head, or a model and its head. The weights are left to be finished."""
     check_honoured(checkpoint)
-    check_format_version(checkpoint.settings)
+    check_format_version(checkpoint.config)
     if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
         standard, build_layer = gemma4_assistant.standardise(checkpoint), None
     else:
-        family = family_by_name(checkpoint.settings)
+        family = family_by_name(checkpoint.config)
         standard, build_layer = family.standardise(checkpoint), family.mtp_layer
         if build_layer is None:
             raise CheckpointError(f"{checkpoint.path}: an MTP head's layer cannot be of type {checkpoint.architecture}")
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
-    network = MtpHead(standard.settings, params, build_layer) if build_layer else Assistant(standard.settings, params)
+    network = MtpHead(standard.config, params, build_layer) if build_layer else Assistant(standard.config, params)
     params.check_all_used()
     return network, params
 

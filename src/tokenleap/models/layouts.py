@@ -85,12 +85,12 @@ Tensors: TypeAlias = Mapping[str, StoredTensor]
 
 def architecture_config(checkpoint: Checkpoint) -> Config:
     """The metadata under the file's architecture."""
-    return checkpoint.settings.under(checkpoint.architecture + ".")
+    return checkpoint.config.under(checkpoint.architecture + ".")
 
 
 def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     """For a safetensors checkpoint, multimodal or not."""
-    outer = checkpoint.settings
+    outer = checkpoint.config
     config = outer.section("text_config") if "text_config" in outer else outer
     config = config.overlaid({"tie_word_embeddings": outer.get("tie_word_embeddings")})
     config = config.with_defaults(defaults | {"num_experts": config.get("num_local_experts")})
@@ -101,20 +101,20 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     }
     if "num_nextn_predict_layers" in config or "num_mtp_layers" in config:
         tensors = _with_mtp_apart(tensors, config.count("num_hidden_layers"))
-    return replace(checkpoint, settings=config, tensors=tensors)
+    return replace(checkpoint, config=config, tensors=tensors)
 
 
 def check_honoured(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
     """Refuses the settings that some variants of a language model have, and that no network here reads."""
-    outer = checkpoint.settings
+    outer = checkpoint.config
     if checkpoint.is_gguf:
         checks = [(architecture_config(checkpoint), _FIXED_IN_GGUF), (outer, {"prism.hadamard.version": None})]
     else:
         checks = [(outer, _FIXED), (outer.section("text_config"), _FIXED)]
-    for settings, fixed in checks:
+    for config, fixed in checks:
         for key, value in fixed.items():
-            if key not in allowed and settings.get(key, value) != value:
-                settings.refuse(key, "it is not supported" if value is None else f"only {value} is supported")
+            if key not in allowed and config.get(key, value) != value:
+                config.refuse(key, "it is not supported" if value is None else f"only {value} is supported")
 
 
 def cut_apart(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[str, StoredTensor]:
@@ -184,14 +184,14 @@ def from_gguf(
     if embedding := tensors.get("model.embed_tokens.weight"):
         values["vocab_size"] = embedding.shape[0]
     values["rope_parameters"] = _rope(own)
-    settings = Config(values, own.origin).overlaid(config or {})
+    standard = Config(values, own.origin).overlaid(config or {})
     if any(".qkv_proj." in name for name in tensors):
-        heads = settings.count("num_attention_heads")
-        kv_heads, gated = settings.count("num_key_value_heads", heads), settings.flag("attn_output_gate", False)
+        heads = standard.count("num_attention_heads")
+        kv_heads, gated = standard.count("num_key_value_heads", heads), standard.flag("attn_output_gate", False)
         tensors = cut_apart(
             tensors, "qkv_proj", {"q_proj": heads * (1 + gated), "k_proj": kv_heads, "v_proj": kv_heads}
         )
-    return replace(checkpoint, settings=settings, tensors=tensors)
+    return replace(checkpoint, config=standard, tensors=tensors)
 
 
 def gguf_name(name: str, names: Mapping[str, str], layer_names: Mapping[str, str]) -> str:

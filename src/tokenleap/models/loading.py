@@ -64,12 +64,12 @@ def unread_weights() -> Weights:
 
 
 def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
-    family = family_of(checkpoint.settings)
+    family = family_of(checkpoint.config)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")
     check_honoured(checkpoint, family.extra_keys)
     standard = family.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
-    network = family.build(standard.settings, params)
+    network = family.build(standard.config, params)
     params.check_all_used()
     return network, params

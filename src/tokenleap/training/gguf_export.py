@@ -89,8 +89,8 @@ def _add_vocabulary(writer: gguf.GGUFWriter, target: Model) -> None:
     tokens = [core.id_to_token(token) or f"[PAD{token}]" for token in range(target.network.vocab_size)]
     special = {token for token, entry in core.get_added_tokens_decoder().items() if entry.special}
     merges = json.loads(core.to_str())["model"].get("merges", [])
-    writer.add_tokenizer_model(target.checkpoint.settings.get("tokenizer.ggml.model", "gpt2"))
-    writer.add_tokenizer_pre(target.checkpoint.settings.get("tokenizer.ggml.pre", "gpt-2"))
+    writer.add_tokenizer_model(target.checkpoint.config.get("tokenizer.ggml.model", "gpt2"))
+    writer.add_tokenizer_pre(target.checkpoint.config.get("tokenizer.ggml.pre", "gpt-2"))
     writer.add_token_list(tokens)
     writer.add_token_types(
         [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in range(len(tokens))]

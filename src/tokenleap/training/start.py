@@ -37,7 +37,7 @@ class Start:
     def config_of(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """In the standard layout, which the student's tensors are in."""
         if self.method == "mtp":
-            return dict(family_by_name(checkpoint.settings).standardise(checkpoint).settings.values)
+            return dict(family_by_name(checkpoint.config).standardise(checkpoint).config.values)
         config = BlockCheckpoint(checkpoint).config.overlaid(
             {"target_layer_ids": [index - 1 for index in self.capture]}
         )

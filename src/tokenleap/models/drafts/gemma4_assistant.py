@@ -105,6 +105,6 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         }
     else:
         keys = ("backbone_hidden_size", "use_ordered_embeddings", "num_centroids", "centroid_intermediate_top_k")
-        config = {key: checkpoint.settings.get(key) for key in keys}
-    settings = standard.settings.overlaid(config | {"hidden_size_per_layer_input": 0})
-    return replace(standard, settings=settings, tensors=tensors)
+        config = {key: checkpoint.config.get(key) for key in keys}
+    settings = standard.config.overlaid(config | {"hidden_size_per_layer_input": 0})
+    return replace(standard, config=settings, tensors=tensors)

@@ -217,7 +217,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         "use_double_wide_mlp": widths[-1] != widths[0],
         "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
         "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input"),
-        "suppress_tokens": checkpoint.settings.get("tokenizer.ggml.suppress_tokens"),
+        "suppress_tokens": checkpoint.config.get("tokenizer.ggml.suppress_tokens"),
         "enable_moe_block": bool(own.get("expert_count")),
         "top_k_experts": own.get("expert_used_count"),
         "rope_parameters": {

@@ -48,5 +48,5 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     checkpoint = layouts.from_gguf(checkpoint, config=config)
     if family != "llama":
         return checkpoint
-    head_dim = Sizes.of(checkpoint.settings).head_dim
+    head_dim = Sizes.of(checkpoint.config).head_dim
     return replace(checkpoint, tensors=layouts.rotary_pairs_apart(checkpoint.tensors, head_dim, head_dim))

@@ -49,32 +49,32 @@ FAMILIES = [
 ]
 
 
-def architecture_of(settings: Config) -> str:
-    """`settings` is a config.json or a GGUF file's metadata."""
-    return settings.text("general.architecture" if "general.architecture" in settings else "model_type", "")
+def architecture_of(config: Config) -> str:
+    """`config` is a config.json or a GGUF file's metadata."""
+    return config.text("general.architecture" if "general.architecture" in config else "model_type", "")
 
 
-def is_draft(settings: Config) -> bool:
+def is_draft(config: Config) -> bool:
     """Whether the checkpoint says that it is of no use without a target."""
-    said = f"{architecture_of(settings)} {settings.get('architectures')} {settings.get('speculators_model_type')}"
-    return "dflash_config" in settings or any(
+    said = f"{architecture_of(config)} {config.get('architectures')} {config.get('speculators_model_type')}"
+    return "dflash_config" in config or any(
         word in said.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp", "mtpdraft")
     )
 
 
-def family_of(settings: Config) -> Family:
-    if is_draft(settings):
-        raise CheckpointError(f"{settings.origin} belongs to a draft, not a model; give it as the draft of its target")
-    return family_by_name(settings)
+def family_of(config: Config) -> Family:
+    if is_draft(config):
+        raise CheckpointError(f"{config.origin} belongs to a draft, not a model; give it as the draft of its target")
+    return family_by_name(config)
 
 
-def family_by_name(settings: Config) -> Family:
-    is_gguf, name = "general.architecture" in settings, architecture_of(settings)
+def family_by_name(config: Config) -> Family:
+    is_gguf, name = "general.architecture" in config, architecture_of(config)
     known = {each: f for f in FAMILIES for each in (f.gguf_architectures if is_gguf else f.model_types).split()}
     if name not in known:
         raise CheckpointError(
-            f"{settings.origin}: the architecture {name!r:.80} is not supported; these are: {', '.join(known)}"
+            f"{config.origin}: the architecture {name!r:.80} is not supported; these are: {', '.join(known)}"
         )
-    if "quantization_config" in settings:
-        settings.refuse("quantization_config", "use the unquantised model, or a GGUF file")
+    if "quantization_config" in config:
+        config.refuse("quantization_config", "use the unquantised model, or a GGUF file")
     return known[name]

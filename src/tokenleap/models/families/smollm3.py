@@ -37,5 +37,5 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         return layouts.text_model(checkpoint, tie_word_embeddings=True, rope_theta=2e6)
     has_rope = layouts.architecture_config(checkpoint).get(ROPE_PATTERN)
     checkpoint = layouts.from_gguf(checkpoint, config={"model_type": "smollm3", "no_rope_layers": has_rope})
-    head_dim = Sizes.of(checkpoint.settings).head_dim
+    head_dim = Sizes.of(checkpoint.config).head_dim
     return replace(checkpoint, tensors=layouts.rotary_pairs_apart(checkpoint.tensors, head_dim, head_dim))

@@ -42,7 +42,7 @@ def _self_description(settings: Config) -> str:
 
 def is_block_draft(checkpoint: Checkpoint) -> bool:
     """True as well for the related kinds that `standardise` refuses by name."""
-    settings = checkpoint.settings
+    settings = checkpoint.config
     return (
         any(word in _self_description(settings) for word in ("dflash", "dspark", "eagle"))
         or any(key in settings for key in ("dflash_config", "dspark_config", "target_layer_ids"))
@@ -55,14 +55,14 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.is_gguf:
         checkpoint = gguf_dialects.standardise(checkpoint)
     else:
-        checkpoint = replace(checkpoint, settings=_flat_config(checkpoint.settings))
-    config = checkpoint.settings
+        checkpoint = replace(checkpoint, config=_flat_config(checkpoint.config))
+    config = checkpoint.config
     tensors = {_standard_name(name): tensor for name, tensor in checkpoint.tensors.items() if name != "t2d"}
     if not config.flag("rope_is_neox_style", True):
         head_dim = Sizes.of(config).head_dim
         turning = int(head_dim * rope_config(config).number("partial_rotary_factor", 1.0)) // 2 * 2
         tensors = layouts.rotary_pairs_apart(tensors, head_dim, min(turning, head_dim))
-    return replace(checkpoint, settings=config.overlaid({"rope_is_neox_style": True}), tensors=tensors)
+    return replace(checkpoint, config=config.overlaid({"rope_is_neox_style": True}), tensors=tensors)
 
 
 def check_format_version(config: Config) -> None:
@@ -71,7 +71,7 @@ def check_format_version(config: Config) -> None:
 
 
 def _refuse_unsupported(checkpoint: Checkpoint) -> None:
-    settings = checkpoint.settings
+    settings = checkpoint.config
     check_format_version(settings)
     inner = (
         layouts.architecture_config(checkpoint) if checkpoint.is_gguf else settings.section("transformer_layer_config")

@@ -63,7 +63,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     config: dict[str, Any] = {theirs: own.get(key) for key, theirs in KEYS.items()}
     config |= {
         "model_type": "qwen3",
-        "mask_token_id": own.get("mask_token_id", checkpoint.settings.get("tokenizer.ggml.mask_token_id")),
+        "mask_token_id": own.get("mask_token_id", checkpoint.config.get("tokenizer.ggml.mask_token_id")),
         "target_layer_ids": [i - 1 for i in own.counts("target_layers")]
         if "target_layers" in own
         else own.get("target_layer_ids"),
@@ -79,7 +79,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     }
     layer_names = LAYER_NAMES | (gemma4.GGUF_LAYER_NAMES if sandwiched else {})
     standard = layouts.from_gguf(checkpoint, config=config, names=_NAMES, layer_names=layer_names)
-    return replace(standard, settings=standard.settings.overlaid({"tie_word_embeddings": False}))
+    return replace(standard, config=standard.config.overlaid({"tie_word_embeddings": False}))
 
 
 def _layer_types(own: Config) -> list[str]:

@@ -21,7 +21,7 @@ class BlockCheckpoint:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.standard = formats.standardise(checkpoint)
-        self.name, self.config = checkpoint.name, self.standard.settings
+        self.name, self.config = checkpoint.name, self.standard.config
         params = self.parameters(unread_weights())
         self.outline, self.heads_outline = Backbone(self.config, params), Heads.of(self.config, params)
         params.skip("*rotary_emb.inv_freq")
