@@ -23,20 +23,20 @@ class Companion(NamedTuple):
 def companions(checkpoint: Checkpoint) -> list[Companion]:
     """The best file of each kind, without asking the network. A folder may hold several models, so names must agree."""
     repo, folder, files = hub.repo_listing(checkpoint.path) or (None, *_local_listing(checkpoint))
-    names = [letters(name) for name in (*checkpoint.aliases, checkpoint.path.name)]
+    names = [normalise_name(name) for name in (*checkpoint.aliases, checkpoint.path.name)]
     found: dict[str, Companion] = {}
     # A draft is read at every step, so it should be small; and what is at hand saves a download.
     for file in sorted(
         files, key=lambda f: (not (folder / f).exists(), "q4" not in f.lower(), "q8" not in f.lower(), f)
     ):
         kind, _, model = _QUANT.sub("", Path(file).stem.lower()).partition("-")
-        if kind in _KINDS and file.endswith(".gguf") and (repo or any(letters(model) in name for name in names)):
+        if kind in _KINDS and file.endswith(".gguf") and (repo or any(normalise_name(model) in name for name in names)):
             at_hand = (folder / file).exists()
             found.setdefault(kind, Companion(kind, folder / file, (repo, file) if repo and not at_hand else None))
     return [found[kind] for kind in _KINDS if kind in found]
 
 
-def letters(name: str) -> str:
+def normalise_name(name: str) -> str:
     """For comparing names, whatever their case and punctuation."""
     return re.sub(r"[^a-z0-9]", "", name.lower())
 

@@ -15,7 +15,7 @@ from tokenleap.models.drafts.block.formats import check_format_version
 from tokenleap.models.drafts.gemma4_assistant import Assistant
 from tokenleap.models.drafts.mtp import MtpHead, is_only_head
 from tokenleap.models.families.registry import architecture_of, family_by_name
-from tokenleap.models.layouts import check_honoured
+from tokenleap.models.layouts import check_supported
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import NORMED, SequenceInput, run_sequences
 
@@ -26,7 +26,7 @@ def is_mtp_draft(checkpoint: Checkpoint) -> bool:
 
 def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assistant, Parameters]:
     """From a checkpoint that holds only a head, or a model and its head. The weights are left to be finished."""
-    check_honoured(checkpoint)
+    check_supported(checkpoint)
     check_format_version(checkpoint.config)
     if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
         standard, build_layer = gemma4_assistant.standardise(checkpoint), None

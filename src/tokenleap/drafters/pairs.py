@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source
-from tokenleap.checkpoints.companions import companions, letters
+from tokenleap.checkpoints.companions import companions, normalise_name
 from tokenleap.drafters.trained import TRAINED_QUANT, trained_for
 from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import Model
@@ -64,5 +64,5 @@ def with_trained(target: Model) -> list[Candidate]:
 
 
 def known_pairs(aliases: Iterable[str]) -> list[Pair]:
-    names = [letters(alias) for alias in aliases]
-    return [pair for pair in PAIRS if any(letters(pair.target) in name for name in names)]
+    names = [normalise_name(alias) for alias in aliases]
+    return [pair for pair in PAIRS if any(normalise_name(pair.target) in name for name in names)]

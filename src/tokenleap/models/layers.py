@@ -55,7 +55,7 @@ class Sizes:
         )
 
 
-def layer_kinds(config: Config, default: list[str], *allowed: str) -> list[str]:
+def read_layer_types(config: Config, default: list[str], *allowed: str) -> list[str]:
     """`layer_types`, each of which is `full_attention` or one of `allowed`."""
     kinds = config.texts("layer_types", default)
     if len(kinds) != len(default) or not set(kinds) <= {"full_attention", *allowed}:
@@ -106,18 +106,23 @@ class AttentionStyle:
     scale: float | None = None  # by default 1 / sqrt(head_dim)
     cap: float = 0.0
     rope: bool = True  # False: queries and keys carry no position (NoPE)
-    head_norms: bool = False  # on queries and keys
+    qk_norm: bool = False  # on queries and keys
     value_norm: bool = False
     value_scale: float = 1.0
-    keys_are_values: bool = False  # there is no value projection
+    k_eq_v: bool = False  # there is no value projection
     gated: bool = False  # each head's query is followed by a gate for its output
 
 
 class Attention:
-    """Adds its layer to `specs`, or with `reads` has no keys of its own and attends to that layer's."""
+    """Adds its layer to `specs`, or with `shared_kv_layer` has no keys of its own and attends to that layer's."""
 
     def __init__(
-        self, params: Parameters, sizes: Sizes, style: AttentionStyle, specs: list[CacheSpec], reads: int | None = None
+        self,
+        params: Parameters,
+        sizes: Sizes,
+        style: AttentionStyle,
+        specs: list[CacheSpec],
+        shared_kv_layer: int | None = None,
     ) -> None:
         self.style, self.head_dim = style, sizes.head_dim
         width, kv_width = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
@@ -125,14 +130,14 @@ class Attention:
         if style.gated:
             columns = np.arange(2 * width, dtype=np.float32).reshape(sizes.heads, 2, -1)
             self.query_columns, self.gate_columns = (params.weights.vector(columns[:, half]) for half in (0, 1))
-        self.q_norm = Norm(params / "q_norm", sizes, sizes.head_dim) if style.head_norms else None
-        self.own_keys = reads is None
-        self.cache_layer = len(specs) if reads is None else reads
+        self.q_norm = Norm(params / "q_norm", sizes, sizes.head_dim) if style.qk_norm else None
+        self.own_keys = shared_kv_layer is None
+        self.cache_layer = len(specs) if shared_kv_layer is None else shared_kv_layer
         if self.own_keys:
             specs.append(AttentionSpec(sizes.kv_heads, sizes.head_dim, style.mask.window))
             self.k = Linear(params / "k_proj", kv_width, sizes.hidden)
-            self.v = None if style.keys_are_values else Linear(params / "v_proj", kv_width, sizes.hidden)
-            self.k_norm = Norm(params / "k_norm", sizes, sizes.head_dim) if style.head_norms else None
+            self.v = None if style.k_eq_v else Linear(params / "v_proj", kv_width, sizes.hidden)
+            self.k_norm = Norm(params / "k_norm", sizes, sizes.head_dim) if style.qk_norm else None
             self.v_norm = Norm(params, sizes, sizes.head_dim, gain=1) if style.value_norm else None
         self.sinks = params.vector("attention_sink_bias", sizes.heads) if "attention_sink_bias" in params else None
         self.o = Linear(params / "o_proj", sizes.hidden, width)

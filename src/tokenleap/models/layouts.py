@@ -104,7 +104,7 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     return replace(checkpoint, config=config, tensors=tensors)
 
 
-def check_honoured(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
+def check_supported(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
     """Refuses the settings that some variants of a language model have, and that no network here reads."""
     outer = checkpoint.config
     if checkpoint.is_gguf:
@@ -117,7 +117,7 @@ def check_honoured(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> Non
                 config.refuse(key, "it is not supported" if value is None else f"only {value} is supported")
 
 
-def cut_apart(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[str, StoredTensor]:
+def split_fused(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[str, StoredTensor]:
     """Replaces each tensor that has `joined` in its name by `parts`, which share its rows in these proportions."""
     apart = dict(tensors)
     for name, tensor in tensors.items():
@@ -136,7 +136,7 @@ def cut_apart(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[s
     return apart
 
 
-def marked_layers(own: Config, key: str, kind: str) -> list[str] | None:
+def layer_types_from_flags(own: Config, key: str, kind: str) -> list[str] | None:
     """`layer_types`, from a GGUF key that has a flag for each layer."""
     if key not in own:
         return None
@@ -145,7 +145,7 @@ def marked_layers(own: Config, key: str, kind: str) -> list[str] | None:
     return [kind if marked else "full_attention" for marked in own.get(key)[: _target_layers(own)]]
 
 
-def rotary_pairs_apart(tensors: Tensors, head_dim: int, rotary_dims: int) -> dict[str, StoredTensor]:
+def deinterleave_rope(tensors: Tensors, head_dim: int, rotary_dims: int) -> dict[str, StoredTensor]:
     """Reorders queries and keys whose rotary pairs are neighbours, so that they are half of `rotary_dims` apart."""
     head = np.concatenate(
         [np.arange(0, rotary_dims, 2), np.arange(1, rotary_dims, 2), np.arange(rotary_dims, head_dim)]
@@ -188,7 +188,7 @@ def from_gguf(
     if any(".qkv_proj." in name for name in tensors):
         heads = standard.count("num_attention_heads")
         kv_heads, gated = standard.count("num_key_value_heads", heads), standard.flag("attn_output_gate", False)
-        tensors = cut_apart(
+        tensors = split_fused(
             tensors, "qkv_proj", {"q_proj": heads * (1 + gated), "k_proj": kv_heads, "v_proj": kv_heads}
         )
     return replace(checkpoint, config=standard, tensors=tensors)

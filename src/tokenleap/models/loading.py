@@ -13,7 +13,7 @@ from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import Network
 from tokenleap.models.drafts.mtp import is_only_head
 from tokenleap.models.families.registry import family_of
-from tokenleap.models.layouts import check_honoured
+from tokenleap.models.layouts import check_supported
 from tokenleap.models.parameters import Parameters
 
 QUANTS = ("q8_0", "q4_0", "none")
@@ -67,7 +67,7 @@ def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters
     family = family_of(checkpoint.config)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")
-    check_honoured(checkpoint, family.extra_keys)
+    check_supported(checkpoint, family.extra_keys)
     standard = family.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
     network = family.build(standard.config, params)

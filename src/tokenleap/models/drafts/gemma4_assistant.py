@@ -30,12 +30,12 @@ class Assistant:
         self.sizes = sizes = Sizes.of(config)
         self.vocab_size, self.target_hidden = config.count("vocab_size"), config.count("backbone_hidden_size")
         self.window = config.count("sliding_window")
-        kinds = gemma4.kinds_of(config)
+        kinds = gemma4.layer_types_of(config)
         self.kind_sizes = {kind: gemma4.sizes_of(config, kind) for kind in kinds}
-        self.rotaries = {kind: gemma4.rotary_of(config, params, kind) for kind in self.kind_sizes}
+        self.rotaries = {kind: gemma4.rope_of(config, params, kind) for kind in self.kind_sizes}
         self.before = Linear(params / "pre_projection", sizes.hidden, 2 * self.target_hidden)
         self.layers = [  # `reading` says what they attend to
-            gemma4.GemmaLayer(config, params / "model.layers" / index, kind, AttentionMask(), [], reads=0)
+            gemma4.GemmaLayer(config, params / "model.layers" / index, kind, AttentionMask(), [], shared_kv_layer=0)
             for index, kind in enumerate(kinds)
         ]
         self.norm = Norm(params / "model.norm", sizes)
@@ -65,7 +65,7 @@ class Assistant:
         bound = copy(self)
         bound.layers = list(map(copy, self.layers))
         for layer in bound.layers:
-            sizes, index = self.kind_sizes[layer.kind], target.last_keys.get(layer.kind, -1)
+            sizes, index = self.kind_sizes[layer.kind], target.last_kv_layer.get(layer.kind, -1)
             spec = target.cache_specs[index]
             assert isinstance(spec, AttentionSpec)
             if index < 0 or spec.head_dim != sizes.head_dim or sizes.heads % spec.heads:

@@ -12,7 +12,7 @@ from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.decoder import Network
 from tokenleap.models.experts import load_experts
-from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, layer_kinds
+from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope
 
@@ -42,9 +42,9 @@ _GGUF_NAMES = {
 ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}
 
 
-def kinds_of(config: Config) -> list[str]:
+def layer_types_of(config: Config) -> list[str]:
     usual = [SLIDING if (i + 1) % 6 else FULL for i in range(config.count("num_hidden_layers", high=4096))]
-    return [*layer_kinds(config, usual, SLIDING)[:-1], FULL]
+    return [*read_layer_types(config, usual, SLIDING)[:-1], FULL]
 
 
 def sizes_of(config: Config, kind: str) -> Sizes:
@@ -63,7 +63,7 @@ def sizes_of(config: Config, kind: str) -> Sizes:
     return Sizes.of(config.overlaid(changes))
 
 
-def rotary_of(config: Config, params: Parameters, kind: str) -> Rope:
+def rope_of(config: Config, params: Parameters, kind: str) -> Rope:
     ropes = config.with_defaults({"rope_parameters": ROPES}).section("rope_parameters")
     # GGUF's table of divisors is for the global layers alone.
     return Rope(params if kind == FULL else params / "sliding", ropes.section(kind), sizes_of(config, kind).head_dim)
@@ -96,7 +96,7 @@ class GemmaExperts:
 
 
 class GemmaLayer:
-    """With `reads`, it attends to that cache layer and has no keys of its own."""
+    """With `shared_kv_layer`, it attends to that cache layer and has no keys of its own."""
 
     def __init__(
         self,
@@ -105,14 +105,14 @@ class GemmaLayer:
         kind: str,
         mask: AttentionMask,
         specs: list[CacheSpec],
-        reads: int | None = None,
+        shared_kv_layer: int | None = None,
     ) -> None:
         sizes = sizes_of(config, kind)
         self.kind, self.activation = kind, sizes.activation
         alike = kind == FULL and config.flag("attention_k_eq_v", False)
-        style = AttentionStyle(mask, scale=1.0, head_norms=True, value_norm=True, keys_are_values=alike)
-        self.attention = Attention(params / "self_attn", sizes, style, specs, reads)
-        doubled = reads is not None and config.flag("use_double_wide_mlp", False)
+        style = AttentionStyle(mask, scale=1.0, qk_norm=True, value_norm=True, k_eq_v=alike)
+        self.attention = Attention(params / "self_attn", sizes, style, specs, shared_kv_layer)
+        doubled = shared_kv_layer is not None and config.flag("use_double_wide_mlp", False)
         self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size") * (1 + doubled))
         self.experts = GemmaExperts(params, sizes, config) if config.flag("enable_moe_block", False) else None
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -122,7 +122,7 @@ class GemmaLayer:
             self.own_gate = Linear(params / "per_layer_input_gate", width, sizes.hidden)
             self.own_projection = Linear(params / "per_layer_projection", sizes.hidden, width)
             self.own_norm = Norm(params / "post_per_layer_input_norm", sizes)
-        if reads is not None:
+        if shared_kv_layer is not None:
             params.skip("self_attn.[kv]_*")
 
     def __call__(
@@ -143,19 +143,21 @@ class Gemma4(Network):
         super().__init__(config, params)
         if config.get("use_bidirectional_attention") == "all":
             config.refuse("use_bidirectional_attention", "such a model does not generate text")
-        sizes, kinds = self.sizes, kinds_of(config)
+        sizes, kinds = self.sizes, layer_types_of(config)
         self.window = config.count("sliding_window")
-        self.rotaries = {kind: rotary_of(config, params, kind) for kind in dict.fromkeys(kinds)}
+        self.rotaries = {kind: rope_of(config, params, kind) for kind in dict.fromkeys(kinds)}
         first_shared = sizes.layers - config.count("num_kv_shared_layers", 0, low=0, high=sizes.layers)
         if set(kinds[:first_shared]) != set(kinds):
             config.refuse("num_kv_shared_layers", "a shared layer has no earlier layer of its kind")
-        self.last_keys: dict[str, int] = {}  # the last cache layer of each kind
+        self.last_kv_layer: dict[str, int] = {}  # the last cache layer of each kind
         self.layers = []
         for index, kind in enumerate(kinds):
-            reads = self.last_keys[kind] if index >= first_shared else None
+            shared_kv_layer = self.last_kv_layer[kind] if index >= first_shared else None
             mask = AttentionMask(self.window if kind == SLIDING else 0)
-            self.layers.append(GemmaLayer(config, params / "model.layers" / index, kind, mask, self.cache_specs, reads))
-            self.last_keys[kind] = self.layers[-1].attention.cache_layer
+            self.layers.append(
+                GemmaLayer(config, params / "model.layers" / index, kind, mask, self.cache_specs, shared_kv_layer)
+            )
+            self.last_kv_layer[kind] = self.layers[-1].attention.cache_layer
 
         self.own_width = config.count("hidden_size_per_layer_input", 0, low=0)
         if self.own_width:
@@ -200,7 +202,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
             suppress_tokens=checkpoint.published_sampling().get("suppress_tokens"),
         )
     own = layouts.architecture_config(checkpoint)
-    kinds = layouts.marked_layers(own, "attention.sliding_window_pattern", SLIDING) or [FULL]
+    kinds = layouts.layer_types_from_flags(own, "attention.sliding_window_pattern", SLIDING) or [FULL]
     kv_heads = dict(zip(kinds, cycle(own.counts("attention.head_count_kv", low=1)), strict=False))
     widths = own.counts("feed_forward_length", low=1) or [0]
     first_full = f"blk.{[*kinds, FULL].index(FULL)}"

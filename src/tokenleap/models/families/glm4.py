@@ -13,9 +13,7 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
     sizes = Sizes.of(config)
     if config.count("topk_group", 1) < config.count("n_group", 1):
         config.refuse("n_group", "choosing among groups of experts is not supported")
-    attention = Attention(
-        params / "self_attn", sizes, AttentionStyle(head_norms=config.flag("use_qk_norm", False)), specs
-    )
+    attention = Attention(params / "self_attn", sizes, AttentionStyle(qk_norm=config.flag("use_qk_norm", False)), specs)
     if index < config.count("first_k_dense_replace", 1, low=0):
         return Layer(params, sizes, attention, GatedMlp(params / "mlp", sizes, config.count("intermediate_size")))
     shared = config.count("moe_intermediate_size") * config.count("n_shared_experts", 1, low=0)

@@ -8,15 +8,13 @@ from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.experts import RoutedMlp
-from tokenleap.models.layers import Attention, AttentionStyle, FeedForward, GatedMlp, Layer, Sizes, layer_kinds
+from tokenleap.models.layers import Attention, AttentionStyle, FeedForward, GatedMlp, Layer, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 
 
 def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     sizes = Sizes.of(config)
-    style = AttentionStyle(
-        AttentionMask(_window(config, index)), head_norms=config.text("model_type").startswith("qwen3")
-    )
+    style = AttentionStyle(AttentionMask(_window(config, index)), qk_norm=config.text("model_type").startswith("qwen3"))
     attention = Attention(params / "self_attn", sizes, style, specs)
     sparse = (index + 1) % config.count("decoder_sparse_step", 1) == 0 and index not in config.counts(
         "mlp_only_layers", []
@@ -36,7 +34,7 @@ def _window(config: Config, index: int) -> int:
     window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window", family == "mistral") else 0
     first = config.count("max_window_layers", 28, low=0) if family in ("qwen2", "qwen3") else 0
     usual = ["sliding_attention" if window and i >= first else "full_attention" for i in range(layers)]
-    return window if layer_kinds(config, usual, "sliding_attention")[index] == "sliding_attention" else 0
+    return window if read_layer_types(config, usual, "sliding_attention")[index] == "sliding_attention" else 0
 
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
@@ -49,4 +47,4 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if family != "llama":
         return checkpoint
     head_dim = Sizes.of(checkpoint.config).head_dim
-    return replace(checkpoint, tensors=layouts.rotary_pairs_apart(checkpoint.tensors, head_dim, head_dim))
+    return replace(checkpoint, tensors=layouts.deinterleave_rope(checkpoint.tensors, head_dim, head_dim))

@@ -10,7 +10,17 @@ from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.experts import RoutedMlp
-from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Linear, Mixer, Norm, Sizes, layer_kinds
+from tokenleap.models.layers import (
+    Attention,
+    AttentionStyle,
+    GatedMlp,
+    Layer,
+    Linear,
+    Mixer,
+    Norm,
+    Sizes,
+    read_layer_types,
+)
 from tokenleap.models.parameters import Parameters
 
 _GGUF_NAMES = {
@@ -79,10 +89,10 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
     config.text("output_gate_type", "silu", among=["silu", "swish"])
     usual = ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(sizes.layers)]
     mixer: Mixer
-    if index < sizes.layers and layer_kinds(config, usual, "linear_attention")[index] == "linear_attention":
+    if index < sizes.layers and read_layer_types(config, usual, "linear_attention")[index] == "linear_attention":
         mixer = GatedDelta(params / "linear_attn", sizes, config, specs)
     else:
-        mixer = Attention(params / "self_attn", sizes, AttentionStyle(head_norms=True, gated=True), specs)
+        mixer = Attention(params / "self_attn", sizes, AttentionStyle(qk_norm=True, gated=True), specs)
     if config.get("num_experts"):
         return Layer(params, sizes, mixer, RoutedMlp(params / "mlp", sizes, config.overlaid({"norm_topk_prob": True})))
     return Layer(params, sizes, mixer, GatedMlp(params / "mlp", sizes, config.count("intermediate_size")))
@@ -101,7 +111,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         "linear_num_value_heads": heads,
         "linear_value_head_dim": values // heads,
         "full_attention_interval": own.get("full_attention_interval"),
-        "layer_types": layouts.marked_layers(own, "attention.recurrent_layers", "linear_attention"),
+        "layer_types": layouts.layer_types_from_flags(own, "attention.recurrent_layers", "linear_attention"),
         "tiled_value_heads": True,
         "attn_output_gate": True,
     }
@@ -113,5 +123,5 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     }
     checkpoint = layouts.from_gguf(replace(checkpoint, tensors=tensors), config=config, layer_names=_GGUF_NAMES)
     inputs = {"in_proj_qkv": 2 * key_heads * key_dim + values, "in_proj_z": values}
-    tensors = layouts.cut_apart(checkpoint.tensors, "in_proj_qkvz", inputs)
-    return replace(checkpoint, tensors=layouts.cut_apart(tensors, "in_proj_ba", {"in_proj_b": 1, "in_proj_a": 1}))
+    tensors = layouts.split_fused(checkpoint.tensors, "in_proj_qkvz", inputs)
+    return replace(checkpoint, tensors=layouts.split_fused(tensors, "in_proj_ba", {"in_proj_b": 1, "in_proj_a": 1}))

@@ -7,7 +7,7 @@ from tokenleap.backends.interface import AttentionMask
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
-from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Sizes, layer_kinds
+from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 
 ROPE_PATTERN = "attention.rope_pattern"  # GGUF's name for `no_rope_layers`; older files lack it
@@ -28,7 +28,7 @@ def _attention_style(config: Config, index: int) -> AttentionStyle:
         config.refuse("no_rope_layers", f"expected 0 or 1 for each of the {num_layers} layers")
     window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window", False) else 0
     default = ["sliding_attention" if window and not flag else "full_attention" for flag in has_rope[:num_layers]]
-    sliding = layer_kinds(config, default, "sliding_attention")[index] == "sliding_attention"
+    sliding = read_layer_types(config, default, "sliding_attention")[index] == "sliding_attention"
     return AttentionStyle(AttentionMask(window if sliding else 0), rope=bool(has_rope[index]))
 
 
@@ -38,4 +38,4 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     has_rope = layouts.architecture_config(checkpoint).get(ROPE_PATTERN)
     checkpoint = layouts.from_gguf(checkpoint, config={"model_type": "smollm3", "no_rope_layers": has_rope})
     head_dim = Sizes.of(checkpoint.config).head_dim
-    return replace(checkpoint, tensors=layouts.rotary_pairs_apart(checkpoint.tensors, head_dim, head_dim))
+    return replace(checkpoint, tensors=layouts.deinterleave_rope(checkpoint.tensors, head_dim, head_dim))

@@ -7,7 +7,7 @@ from tokenleap.backends.cache import CacheSpec
 from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
-from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, layer_kinds
+from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
 
@@ -64,10 +64,10 @@ class BlockLayer:
             mask,
             config.number("attention_scale", sizes.head_dim**-0.5),
             config.number("attn_logit_softcapping", 0.0),
-            head_norms=True,
+            qk_norm=True,
             value_norm=config.flag("attention_value_norm", False),
             value_scale=config.number("attention_value_scale", 1.0),
-            keys_are_values=config.flag("attention_k_eq_v", False),
+            k_eq_v=config.flag("attention_k_eq_v", False),
         )
         self.attention = Attention(params / "self_attn", sizes, style, specs)
         self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size"))
@@ -102,7 +102,7 @@ class Backbone:
             other = rope.overlaid({"rope_theta": config.get("backbone_rotary_base")})
             self.context_rotary = Rope(params, other, sizes.head_dim)
         self.cache_specs: list[CacheSpec] = []
-        kinds = layer_kinds(config, ["full_attention"] * sizes.layers, "sliding_attention")
+        kinds = read_layer_types(config, ["full_attention"] * sizes.layers, "sliding_attention")
         self.layers = [
             BlockLayer(
                 config, params / "layers" / index, self._mask(config, kind == "sliding_attention"), self.cache_specs

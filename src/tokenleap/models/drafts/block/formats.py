@@ -61,7 +61,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not config.flag("rope_is_neox_style", True):
         head_dim = Sizes.of(config).head_dim
         turning = int(head_dim * rope_config(config).number("partial_rotary_factor", 1.0)) // 2 * 2
-        tensors = layouts.rotary_pairs_apart(tensors, head_dim, min(turning, head_dim))
+        tensors = layouts.deinterleave_rope(tensors, head_dim, min(turning, head_dim))
     return replace(checkpoint, config=config.overlaid({"rope_is_neox_style": True}), tensors=tensors)
 
 

@@ -86,4 +86,4 @@ def _layer_types(own: Config) -> list[str]:
     count, key = own.count("block_count", high=4096), "attention.sliding_window_pattern"
     if not own.get("attention.sliding_window"):
         return [gemma4.FULL] * count
-    return layouts.marked_layers(own, key, gemma4.SLIDING) or [gemma4.SLIDING] * count
+    return layouts.layer_types_from_flags(own, key, gemma4.SLIDING) or [gemma4.SLIDING] * count
