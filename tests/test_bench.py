@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from support import tiny
 from support.command import tokenleap
 
 from tokenleap import PromptError
@@ -53,6 +54,22 @@ def test_a_race_resets_every_request_and_compares_the_texts(llama_folder, tmp_pa
     steps = [entry["steps"] for entry in report["requests"] if entry["engine"] == "drafted"]
     assert steps[:2] == steps[2:]  # lookup did not get to copy its earlier answers
     assert {(body["model"], body["temperature"], body["cache_prompt"]) for body in bodies} == {("theirs", 0, False)}
+    assert not any("chat_template_kwargs" in body for body in bodies)
+
+
+@pytest.mark.parametrize(("flag", "think"), [("--think", True), ("--no-think", False)])
+def test_thinking_and_the_models_sampling_reach_every_contestant(tmp_path, peer, flag, think):
+    url, bodies = peer
+    folder = tiny.save_model(tmp_path / "model", tiny.llama())
+    template = "{% if enable_thinking is defined %}{{ 'xxxxx' if enable_thinking else 'xxx' }}{% else %}x{% endif %}"
+    tiny.edit_config(folder, "tokenizer_config.json", chat_template=template)
+    tiny.edit_config(folder, "generation_config.json", temperature=0.6, top_p=0.7)
+    flags = ["--limit", 1, "--max-tokens", 2, "--peer", url, "--json", flag, "--model-sampling", "--top-p", 0.9]
+    report = json.loads(tokenleap("bench", folder, *flags)[0])
+    assert {entry["prompt_tokens"] for entry in report["requests"] if entry["engine"] != url} == {5 if think else 3}
+    assert {body["chat_template_kwargs"]["enable_thinking"] for body in bodies} == {think}
+    samplings = [report["sampling"], *bodies]
+    assert {(each["temperature"], each["top_p"], each["seed"]) for each in samplings} == {(0.6, 0.9, 0)}
 
 
 def test_speeds_are_summed_within_a_task_and_averaged_geometrically():

@@ -66,8 +66,8 @@ def test_an_answer_is_coloured_stays_text_and_is_the_same_without_drafts(page, s
     assert len("".join(drafted.all_text_contents())) > len(ANSWER) / 2
     assert drafted.first.evaluate("span => getComputedStyle(span).backgroundColor") != "rgba(0, 0, 0, 0)"
     assert second.locator("[data-drafter]").count() == 0
-    expect(second.locator(".figures")).to_contain_text("tokens/s · 1.00 a pass")
-    expect(first.locator(".figures")).not_to_contain_text(" 1.00 a pass")
+    expect(second.locator(".figures")).to_contain_text("tokens/s · 1.00 tokens per pass")
+    expect(first.locator(".figures")).not_to_contain_text(" 1.00 tokens per pass")
 
     with page.expect_request("**/completions") as sent:
         ask(page, "More")

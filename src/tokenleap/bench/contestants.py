@@ -1,4 +1,4 @@
-"""What can run in a race: an engine of ours, or an OpenAI-compatible server."""
+"""What a benchmark can time: an engine in this process, or an OpenAI-compatible server."""
 
 import http.client
 import json
@@ -14,14 +14,17 @@ from tokenleap.engine.engine import Engine
 from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError, TokenleapError, first_line
 
+# Servers, by the `owned_by` of their model, that send a stream's first chunk only once they have its first token.
+_FIRST_CHUNK_IS_A_TOKEN = ("llamacpp", "tokenleap")
+
 
 class Answer(NamedTuple):
     text: str
     prompt_tokens: int
-    generated: int  # with the end token if one came, since it takes a pass like any other
+    generated: int  # including the end token, which takes a pass like any other
     prefill_seconds: float  # until the first token
     decode_seconds: float
-    steps: int | None
+    steps: int | None  # target passes after prefill; a peer does not report them
 
 
 class Contestant(Protocol):
@@ -31,14 +34,17 @@ class Contestant(Protocol):
 
 
 class Local:
-    def __init__(self, name: str, engine: Engine) -> None:
+    """An engine in this process. `think` switches the template's reasoning on or off; None keeps its default."""
+
+    def __init__(self, name: str, engine: Engine, *, think: bool | None = None) -> None:
         self.name = name
         self._engine = engine
+        self._think = think
 
     def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
         self._engine.reset()  # or lookup would copy its last answer, and the prefix cache would skip the prefill
         start = time.perf_counter()
-        generation = self._engine.begin(case.messages, max_tokens=max_tokens, sampling=sampling)
+        generation = self._engine.begin(case.messages, max_tokens=max_tokens, sampling=sampling, think=self._think)
         generation.step()
         first = time.perf_counter()
         for _ in generation:
@@ -50,23 +56,28 @@ class Local:
 
 
 class Peer:
-    """Timed from outside, by when its stream's pieces arrive. It is asked not to use its prompt cache."""
+    """A server, timed by when its chunks arrive. It is asked not to use its prompt cache. `think` is as for `Local`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, think: bool | None = None) -> None:
         if not url.startswith(("http://", "https://")):
             raise OptionError(f"a peer is a URL such as http://127.0.0.1:8080, not {url!r}")
         self.name = url
         self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._think = think
         try:
-            self._model = json.loads(b"".join(self._lines("models")))["data"][0]["id"]
+            model = json.loads(b"".join(self._lines("models")))["data"][0]
+            self._model = model["id"]
         except (ValueError, LookupError, TypeError):
             raise TokenleapError(
                 f"the peer {url} does not list its models as an OpenAI-compatible server does"
             ) from None
+        self._first_chunk_is_a_token = model.get("owned_by") in _FIRST_CHUNK_IS_A_TOKEN
 
     def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
         body = asdict(sampling) | {"model": self._model, "messages": case.messages, "max_tokens": max_tokens}
         body |= {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": False}
+        if self._think is not None:
+            body["chat_template_kwargs"] = {"enable_thinking": self._think}
         pieces: list[str] = []
         usage: dict[str, int] = {}
         start = first = end = time.perf_counter()
@@ -80,7 +91,8 @@ class Peer:
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or []:
                     end = time.perf_counter()
-                    if piece := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
+                    piece = "".join(choice["delta"].get(key) or "" for key in ("reasoning_content", "content"))
+                    if piece or self._first_chunk_is_a_token:  # a token such as <think> gives a chunk with no text
                         first = first if pieces else end
                         pieces.append(piece)
             counts = usage["prompt_tokens"], usage["completion_tokens"]

@@ -1,4 +1,4 @@
-"""Runs contestants over a suite in turn, and sums up by task."""
+"""Times contestants on a suite of prompts, interleaved, and summarises the timings by task."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ class Timing:
     prefill_seconds: float
     decode_seconds: float
     steps: float | None
-    identical: bool  # to the first contestant's text, every time
+    identical: bool  # whether every repeat gave the first contestant's text
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Speeds are tokens a second: summed within a task, and the geometric mean of the tasks' for `all`."""
+    """Speeds are tokens per second: total tokens over total time in a task, and the tasks' geometric mean in `all`."""
 
     task: str
     engine: str
@@ -51,7 +51,8 @@ def race(
     timings: list[Timing] = []
     with progress(f"timing {len(suite)} prompts", len(suite)) as advance:
         for number, case in enumerate(suite):
-            timings += heat(contestants, case, sampling, max_tokens, range(number * repeat, (number + 1) * repeat))
+            turns = range(number * repeat, (number + 1) * repeat)
+            timings += heat(contestants, case, sampling, max_tokens, turns)
             advance(1)
     return timings
 
@@ -59,7 +60,7 @@ def race(
 def heat(
     contestants: Sequence[Contestant], case: Case, sampling: Sampling, max_tokens: int, turns: range
 ) -> list[Timing]:
-    """One prompt, once for each turn. Who goes first changes with the turn, so that nobody always follows one rival."""
+    """Times one prompt once per turn. The order of the contestants rotates with the turn's number."""
     answers: list[list[Answer]] = [[] for _ in contestants]
     for turn in turns:
         for index in ((turn + offset) % len(contestants) for offset in range(len(contestants))):

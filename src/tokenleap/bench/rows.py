@@ -1,4 +1,4 @@
-"""Times one target pass by its number of rows, beside the time that reading its bytes must take."""
+"""Times one target pass by its number of rows, and the time that reading its weights and cache takes."""
 
 import time
 from statistics import median
@@ -12,23 +12,23 @@ from tokenleap.reporting import progress
 
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
 _ROUNDS = 9
-_CHUNK = 64
+_PREFILL_CHUNK = 64
 
 
 def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> dict[str, Any]:
-    """Each figure is a median over rounds that visit every row count, and the bandwidth, in turn."""
+    """`depth` tokens are in the cache. Each round times every row count and the bandwidth; figures are medians."""
     network, runtime = target.network, target.backend.runtime(threads)
     if depth + ROW_COUNTS[-1] > network.max_context:
         raise OptionError(f"depth can be at most {network.max_context - ROW_COUNTS[-1]:,} for {target.name}")
     runner = ModelRunner(network, runtime)
     specs = with_kv_quant(network.cache_specs, kv_quant)
-    cache = runtime.new_cache(specs, depth + _CHUNK)
+    cache = runtime.new_cache(specs, depth + _PREFILL_CHUNK)
 
-    def tokens(count: int) -> list[int]:  # varied, so that a mixture of experts is not flattered
+    def tokens(count: int) -> list[int]:  # varied, or all rows would share the same experts
         return [(len(cache.tokens) + i) * 7919 % network.vocab_size for i in range(count)]
 
     with progress("filling the cache", depth) as advance:
-        while count := min(_CHUNK, depth - len(cache.tokens)):
+        while count := min(_PREFILL_CHUNK, depth - len(cache.tokens)):
             runner.run([SequenceInput.chain(cache, tokens(count))])
             cache.keep(range(count))
             advance(count)

@@ -19,9 +19,9 @@ class Case(NamedTuple):
 
 
 def read_suite(path: Path | None, limit: int | None = None) -> list[Case]:
-    """One JSON object a line, with `messages` or `prompt` (a user's message), and optionally `task`.
+    """One JSON object per line, with `messages` or `prompt` (a user's message), and optionally `task`.
 
-    `limit` keeps the first so many of each task.
+    `limit` is the maximum number of prompts per task.
     """
     path = path or BUILT_IN
     try:
@@ -47,7 +47,7 @@ def _parse(line: str, where: str) -> Case:
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise PromptError(f"{where} is not JSON ({getattr(error, 'msg', error)}); write one object a line") from None
+        raise PromptError(f"{where} is not JSON ({getattr(error, 'msg', error)}); write one object per line") from None
     if not isinstance(entry, dict) or ("messages" in entry) == ("prompt" in entry):
         raise PromptError(f'{where} should be an object with either "messages" or "prompt"')
     messages = entry.get("messages", [{"role": "user", "content": entry.get("prompt")}])

@@ -10,7 +10,7 @@ from tokenleap.reporting import format_bytes
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Delete them. They are rebuilt when needed.")] = False) -> None:
-    """List or clear the packed weights that make a second start quick."""
+    """List or clear the packed weights that are cached to speed up loading."""
     from tokenleap.backends.cpu import packed_cache
 
     entries = packed_cache.entries()

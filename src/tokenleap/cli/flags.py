@@ -12,27 +12,34 @@ if TYPE_CHECKING:
     from tokenleap import Engine, Sampling
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A hub repo, repo:QUANT, a folder or a .gguf file.")]
+ThinkFlag = Annotated[
+    bool | None, Option("--think/--no-think", help="Switch reasoning on or off. Default: as the chat template has it.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 @dataclass(frozen=True)
 class EngineFlags:
     draft: Annotated[
-        list[str] | None, Option(help="auto (default), none, lookup, mtp, or a path or repo. Repeat to merge several.")
+        list[str] | None,
+        Option(
+            help="auto (default), none, lookup, mtp, universal (a small general model that drafts for any target), "
+            "or a draft's path or repo, of any vocabulary. Repeat to merge several."
+        ),
     ] = None
-    quant: Annotated[str, Option(help="For unquantised weights: q8_0, q4_0 or none.")] = "q8_0"
-    draft_quant: Annotated[str | None, Option(help="The same for drafts. A named draft follows --quant.")] = None
+    quant: Annotated[str, Option(help="How to quantise unquantised weights: q8_0, q4_0 or none.")] = "q8_0"
+    draft_quant: Annotated[str | None, Option(help="The same for drafts. Default for a named draft: --quant.")] = None
     kv_quant: Annotated[str, Option(help="q8_0 about halves the memory of the target's cache. CPU only.")] = "none"
     context: Annotated[int | None, Option(help="Context length. Default: the model's, up to 32768.")] = None
     batch: Annotated[int | None, Option(help="Tokens in a prefill chunk.")] = None
     threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None
     device: Annotated[str, Option(help="cpu, cuda[:N], mps or torch-cpu.")] = "cpu"
-    schedule: Annotated[str, Option(help="auto verifies what pays; chain and tree verify all that is offered.")] = (
-        "auto"
-    )
-    max_draft: Annotated[int, Option(help="The most proposals in a pass.")] = 31
+    schedule: Annotated[
+        str, Option(help="auto verifies the proposals that should save time; chain and tree verify all.")
+    ] = "auto"
+    max_draft: Annotated[int, Option(help="Maximum proposals per request and pass.")] = 31
     min_confidence: Annotated[float, Option(help="Cut a draft where its confidence head falls below this.")] = 0.0
-    tree_width: Annotated[int, Option(help="The most proposals that a drafter offers after one token.")] = 3
+    tree_width: Annotated[int, Option(help="Maximum alternatives that a drafter proposes after one token.")] = 3
     tree_temperature: Annotated[float, Option(help="Lower makes a block draft's tree deeper and narrower.")] = 1.0
     draft_device: Annotated[str | None, Option(help="Run a block draft in its own process, on this device.")] = None
 
@@ -49,12 +56,12 @@ class EngineFlags:
 @dataclass(frozen=True)
 class SamplingFlags:
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
-    top_k: Annotated[int | None, Option(help="0 keeps every token.")] = None
-    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens that add up to this.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None
-    repeat_penalty: Annotated[float | None, Option(help="For the last 64 tokens; 1 is none.")] = None
-    presence_penalty: Annotated[float | None, Option(help="For tokens that are in the answer.")] = None
-    frequency_penalty: Annotated[float | None, Option(help="For each time that a token is in the answer.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this total probability.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens less likely than this times the likeliest.")] = None
+    repeat_penalty: Annotated[float | None, Option(help="Penalise repeats of the last 64 tokens; 1 is off.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Subtracted from the logit of a token in the answer.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="The same, once per occurrence of the token.")] = None
     seed: Annotated[int | None, Option(help="The same seed gives the same text, with any draft.")] = None
 
     def __post_init__(self) -> None:
@@ -67,7 +74,7 @@ class SamplingFlags:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of each dataclass parameter as flags, and hands the command the dataclass."""
+    """Turns the fields of each dataclass parameter into typer flags, and calls the command with the dataclass."""
     parameters = inspect.signature(command).parameters
     groups = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenleap.checks import check_int
-from tokenleap.cli.flags import EngineFlags, JsonFlag, ModelArgument, SamplingFlags, with_groups
+from tokenleap.cli.flags import EngineFlags, JsonFlag, ModelArgument, SamplingFlags, ThinkFlag, with_groups
 from tokenleap.cli.terminal import print_json, printable
 from tokenleap.errors import OptionError, PromptError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tokenleap.engine.prompts import Prompt
     from tokenleap.engine.results import Stats
 
-_COLOURS = (32, 36, 35, 33, 34)
+_COLOURS = (32, 36, 35, 33, 34)  # ANSI codes, given to a request's drafters in order
 
 
 @with_groups
@@ -33,15 +33,15 @@ def run(
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     max_tokens: Annotated[int | None, Option(help="Default: up to the end of the context.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
-    think: Annotated[bool | None, Option("--think/--no-think", help="Switch a template's reasoning on or off.")] = None,
+    think: ThinkFlag = None,
     schema: Annotated[
         str | None, Option(help="Answer in JSON that fits this JSON Schema: a file, or the schema itself.")
     ] = None,
     prediction: Annotated[
-        Path | None, Option(help="A file that the answer should largely repeat, to draft from.")
+        Path | None, Option(help="A file to draft from, which the answer should mostly repeat.")
     ] = None,
     show_drafts: Annotated[
-        bool, Option("--show-drafts", help="Colour the text by the drafter that supplied it.")
+        bool, Option("--show-drafts", help="Colour the text by the drafter that proposed it.")
     ] = False,
     json: JsonFlag = False,
     sampling_flags: SamplingFlags,
@@ -57,15 +57,15 @@ def run(
     if prompt is not None and not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty")
 
-    rules: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "think": think}
-    rules["schema"] = None if schema is None else _schema(schema)
-    rules["prediction"] = None if prediction is None else _file_text("--prediction", prediction)
+    options: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "think": think}
+    options["schema"] = None if schema is None else _schema(schema)
+    options["prediction"] = None if prediction is None else _file_text("--prediction", prediction)
 
     engine = engine_flags.load(model)
     sampling = sampling_flags.over(engine.sampling)
 
     def answer(request: "Prompt") -> str:
-        with engine.begin(request, sampling=sampling, **rules) as generation:
+        with engine.begin(request, sampling=sampling, **options) as generation:
             _print_answer(generation, as_json=json, coloured=show_drafts)
         return generation.text
 
@@ -110,7 +110,7 @@ def _chat(answer: Callable[["Prompt"], str], opening: list[dict[str, str]], raw:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
-    print("/clear starts again, Ctrl-C cuts an answer short, Ctrl-D ends.", file=sys.stderr)
+    print("/clear starts a new chat, Ctrl-C stops an answer, Ctrl-D exits.", file=sys.stderr)
     messages = opening
     while True:
         try:
@@ -157,8 +157,7 @@ def _summary(stats: "Stats", paint: Callable[[str, str], str]) -> str:
     ]
     if stats.steps and stats.generated > 1:
         decoded = stats.generated - 1  # the first came with the prefill
-        parts[-1] += (
-            f" at {decoded / stats.decode_seconds:.1f}/s, {(stats.accepted + stats.steps) / stats.steps:.2f} a pass"
-        )
+        per_pass = (stats.accepted + stats.steps) / stats.steps
+        parts[-1] += f" at {decoded / stats.decode_seconds:.1f} tokens/s, {per_pass:.2f} tokens per pass"
     parts += [f"{paint(name, name)} {s.accepted}/{s.drafted} accepted" for name, s in stats.by_drafter.items()]
     return " | ".join([*parts, f"seed {stats.seed}"])

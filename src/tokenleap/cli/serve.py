@@ -13,20 +13,20 @@ def serve(
     *,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
-    parallel: Annotated[int, Option(help="Requests that share a pass.")] = 8,
-    queue: Annotated[int, Option(help="Requests that may wait; further ones get 429.")] = 64,
+    parallel: Annotated[int, Option(help="Maximum requests that share a pass.")] = 8,
+    queue: Annotated[int, Option(help="Maximum waiting requests; further ones get 429.")] = 64,
     cache_gb: Annotated[
         float | None, Option(help="Memory for the prefix cache. Default: a quarter of the machine's.")
     ] = None,
     isolate: Annotated[
-        bool, Option("--isolate", help="Keep no prefix cache or lookup history, which let clients time others' text.")
+        bool, Option("--isolate", help="Keep no prefix cache or lookup history: timing can reveal others' text.")
     ] = False,
     api_key: Annotated[str | None, Option(envvar="TOKENLEAP_API_KEY", help="Require this bearer token.")] = None,
     allow_origin: Annotated[
         list[str] | None, Option(help="A web origin that may call the server, or *. May be repeated.")
     ] = None,
     allow_host: Annotated[
-        list[str] | None, Option(help="A further name for the Host header, or *. May be repeated.")
+        list[str] | None, Option(help="Another name to accept in the Host header, or *. May be repeated.")
     ] = None,
     engine_flags: EngineFlags,
 ) -> None:

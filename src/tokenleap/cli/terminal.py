@@ -1,4 +1,4 @@
-"""What the commands share in talking to a terminal."""
+"""Terminal output that the commands share: log messages, tables and JSON."""
 
 import json
 import logging
@@ -11,11 +11,11 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file, with nothing left that a terminal would obey."""
+    """Escapes control characters, so that text from a model or a file cannot send commands to the terminal."""
     return _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + printable(record.getMessage()), file=sys.stderr)
@@ -24,7 +24,7 @@ class _Notes(logging.Handler):
 def show_notes() -> None:
     logger = logging.getLogger("tokenleap")
     logger.setLevel(logging.INFO)
-    logger.handlers = [_Notes()]
+    logger.handlers = [_StderrHandler()]
     logger.propagate = False
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

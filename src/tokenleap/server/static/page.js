@@ -2,7 +2,7 @@
 
 const byId = (id) => document.getElementById(id);
 const chat = byId("chat");
-const hues = new Map([["model", 145], ["lookup", 215], ["grammar", 40], ["prediction", 290]]);
+const hues = new Map([["model", 145], ["lookup", 215], ["grammar", 40], ["prediction", 290], ["universal", 345]]);
 let messages = [];
 let running = null; // the AbortController of the request in progress
 
@@ -13,7 +13,7 @@ function element(tag, className, text) {
 function coloured(text, drafter) {
   const span = element("span", "", text);
   if (drafter) {
-    if (!hues.has(drafter)) hues.set(drafter, (hues.size * 85) % 360);
+    if (!hues.has(drafter)) hues.set(drafter, (hues.size * 85 + 15) % 360); // for a drafter of any other name
     span.dataset.drafter = span.title = drafter;
     span.style.setProperty("--hue", hues.get(drafter));
   }
@@ -46,7 +46,7 @@ async function* chunks(response) {
   throw new Error("The connection was lost.");
 }
 
-// Keeps the end in view, unless the reader has scrolled away. Measuring forces a layout, so it is done once a frame.
+// Keeps the end in view, unless the reader has scrolled away. Measuring forces a layout, so it is done once per frame.
 let frame = null;
 function follow() {
   if (frame !== null) return;
@@ -64,7 +64,7 @@ function setRunning(controller) {
   for (const button of document.querySelectorAll(".replay, #clear")) button.disabled = Boolean(controller);
 }
 
-// Times run from the first token, so that reading the prompt, which a replay finds cached, counts for neither.
+// Times start at the first token. A replay finds its prompt cached, so including prefill would favour it.
 async function answer(row, title, request) {
   const panel = byId("answer").content.firstElementChild.cloneNode(true);
   const part = (name) => panel.querySelector(name);
@@ -96,7 +96,7 @@ async function answer(row, title, request) {
         result.seconds = Math.max(performance.now() - start, 1) / 1000;
         const decoded = result.tokens - 1;
         part(".figures").textContent =
-          `${(decoded / result.seconds).toFixed(1)} tokens/s · ${(decoded / passes).toFixed(2)} a pass · ` +
+          `${(decoded / result.seconds).toFixed(1)} tokens/s · ${(decoded / passes).toFixed(2)} tokens per pass · ` +
           `${result.tokens} tokens in ${result.seconds.toFixed(1)} s`;
       }
     }
@@ -118,7 +118,7 @@ function offerReplay(row, request, first) {
     const limit = first.complete ? {} : { max_tokens: first.tokens };
     const second = await answer(row, "Without drafts", { ...request, ...limit, draft: "none" });
     if (!second.complete) return;
-    const ratio = first.seconds ? `, in ${(second.seconds / first.seconds).toFixed(1)} times as long` : "";
+    const ratio = first.seconds ? `, which took ${(second.seconds / first.seconds).toFixed(1)} times as long` : "";
     const same = first.complete ? second.text === first.text : second.text.startsWith(first.text);
     second.panel.querySelector(".note").textContent = same ? `The same text${ratio}.` : "The text differs.";
   });
