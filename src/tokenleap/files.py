@@ -1,6 +1,6 @@
-"""Where tokenleap keeps its files, and how it writes them and reads those that people type."""
+"""The cache and data folders, atomic file writes, and the decoding of users' text files."""
 
-import codecs
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def data_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Opens a temporary file that takes the place of `path` once it is complete."""
+    """Opens a temporary file, and renames it to `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
@@ -39,18 +39,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def decode_text(data: bytes) -> str:
-    """Text as editors save it: UTF-8, UTF-16 or UTF-32, with any line ends. Raises ValueError, naming the line."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2] and len(data) % 2 == 0:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
+    """Decodes UTF-8, UTF-16 or UTF-32 and normalises line ends. Bad bytes raise a ValueError that names the line."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ValueError(f"line {line} is not valid {encoding.upper()}; save the text as UTF-8") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(f"line {line} is not valid {error.encoding.upper()}; save the text as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
