@@ -53,7 +53,7 @@ def draft(tmp_path_factory):
 
 
 class Client:
-    def __init__(self, folder, *arguments, shared=True):
+    def __init__(self, folder, *arguments, shared=True, launcher=("draft-daemon",)):
         (replies, stream), (payload, self.pipe) = os.pipe(), os.pipe()
         self.folder, self.sequence = folder, 0
         with (folder / "shared").open("w+b") as file:
@@ -61,7 +61,7 @@ class Client:
             self.shared = mmap.mmap(file.fileno(), 0)
             flags = [f"--ring-cap={RING}", "--stream-fd", str(stream), f"--payload-fd={payload}", "--quant=none"]
             flags += [f"--shared-payload-fd={file.fileno()}"] + [f"--shared-payload-bytes={4 * HIDDEN * RING}"] * shared
-            command = [*COMMAND, "draft-daemon", *flags, *map(str, arguments)]
+            command = [*COMMAND, *map(str, [*launcher, *flags, *arguments])]
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=(stream, payload, file.fileno()))
         os.close(stream)
         os.close(payload)
@@ -130,6 +130,23 @@ def test_proposals_over_each_transport_through_overwrites_and_wraps(client):
         )
     assert client.send("quit") is None
     assert client.process.wait() == 0
+
+
+@pytest.mark.parametrize("mode", [["--backend-ipc-mode=dflash-draft"], ["--backend-ipc-mode", "dflash-draft"]])
+def test_it_starts_as_lucebox_starts_it_with_no_subcommand(start, draft, mode):
+    client = start("--draft-gpu=0", "--device=cpu", launcher=[*mode, draft / "model.safetensors"])
+    assert client.status() == 0
+    features, block = floats(8, 2 * HIDDEN), floats(BLOCK, HIDDEN)
+    client.write(0, features, "pipe")
+    assert_close(client.propose(8, 8, block, "shared"), expected(features, block))
+    client.process.stdin.close()
+    assert client.process.wait() == 0
+
+
+def test_another_ipc_mode_is_a_usage_error(start, draft, capfd):
+    client = start(launcher=["--backend-ipc-mode=target-shard", draft])
+    assert (client.status(), client.process.wait()) == (None, 2)
+    assert "the only mode is dflash-draft" in capfd.readouterr().err
 
 
 def test_ranges_save_and_restore_the_ring_and_positions_may_be_huge(client):

@@ -30,7 +30,7 @@ PROMPT = tiny.some_tokens(21)
 @pytest.fixture(autouse=True)
 def _fresh_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("tokenleap.training.run._LONGEST_TRIAL", 0.0)
+    monkeypatch.setattr("tokenleap.training.run._MAX_TRIAL", 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def text(folder, tmp_path_factory):
     output = tmp_path_factory.mktemp("text") / "draft"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENLEAP_HOME", str(output.parent))
-        patch.setattr("tokenleap.training.run._LONGEST_TRIAL", 0.0)
+        patch.setattr("tokenleap.training.run._MAX_TRIAL", 0.0)
         train(folder, output, steps=1, keep_data=True, **SMALL)
     return output.with_name("draft.training")
 

@@ -54,7 +54,9 @@ def main() -> None:
 
 
 def _dispatch(arguments: list[str]) -> int | None:
-    """As calling `app` would, but every error is left to the caller."""
+    """Runs a command and returns its exit code. Unlike calling `app`, it lets errors propagate to the caller."""
+    if arguments[0].partition("=")[0] == "--backend-ipc-mode":  # lucebox starts its daemon with no subcommand
+        arguments = ["draft-daemon", *arguments]
     command = typer.main.get_command(app)
     try:
         with command.make_context("tokenleap", arguments) as context:
