@@ -20,8 +20,8 @@ from support.scripted import GREEDY, plain
 
 from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_draft, load_model, train
 from tokenleap.drafters import pairs, trained
-from tokenleap.training import learner
-from tokenleap.training.data import Dataset
+from tokenleap.training.data.dataset import Dataset
+from tokenleap.training.distillation import trainer
 
 SMALL = {"tokens": 5000, "quant": "none", "threads": 1, "minutes": 10}
 PROMPT = tiny.some_tokens(21)
@@ -30,7 +30,7 @@ PROMPT = tiny.some_tokens(21)
 @pytest.fixture(autouse=True)
 def _fresh_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("tokenleap.training.run._MAX_TRIAL", 0.0)
+    monkeypatch.setattr("tokenleap.training.run._MAX_SPEED_TEST_SECONDS", 0.0)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def text(folder, tmp_path_factory):
     output = tmp_path_factory.mktemp("text") / "draft"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENLEAP_HOME", str(output.parent))
-        patch.setattr("tokenleap.training.run._MAX_TRIAL", 0.0)
+        patch.setattr("tokenleap.training.run._MAX_SPEED_TEST_SECONDS", 0.0)
         train(folder, output, steps=1, keep_data=True, **SMALL)
     return output.with_name("draft.training")
 
@@ -102,9 +102,9 @@ def test_a_killed_command_goes_on_and_acceptance_rises(folder, tmp_path):
 
 def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_path, monkeypatch):
     shutil.copytree(text, tmp_path / "whole.training")
-    monkeypatch.setattr(learner, "_is_bfloat16_faster", lambda device: False)
+    monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: False)
     train(folder, tmp_path / "whole", steps=8, **SMALL)
-    learn = learner.Learner.learn
+    learn = trainer.Learner.learn
 
     def interrupted(self, progress):
         if self.step == 5:
@@ -112,7 +112,7 @@ def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_pa
         learn(self, progress)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(learner.Learner, "learn", interrupted)
+        patch.setattr(trainer.Learner, "learn", interrupted)
         train(folder, output, steps=8, **SMALL)
     with pytest.raises(OptionError, match="whose layers was None, not 2"):
         train(folder, output, steps=8, layers=2, **SMALL)
@@ -121,7 +121,7 @@ def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_pa
 
 
 def test_it_also_learns_in_bfloat16_with_muon(folder, output, monkeypatch):
-    monkeypatch.setattr(learner, "_is_bfloat16_faster", lambda device: True)
+    monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: True)
     result = train(folder, output, steps=20, **SMALL)
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
 

@@ -16,26 +16,26 @@ from tokenleap.drafters import trained
 from tokenleap.errors import OptionError, TokenleapError
 from tokenleap.models.loading import load_model
 from tokenleap.reporting import format_bytes, log
-from tokenleap.training import recipe
-from tokenleap.training.card import model_card
-from tokenleap.training.collecting import collect
-from tokenleap.training.data import Dataset, bytes_per_token
-from tokenleap.training.export import export, write_folder
-from tokenleap.training.gguf_export import write_gguf
-from tokenleap.training.learner import Learner
-from tokenleap.training.objective import Objective, features_of
+from tokenleap.training.data.collect import collect
+from tokenleap.training.data.dataset import Dataset, bytes_per_token
+from tokenleap.training.data.generator import MAX_ANSWER_TOKENS, Writer
+from tokenleap.training.data.prompts import MAX_PROMPT_TOKENS, OwnPrompts, UserPrompts, read_prompts
+from tokenleap.training.distillation.loop import teach
+from tokenleap.training.distillation.objective import Objective, features_of
+from tokenleap.training.distillation.students import BlockStudent, MtpStudent, Student
+from tokenleap.training.distillation.trainer import Learner
+from tokenleap.training.export.gguf_file import write_gguf
+from tokenleap.training.export.model_card import model_card
+from tokenleap.training.export.output_folder import check_output, put_in_place
+from tokenleap.training.export.safetensors_files import export, write_folder
+from tokenleap.training.export.speed_test import run_trial
+from tokenleap.training.initialisation import recipe
+from tokenleap.training.initialisation.starting_point import Start
 from tokenleap.training.options import SHAPE_OPTIONS, TrainOptions
-from tokenleap.training.output import check_output, put_in_place
-from tokenleap.training.prompts import MAX_PROMPT_TOKENS, OwnPrompts, UserPrompts, read_prompts
 from tokenleap.training.run_folder import RunFolder
-from tokenleap.training.start import Start
-from tokenleap.training.students import BlockStudent, MtpStudent, Student
-from tokenleap.training.teaching import teach
-from tokenleap.training.trial import run_trial
-from tokenleap.training.writer import MAX_ANSWER_TOKENS, Writer
 
 _WRITING_SHARE = 0.45  # of the time. More text is worth more than going over the same text again.
-_MAX_TRIAL = 45.0  # seconds
+_MAX_SPEED_TEST_SECONDS = 45.0  # seconds
 _MIN_TOKENS = 20_000  # that the disk must have room for
 
 
@@ -101,7 +101,7 @@ class _Run:
         learner = self._learner(student)
         setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")}
         setup |= {"method": self._start.method, "init": self._start.name}
-        until = self._budget - min(_MAX_TRIAL, 0.06 * self._budget)
+        until = self._budget - min(_MAX_SPEED_TEST_SECONDS, 0.06 * self._budget)
         before, after = teach(learner, folder, setup, until=until, steps=options.steps)
 
         made = folder.path / "result"
@@ -113,7 +113,7 @@ class _Run:
             sample.tokens[: sample.answer_start].tolist()
             for sample in map(data.__getitem__, data.numbers(held_out=True))
         ]
-        seconds = min(self._budget - folder.seconds, _MAX_TRIAL)
+        seconds = min(self._budget - folder.seconds, _MAX_SPEED_TEST_SECONDS)
         trial = run_trial(target, made, prompts, seconds, self._context, options.threads)
         facts: dict[str, Any] = {
             "tokens": data.num_tokens,

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 from tokenleap.errors import TokenleapError
 from tokenleap.reporting import log, progress
-from tokenleap.training.data import Dataset, Sample
+from tokenleap.training.data.dataset import Dataset, Sample
+from tokenleap.training.data.generator import Writer
 from tokenleap.training.run_folder import SAVE_SECONDS, RunFolder
-from tokenleap.training.writer import Writer
 
 _SHARD_BYTES = 1 << 26
 

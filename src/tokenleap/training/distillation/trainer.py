@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 
 from tokenleap.errors import CheckpointError, TokenleapError, first_line
 from tokenleap.files import replacing
-from tokenleap.training.data import Dataset
-from tokenleap.training.objective import Objective
-from tokenleap.training.students import Student
+from tokenleap.training.data.dataset import Dataset
+from tokenleap.training.distillation.objective import Objective
+from tokenleap.training.distillation.students import Student
 
 _SEQUENCES = 8  # in a step
 _WARM_UP = 0.03

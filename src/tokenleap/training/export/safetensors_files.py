@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenleap.files import replacing
 from tokenleap.models.drafts.block.formats import FORMAT_KEY, FORMAT_VERSION
 from tokenleap.models.loading import Model
-from tokenleap.training.recipe import head_rows
+from tokenleap.training.initialisation.recipe import head_rows
 
 # Of a flat config: what describes the draft around its transformer.
 _DFLASH_KEYS = (

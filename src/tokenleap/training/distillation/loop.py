@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from tokenleap.reporting import log, progress
-from tokenleap.training.learner import Learner
+from tokenleap.training.distillation.trainer import Learner
 from tokenleap.training.run_folder import SAVE_SECONDS, RunFolder
 
 _REPORTS = 8

@@ -17,8 +17,8 @@ from tokenleap.engine.request import Request
 from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
-from tokenleap.training.data import TOP_K, Sample, to_bfloat16
-from tokenleap.training.prompts import MAX_OWN_PROMPT_TOKENS, OwnPrompts, Task, UserPrompts
+from tokenleap.training.data.dataset import TOP_K, Sample, to_bfloat16
+from tokenleap.training.data.prompts import MAX_OWN_PROMPT_TOKENS, OwnPrompts, Task, UserPrompts
 
 MAX_ANSWER_TOKENS = 192
 _SHORTEST_CUT = 16

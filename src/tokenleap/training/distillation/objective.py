@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenleap.training.data import Sample
-from tokenleap.training.ops import TrainingOps
-from tokenleap.training.students import Student, Text
+from tokenleap.training.data.dataset import Sample
+from tokenleap.training.distillation.ops import TrainingOps
+from tokenleap.training.distillation.students import Student, Text
 
 _ANCHORS = 64  # from each sequence of a step
 _TEACHER_TEMPERATURE = 0.7  # acceptance is mostly a matter of the likeliest token

@@ -9,7 +9,7 @@ from tokenleap.checkpoints.checkpoint import Source
 from tokenleap.engine.prompts import encode_prompt
 from tokenleap.errors import PromptError
 from tokenleap.models.loading import Model
-from tokenleap.training.openings import Openings
+from tokenleap.training.data.openings import Openings
 
 MAX_PROMPT_TOKENS = 3072
 MAX_OWN_PROMPT_TOKENS = 128  # of the part that the target writes

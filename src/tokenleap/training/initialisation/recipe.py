@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenleap.models.loading import Model
-from tokenleap.training.head_start import look_back
+from tokenleap.training.initialisation.attention import look_back
 from tokenleap.training.options import TrainOptions
 
 _USUAL_VOCABULARY = 16384

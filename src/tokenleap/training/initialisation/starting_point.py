@@ -11,8 +11,8 @@ from tokenleap.models.drafts.mtp import MtpHead, has_head
 from tokenleap.models.families.registry import family_by_name
 from tokenleap.models.loading import Model, unread_weights
 from tokenleap.models.runner import NORMED
-from tokenleap.training import recipe
-from tokenleap.training.gguf_export import check_expressible
+from tokenleap.training.export.gguf_file import check_expressible
+from tokenleap.training.initialisation import recipe
 from tokenleap.training.options import TrainOptions
 
 

@@ -4,8 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from tokenleap.models.loading import Model
+from tokenleap.training.export.speed_test import Trial
 from tokenleap.training.options import TrainOptions
-from tokenleap.training.trial import Trial
 
 _TITLES = {"dspark": "DSpark", "dflash": "DFlash", "mtp": "MTP"}
 

@@ -19,7 +19,7 @@ from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.drafts.mtp import MtpHead
 from tokenleap.models.loading import Model
 from tokenleap.models.parameters import Parameters
-from tokenleap.training.ops import Anchored, TrainingOps
+from tokenleap.training.distillation.ops import Anchored, TrainingOps
 
 _FROZEN = ("embed_tokens.weight", "lm_head.weight")
 _TOKEN_MAPS = ("d2t", "t2d", "draft_token_ids")

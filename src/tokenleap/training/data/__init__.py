@@ -1,0 +1,1 @@
+"""The training data: prompts, text that the target generates for them, and its storage on disk."""

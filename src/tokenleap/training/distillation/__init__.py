@@ -1,0 +1,1 @@
+"""Trains the draft (the student) on the target's stored distributions."""

@@ -1,0 +1,1 @@
+"""Saves a trained draft, measures its speed and writes its model card."""
