@@ -1,0 +1,102 @@
+"""What release 0.1.0 offered and wrote must keep working.
+
+Everything in releases/0.1.0 came from running that release (commit 6ba540b), and must never be regenerated.
+`surface.json` is its `support.surface.describe`, and `server.json` its routes and metrics. `draft` was trained for
+`target` with the options in `results.json`; `unfinished.training` is the same run interrupted at step 25 of 30; and
+`drafts/` is the record of trained drafts, with the draft's path made relative.
+"""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import surface
+from support.scripted import GREEDY
+from support.serving import in_thread
+
+from tokenleap import Engine, load_model, train
+from tokenleap.training.distillation import trainer
+
+RELEASE = Path(__file__).parent / "releases/0.1.0"
+SURFACE, SERVER, RESULTS = (
+    json.loads((RELEASE / f"{name}.json").read_text()) for name in ("surface", "server", "results")
+)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A copy of the release's files, as the working directory and as TOKENLEAP_HOME."""
+    folder = shutil.copytree(RELEASE, tmp_path / "home")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TOKENLEAP_HOME", str(folder))
+    return folder
+
+
+def test_public_names_options_and_flags_are_unchanged():
+    assert surface.breaking_changes(SURFACE, surface.describe(RELEASE / "target")) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "breaks"),
+    [
+        ({"engine.generate > tools": "keyword-only, None"}, False),
+        ({"tokenleap pull": "command", "tokenleap pull > argument 0": surface.REQUIRED}, False),
+        ({"engine.generate > tools": f"keyword-only, {surface.REQUIRED}"}, True),
+        ({"tokenleap serve > --port": "one value, 8080"}, True),
+        ({"stats.steps": None}, True),
+    ],
+)
+def test_only_optional_additions_count_as_compatible(change, breaks):
+    current = {name: value for name, value in (SURFACE | change).items() if value}
+    assert len(surface.breaking_changes(SURFACE, current)) == breaks
+
+
+def test_routes_and_metrics_are_still_served():
+    with in_thread(Engine.load(RELEASE / "target", threads=1)) as server:
+        for route, released in SERVER["routes"].items():
+            method, path = route.split()
+            response = server.call(path, released["body"], method=method)
+            media_type = response.getheader("content-type").partition(";")[0]
+            assert (response.status, media_type) == (released["status"], released["type"]), route
+            if released["keys"]:
+                assert set(released["keys"]) <= set(json.loads(response.text)), route
+        lines = server.call("/metrics").text.splitlines()
+    assert [metric for metric in SERVER["metrics"] if f"# TYPE {metric}" not in lines] == []
+
+
+def generate(draft):
+    engine = Engine(load_model("target", quant="none"), draft, schedule="chain", threads=1)
+    result = engine.generate(RESULTS["prompt"], max_tokens=len(RESULTS["tokens"]), sampling=GREEDY)
+    assert result.tokens == RESULTS["tokens"]
+    return result.stats
+
+
+def test_a_trained_draft_proposes_as_it_did(home):
+    stats = generate("draft")
+    assert (stats.drafted, stats.accepted) == (RESULTS["drafted"], RESULTS["accepted"])
+
+
+def test_auto_finds_a_draft_in_the_record(home):
+    assert generate("auto").by_drafter["dspark"].drafted > 0
+    shutil.rmtree("drafts")
+    assert "dspark" not in generate("auto").by_drafter
+
+
+def test_an_unfinished_run_resumes_and_ends_as_the_release_ended_it(home, monkeypatch, caplog):
+    monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: False)  # as when the run began
+    monkeypatch.setattr("tokenleap.training.run._MAX_SPEED_TEST_SECONDS", 0.0)
+    with caplog.at_level(logging.INFO, "tokenleap"):
+        result = train("target", "unfinished", keep_data=True, **RESULTS["options"])
+    assert "from step 25" in caplog.text
+    assert set(RESULTS["result fields"]) <= set(vars(result))
+
+    (shard,) = Path("unfinished.training").glob("data-*")
+    assert shard.read_bytes() == (RELEASE / shard).read_bytes()
+    resumed, whole = (load_file(f"{folder}/model.safetensors") for folder in ("unfinished", "draft"))
+    torch.testing.assert_close(resumed, whole, atol=2e-3, rtol=2**-7)  # one unit of bfloat16, in which both are saved
+    resumed, whole = (json.loads(Path(folder, "config.json").read_text()) for folder in ("unfinished", "draft"))
+    assert whole.items() <= resumed.items()
