@@ -46,23 +46,23 @@ void require_bytes(const void* data, size_t size, size_t wanted) {
   require(uintptr_t(data) % alignof(float) == 0, "the buffer is not aligned");
 }
 
-void bind_machine(nb::module_& m) {
+void bind_executor(nb::module_& m) {
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
     return names;
   });
-  nb::class_<Machine>(m, "Machine")
+  nb::class_<Executor>(m, "Executor")
       .def("__init__",
-           [](Machine* self, const std::string& instruction_set, int threads) {
+           [](Executor* self, const std::string& instruction_set, int threads) {
              for (const Kernels* kernels : usable_kernels()) {
-               if (instruction_set == kernels->name) return void(new (self) Machine(*kernels, threads));
+               if (instruction_set == kernels->name) return void(new (self) Executor(*kernels, threads));
              }
              throw std::invalid_argument("this processor lacks the instruction set " + instruction_set);
            })
       .def(
           "pack",
-          [](Machine& self, const Shape& shape, Array<const uint8_t> rows, Array<uint8_t> packed) {
+          [](Executor& self, const MatrixShape& shape, Array<const uint8_t> rows, Array<uint8_t> packed) {
             require(rows.size() == shape.outputs * shape.file_row_bytes(), "the rows do not fit the shape");
             require_bytes(packed.data(), packed.size(), shape.packed_bytes());
             std::lock_guard<std::mutex> lock(self.busy);
@@ -71,7 +71,7 @@ void bind_machine(nb::module_& m) {
           WithoutGil())
       .def(
           "quantize",
-          [](Machine& self, const Shape& shape, Array<const float> values, Array<uint8_t> rows) {
+          [](Executor& self, const MatrixShape& shape, Array<const float> values, Array<uint8_t> rows) {
             require_bytes(values.data(), values.size(), size_t(shape.outputs) * shape.inputs);
             require(rows.size() == shape.outputs * shape.file_row_bytes(), "the rows do not fit the shape");
             std::lock_guard<std::mutex> lock(self.busy);
@@ -79,7 +79,7 @@ void bind_machine(nb::module_& m) {
           },
           WithoutGil())
       .def("rank",
-           [](Machine& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
+           [](Executor& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
               uint64_t key, int count) {
              std::vector<std::pair<int, float>> best;
              const Filter filter{temperature, top_k, top_p, min_p};
@@ -89,8 +89,8 @@ void bind_machine(nb::module_& m) {
              return best;
            })
       .def(
-          "stream",
-          [](Machine& self, Array<const float> data, bool fetch) {
+          "read_memory",
+          [](Executor& self, Array<const float> data, bool fetch) {
             constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;  // which keeps streams out of each other's sets
             const size_t chunks = data.size() / kStreams / (kChunk + kStagger), apart = chunks * kChunk + kStagger;
             std::lock_guard<std::mutex> lock(self.busy);
@@ -109,15 +109,15 @@ void bind_weights(nb::module_& m) {
     for (const FormatInfo& info : formats()) names.push_back(info.name);
     return names;
   });
-  nb::class_<Shape>(m, "Shape")
+  nb::class_<MatrixShape>(m, "MatrixShape")
       .def(nb::init<const std::string&, int, int>())
-      .def_prop_ro("format", [](const Shape& self) { return self.info->name; })
-      .def_prop_ro("file_row_bytes", &Shape::file_row_bytes)
-      .def_prop_ro("packed_bytes", &Shape::packed_bytes);
+      .def_prop_ro("format", [](const MatrixShape& self) { return self.info->name; })
+      .def_prop_ro("file_row_bytes", &MatrixShape::file_row_bytes)
+      .def_prop_ro("packed_bytes", &MatrixShape::packed_bytes);
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, const Shape& shape, Array<const uint8_t> packed) {
+          [](Matrix* self, const MatrixShape& shape, Array<const uint8_t> packed) {
             require_bytes(packed.data(), packed.size(), shape.packed_bytes());
             new (self) Matrix{shape, packed.data()};
           },
@@ -141,8 +141,8 @@ void bind_layer(nb::module_& m, nb::class_<Cache>& cache, const char* name) {
 
 void bind_cache(nb::module_& m) {
   nb::class_<Cache> cache(m, "Cache");
-  cache.def(nb::init<>()).def("keep", &Cache::keep).def("settled_bytes", &Cache::settled_bytes);
-  bind_layer<AttentionLayer, int, int, int, bool>(m, cache, "CacheShape");
+  cache.def(nb::init<>()).def("keep", &Cache::keep).def("committed_bytes", &Cache::committed_bytes);
+  bind_layer<AttentionLayer, int, int, int, bool>(m, cache, "AttentionShape");
   bind_layer<HistoryLayer, int, int, int>(m, cache, "HistoryShape");
   bind_layer<DeltaLayer, int, int, int, int>(m, cache, "DeltaShape");
 }
@@ -151,8 +151,8 @@ void bind_plan(nb::module_& m) {
   nb::class_<ops::AttentionMask>(m, "AttentionMask").def(nb::init<int, bool, bool>());
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<int>())
-      .def("write_ids",
-           [](Plan& self, int index, std::vector<int32_t> ids) { self.registers.at(index).ids = std::move(ids); })
+      .def("write_ids", [](Plan& self, int index,
+                           std::vector<int32_t> ids) { self.registers.at(index).reset_ids() = std::move(ids); })
       .def("write",
            [](Plan& self, int index, Array<const float, 2> values) {
              const Register& to = self.registers.at(index).resize(values.shape(0), values.shape(1));
@@ -160,24 +160,29 @@ void bind_plan(nb::module_& m) {
                std::copy_n(values.data() + size_t(row) * to.width, to.width, to.row(row));
            })
       .def("read",
-           [](Plan& self, int index) {
+           [](Plan& self, int index) -> nb::object {
              const Register& from = self.registers.at(index);
+             if (from.holds_ids) {  // copied, since a later pass may move them
+               return nb::ndarray<nb::numpy, const int32_t>(from.ids.data(), {from.ids.size()})
+                   .cast(nb::rv_policy::copy);
+             }
              using Owner = std::shared_ptr<void>;
              nb::capsule owner(new Owner(from.buffer.owner()), [](void* p) noexcept { delete static_cast<Owner*>(p); });
              return nb::ndarray<nb::numpy, float>(from.data, {size_t(from.rows), size_t(from.width)}, owner,
-                                                  {int64_t(from.stride), 1});
+                                                  {int64_t(from.stride), 1})
+                 .cast();
            })
       .def(
           "run",
-          [](Plan& self, Machine& machine, std::vector<std::tuple<Cache*, int, std::vector<int>, int, int>> sequences,
+          [](Plan& self, Executor& executor, std::vector<std::tuple<Cache*, int, std::vector<int>, int, int>> sequences,
              size_t next) {
             std::vector<Segment> segments;
             for (auto& [cache, length, parents, rows, first] : sequences) {
               require(cache, "a sequence has no cache");
               segments.push_back({cache, length, std::move(parents), rows, first});
             }
-            std::lock_guard<std::mutex> lock(machine.busy);
-            Frame frame{machine, self.registers, segments};
+            std::lock_guard<std::mutex> lock(executor.busy);
+            Frame frame{executor, self.registers, segments};
             const auto pause = std::chrono::steady_clock::now() + kLongestRun;
             while (next < self.steps.size()) {
               self.steps[next++](frame);
@@ -202,7 +207,7 @@ void bind_plan(nb::module_& m) {
       .def("pick_columns", recorder(ops::pick_columns))
       .def("keep_top", recorder(ops::keep_top))
       .def("choose", recorder(ops::choose))
-      .def("as_floats", recorder(ops::as_floats))
+      .def("split", recorder(ops::split))
       .def("parent_rows", recorder(ops::parent_rows))
       .def("convolve", recorder(ops::convolve))
       .def("delta_rule", recorder(ops::delta_rule))
@@ -217,6 +222,6 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // engines that live until the interpreter exits are no fault
   bind_weights(m);
   bind_cache(m);
-  bind_machine(m);
+  bind_executor(m);
   bind_plan(m);
 }

@@ -20,7 +20,7 @@ void move_slot(const HeadCache& cache, int from_slot, int to_slot) {
 
 }  // namespace
 
-CacheShape::CacheShape(int heads, int head_dim, int slots, bool quantized)
+AttentionShape::AttentionShape(int heads, int head_dim, int slots, bool quantized)
     : heads(within(heads, 1, 4096)),
       head_dim(within(head_dim, 1, 4096)),
       dim((head_dim + kTile - 1) / kTile * kTile),
@@ -69,8 +69,8 @@ void Cache::keep(int length, const Path& path) {
   for (const auto& layer : layers) std::visit([&](const auto& each) { each.keep(length, path); }, layer);
 }
 
-size_t Cache::settled_bytes(int index) const {
-  return std::visit([](const auto& layer) { return layer.settled_bytes(); }, layers.at(index));
+size_t Cache::committed_bytes(int index) const {
+  return std::visit([](const auto& layer) { return layer.committed_bytes(); }, layers.at(index));
 }
 
 }  // namespace tokenleap

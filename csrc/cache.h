@@ -12,8 +12,8 @@ namespace tokenleap {
 
 using Path = std::vector<int>;
 
-struct CacheShape {
-  CacheShape(int heads, int head_dim, int slots, bool quantized);
+struct AttentionShape {
+  AttentionShape(int heads, int head_dim, int slots, bool quantized);
 
   size_t bytes() const { return 2 * page_bytes(dim, quantized) * heads * pages; }
 
@@ -28,9 +28,9 @@ struct CacheShape {
 struct AttentionLayer {
   HeadCache head(int index) const { return {data, shape.heads, index, shape.pages, shape.dim, shape.quantized}; }
   void keep(int length, const Path&) const;
-  size_t settled_bytes() const { return shape.bytes(); }
+  size_t committed_bytes() const { return shape.bytes(); }
 
-  CacheShape shape;
+  AttentionShape shape;
   uint8_t* data;
 };
 
@@ -48,7 +48,7 @@ struct HistoryShape {
 struct HistoryLayer {
   float* row(int node) const { return data + size_t(shape.kept + node) * shape.width; }  // committed rows are negative
   void keep(int length, const Path&) const;
-  size_t settled_bytes() const { return size_t(shape.kept) * shape.width * sizeof(float); }
+  size_t committed_bytes() const { return size_t(shape.kept) * shape.width * sizeof(float); }
 
   HistoryShape shape;
   float* data;
@@ -87,7 +87,7 @@ struct DeltaLayer {
     return {key, key + shape.key_dim, key + shape.key_dim + shape.value_dim};
   }
   void keep(int length, const Path&) const;
-  size_t settled_bytes() const { return shape.floats_before(owed()) * sizeof(float); }
+  size_t committed_bytes() const { return shape.floats_before(owed()) * sizeof(float); }
 
   DeltaShape shape;
   float* data;
@@ -105,7 +105,7 @@ struct Cache {
   void keep(int length, const Path& path);
 
   // How much of the start of a layer's memory matters while nothing is pending.
-  size_t settled_bytes(int index) const;
+  size_t committed_bytes(int index) const;
 
   std::vector<std::variant<AttentionLayer, HistoryLayer, DeltaLayer>> layers;
 };

@@ -48,8 +48,14 @@ struct Register {
     const size_t new_stride = (new_width + kTile - 1) / kTile * kTile;
     require(new_rows < 1 << 24 && new_width <= 1 << 24, "a value is too large");
     data = buffer.reserve<float>(new_rows * new_stride);
-    rows = int(new_rows), width = int(new_width), stride = new_stride;
+    rows = int(new_rows), width = int(new_width), stride = new_stride, holds_ids = false;
     return *this;
+  }
+  // Makes the register an empty list of integers, and returns that list.
+  std::vector<int32_t>& reset_ids() {
+    rows = 0, holds_ids = true;
+    ids.clear();
+    return ids;
   }
   float* row(int index) const { return data + index * stride; }
 
@@ -59,6 +65,7 @@ struct Register {
   float* data = nullptr;
   Buffer buffer;
   std::vector<int32_t> ids;
+  bool holds_ids = false;
 };
 
 // One sequence's share of a pass. Its cache holds `length` committed slots, then a tree of pending nodes, of which the
@@ -72,8 +79,8 @@ struct Segment {
 };
 
 // The threads and the kernels that one engine computes with.
-struct Machine {
-  Machine(const Kernels& kernels, int threads) : kernels(kernels), pool(threads), scratch(threads) {}
+struct Executor {
+  Executor(const Kernels& kernels, int threads) : kernels(kernels), pool(threads), scratch(threads) {}
 
   const Kernels& kernels;
   Pool pool;
@@ -104,12 +111,12 @@ struct Frame {
   template <class Body>
   void for_rows(int rows, int width, const Body& body) const {
     const int batch = 8192 / (width + 1) + 1;
-    machine.pool.run((rows + batch - 1) / batch, [&](int task, int) {
+    executor.pool.run((rows + batch - 1) / batch, [&](int task, int) {
       for (int row = task * batch; row < rows && row < (task + 1) * batch; ++row) body(row);
     });
   }
 
-  Machine& machine;
+  Executor& executor;
   std::vector<Register>& registers;
   const std::vector<Segment>& segments;
 };

@@ -18,8 +18,8 @@ struct FormatInfo {
 
 const std::vector<FormatInfo>& formats();
 
-struct Shape {
-  Shape(const std::string& format_name, int outputs, int inputs);
+struct MatrixShape {
+  MatrixShape(const std::string& format_name, int outputs, int inputs);
 
   int tiles() const { return (outputs + kTile - 1) / kTile; }
   size_t file_row_bytes() const { return size_t(inputs / info->block_inputs) * info->file_bytes; }
@@ -35,14 +35,14 @@ struct Shape {
 struct Matrix {
   const uint8_t* tile(int index) const { return data + index * shape.tile_bytes(); }
 
-  Shape shape;
+  MatrixShape shape;
   const uint8_t* data;
 };
 
 // Rearranges rows as GGUF stores them into tiles, without loss. Outputs that pad the last tile are zero.
-void pack(Pool& pool, const Shape& shape, const uint8_t* rows, uint8_t* packed);
+void pack(Pool& pool, const MatrixShape& shape, const uint8_t* rows, uint8_t* packed);
 
 // Rounds float rows to Q4_0, Q5_0 or Q8_0 as GGUF stores them.
-void quantize(Pool& pool, const Shape& shape, const float* values, uint8_t* rows);
+void quantize(Pool& pool, const MatrixShape& shape, const float* values, uint8_t* rows);
 
 }  // namespace tokenleap

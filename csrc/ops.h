@@ -46,10 +46,10 @@ void gather(Frame&, int x, int ids, int out);
 void columns(Frame&, int x, int start, int stop, int out);
 void concat(Frame&, const std::vector<int>& parts, int out);
 void stack(Frame&, const std::vector<int>& parts, int out);
+void split(Frame&, int x, int index, int count, int out);  // part `index` of `count`
 void pick_columns(Frame&, int x, int sources, int out);
 void keep_top(Frame&, int x, int count, int out);
 void choose(Frame&, int logits, int rules, int out);
-void as_floats(Frame&, int ids, int out);
 
 // What the operations share.
 

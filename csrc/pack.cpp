@@ -115,7 +115,7 @@ void place(HalvedBlock& block, int lane, const uint8_t* file) {
 }
 
 template <class Block>
-void pack_as(Pool& pool, const Shape& shape, const uint8_t* rows, uint8_t* packed) {
+void pack_as(Pool& pool, const MatrixShape& shape, const uint8_t* rows, uint8_t* packed) {
   pool.run(shape.tiles(), [&](int tile, int) {
     Block* blocks = reinterpret_cast<Block*>(packed + tile * shape.tile_bytes());
     std::memset(blocks, 0, shape.tile_bytes());
@@ -135,7 +135,7 @@ const std::vector<FormatInfo>& formats() {
   return all;
 }
 
-Shape::Shape(const std::string& format_name, int outputs, int inputs)
+MatrixShape::MatrixShape(const std::string& format_name, int outputs, int inputs)
     : info(nullptr), outputs(outputs), inputs(inputs) {
   for (const FormatInfo& candidate : formats()) {
     if (format_name == candidate.name) info = &candidate;
@@ -147,7 +147,7 @@ Shape::Shape(const std::string& format_name, int outputs, int inputs)
   }
 }
 
-void pack(Pool& pool, const Shape& shape, const uint8_t* rows, uint8_t* packed) {
+void pack(Pool& pool, const MatrixShape& shape, const uint8_t* rows, uint8_t* packed) {
   switch (shape.info->format) {
 #define X(name, file_bytes, Block) \
   case Format::name:               \

@@ -75,7 +75,7 @@ void round_to_few_bits(const float* x, uint8_t* out) {
 
 }  // namespace
 
-void quantize(Pool& pool, const Shape& shape, const float* values, uint8_t* rows) {
+void quantize(Pool& pool, const MatrixShape& shape, const float* values, uint8_t* rows) {
   const Format format = shape.info->format;
   const auto round_group = format == Format::Q4_0   ? round_to_few_bits<4>
                            : format == Format::Q5_0 ? round_to_few_bits<5>

@@ -93,7 +93,7 @@ def test_a_sampled_chain_is_picked_with_the_targets_noise(exact, tmp_path):
         assert len(nodes) == 6
         for node in nodes[1:]:
             path = tokens_to(tree, node)
-            rule = tree.request.sampler.rule(text, path[1:-1])
+            rule = tree.request.sampler.sampling_rule(text, path[1:-1])
             assert engine._loop.ctx.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, rule, 1)[0][0] == path[-1]
 
 
@@ -114,6 +114,16 @@ def test_sequences_in_a_batch_get_the_proposals_that_they_get_alone(exact, tmp_p
     _, steps = trees_of(engine, [PROMPT, PROMPT[:5], tiny.some_tokens(90, seed=2)], 6)
     assert len({id(tree.request) for _, tree, _ in steps}) == 3
     assert_proposals_match(steps, scores_of(naive), least=30)
+
+
+def test_two_drafts_of_one_kind_are_counted_apart(exact, tmp_path):
+    naives = {"dflash": Naive(block=3), "dflash2": Naive(block=6)}  # the second "dflash" gets a number
+    drafts = [naive.save(tmp_path / name, naive.zlab()) for name, naive in naives.items()]
+    result, steps = trees_of(Engine(exact, drafts, schedule="tree", tree_width=2, max_draft=32), PROMPT, 8)
+    assert {name for name, own in result.stats.by_drafter.items() if own.drafted} == set(naives)
+    text, tree, _ = steps[0]
+    for name, naive in naives.items():
+        assert list(tree.offers[0][name]) == scores_of(naive)(text)(text[-1:])[0].topk(2).indices.tolist()
 
 
 def test_a_draft_that_is_hardly_ever_right_is_dropped_with_one_warning(target, tmp_path, caplog):

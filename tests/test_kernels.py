@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.gguf_files import FORMATS, Type, encode
 
+from tokenleap.backends import backend_for
 from tokenleap.backends.cache import AttentionSpec
 from tokenleap.backends.cpu import CpuBackend, _native
 from tokenleap.backends.interface import AttentionMask, Precision
@@ -193,6 +194,19 @@ def test_activations_are_accurate_over_the_whole_range(runtime, name):
     options = {"gelu": {"approximate": "tanh"}, "softmax": {"dim": -1}}.get(name, {})
     expected = getattr(torch.nn.functional, name)(torch.tensor(x).double(), **options)
     np.testing.assert_allclose(run(runtime, lambda ops, x: ops.activate(x, name), x=x), expected, rtol=2e-6, atol=3e-7)
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+def test_split_and_stack_move_floats_and_integers_exactly(device):
+    def reverse_thirds(ops, context, **inputs):
+        return {name: ops.stack(ops.split(x, 3)[::-1]) for name, x in inputs.items()}
+
+    program, x = backend_for(device).runtime(1).compile(reverse_thirds), normal(6, 5)
+    out = program([], x=x, ids=[2**31 - 1, 2**24 + 1, 2, 3, -4, 5])  # float32 could not hold the first two
+    assert out["ids"].tolist() == [-4, 5, 2, 3, 2**31 - 1, 2**24 + 1]
+    assert out["x"].tolist() == x[[4, 5, 2, 3, 0, 1]].tolist()
+    with pytest.raises((ValueError, RuntimeError), match=r"split|unflatten"):
+        program([], x=x[:5], ids=[1, 2, 3])
 
 
 def test_a_plan_cannot_reach_outside_its_buffers(runtime, tmp_path):

@@ -51,14 +51,14 @@ def test_drafts_do_not_change_the_text_with_windows_or_recurrent_layers(tmp_path
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_it_takes_about_half_the_memory(head_dim):
-    full, small = (_native.CacheShape(8, head_dim, 4096, flag).bytes for flag in (False, True))
+    full, small = (_native.AttentionShape(8, head_dim, 4096, flag).bytes for flag in (False, True))
     assert 0.5 < small / full < 0.54
     assert small == AttentionSpec(8, head_dim, quantized=True).bytes_read(4096)
 
 
 def test_the_option_reaches_the_cache(target):
     def layer_bytes(kv_quant):
-        return Engine(target, "none", kv_quant=kv_quant)._sequence.cache.storage.settled_bytes(0)
+        return Engine(target, "none", kv_quant=kv_quant)._sequence.cache.storage.committed_bytes(0)
 
     assert layer_bytes("q8_0") < 0.65 * layer_bytes("none")
 

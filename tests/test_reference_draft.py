@@ -4,6 +4,7 @@ The draft is not part of the project. TOKENLEAP_REFERENCE_DRAFT names its folder
 """
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -26,13 +27,16 @@ def cases():
 def test_its_proposals_and_confidences(smollm_folder, device, draft_device):
     engine = Engine.load(smollm_folder, DRAFT, quant="none", device=device, draft_device=draft_device, schedule="chain")
     grower, ratings = engine._loop.drafters[0]._grower, {}
-    offers = grower._offers
+    expand = grower._expand
 
-    def spy(tree, node, logits, row, confidence):
-        ratings[len(tree.token_ids), node] = 1 / (1 + 2.718281828 ** -confidence[0])
-        return offers(tree, node, logits, row, confidence)
+    def spy(nodes, *arguments):
+        children = expand(nodes, *arguments)
+        for expansion, number, path in nodes:
+            logit = expansion.predictions[path].confidence_logit
+            ratings[len(expansion.tree.token_ids), number] = 1 / (1 + math.exp(-logit))
+        return children
 
-    grower._offers = spy
+    grower._expand = spy
     same = total = 0
     for case in cases():
         result, steps = trees_of(engine, case["prompt_tokens"], len(case["tokens"]) + 5)

@@ -104,7 +104,7 @@ def test_a_faulty_graph_gives_way_to_the_eager_pass(llama_folder, monkeypatch, f
 
 
 def test_the_least_recently_used_graph_makes_room(llama_folder, graphs, monkeypatch):
-    monkeypatch.setattr(program, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(program, "_MAX_GRAPHS", 2)
     sequence = Sequence(load_model(llama_folder, device=TORCH_DEVICE))
     for rows in (1, 2, 1, 3):
         sequence.feed(TEXT[: 3 * rows], rows)

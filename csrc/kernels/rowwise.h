@@ -12,7 +12,7 @@ void rms_norm(const float* x, const float* weight, float epsilon, int n, float* 
 
 // Dimension i pairs with i + pairs; dimensions past 2 * pairs pass through.
 void apply_rope(const float* __restrict x, const float* __restrict cos_sin, int pairs, int head_dim, int heads,
-            float* __restrict out) {
+                float* __restrict out) {
   const float *cosine = cos_sin, *sine = cos_sin + pairs;
   for (int h = 0; h < heads; ++h, x += head_dim, out += head_dim) {
     for (int i = 0; i < pairs; ++i) out[i] = x[i] * cosine[i] - x[pairs + i] * sine[i];

@@ -8,11 +8,11 @@ namespace tokenleap::ops {
 namespace {
 
 // The layer's shape, once it is known that all segments share it and account for `rows` rows.
-const CacheShape& checked_shape(const Frame& frame, int layer, int rows) {
+const AttentionShape& checked_shape(const Frame& frame, int layer, int rows) {
   frame.check_rows(rows);
-  const CacheShape& shape = frame.segments[0].cache->layer<AttentionLayer>(layer).shape;
+  const AttentionShape& shape = frame.segments[0].cache->layer<AttentionLayer>(layer).shape;
   for (const Segment& segment : frame.segments) {
-    const CacheShape& own = segment.cache->layer<AttentionLayer>(layer).shape;
+    const AttentionShape& own = segment.cache->layer<AttentionLayer>(layer).shape;
     require(own.heads == shape.heads && own.head_dim == shape.head_dim, "attention: caches differ in shape");
   }
   return shape;
@@ -27,7 +27,8 @@ struct View {
   int end;
 };
 
-void add_views(const Segment& segment, const AttentionMask& mask, std::vector<View>& views, std::vector<int>& branches) {
+void add_views(const Segment& segment, const AttentionMask& mask, std::vector<View>& views,
+               std::vector<int>& branches) {
   const int nodes = int(segment.parents.size());
   require(!mask.causal || segment.rows <= nodes, "attention: more rows than nodes");
   int trunk = 0;  // the leading nodes form a chain, so their slots are their positions
@@ -62,7 +63,7 @@ struct Task {
 
 void write_kv(Frame& frame, int k_register, int v_register, int layer) {
   const Register &k = frame[k_register], &v = frame[v_register];
-  const CacheShape& shape = checked_shape(frame, layer, k.rows);
+  const AttentionShape& shape = checked_shape(frame, layer, k.rows);
   require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "write_kv: bad shape");
   for (const Segment& segment : frame.segments)
     require(segment.rows <= int(segment.parents.size()), "write_kv: more rows than nodes");
@@ -73,29 +74,29 @@ void write_kv(Frame& frame, int k_register, int v_register, int layer) {
       const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
       const int end = segment.length + int(segment.parents.size());
       for (int slot = end - segment.rows; slot < end; ++slot, ++row) {
-        frame.machine.kernels.store(cache, slot, k.row(row) + column, v.row(row) + column, shape.head_dim);
+        frame.executor.kernels.store(cache, slot, k.row(row) + column, v.row(row) + column, shape.head_dim);
       }
     }
   });
 }
 
 void attention(Frame& frame, int q_register, int layer, float scale, float cap, AttentionMask mask, int sinks_register,
-            int out_register) {
+               int out_register) {
   const Register& q = frame[q_register];
-  const CacheShape& shape = checked_shape(frame, layer, q.rows);
+  const AttentionShape& shape = checked_shape(frame, layer, q.rows);
   const int group = q.width / (shape.heads * shape.head_dim);
   require(group > 0 && q.width == group * shape.heads * shape.head_dim, "attention: bad shape");
   const Register* sinks = sinks_register < 0 ? nullptr : &frame[sinks_register];
   require(mask.window >= 0 && (!sinks || (sinks->rows == 1 && sinks->width == group * shape.heads)),
           "attention: bad sinks or window");
   const Register& out = frame[out_register].resize(q.rows, q.width);
-  Machine& machine = frame.machine;
+  Executor& executor = frame.executor;
 
   std::vector<View> views;
   std::vector<int> branches;
   std::vector<Task> tasks;
   // Large tasks read the cache least often; smaller ones keep every thread busy.
-  const int per_task = std::clamp(q.rows * group * shape.heads / (2 * machine.pool.threads()) / 4 * 4, 4, kQueries);
+  const int per_task = std::clamp(q.rows * group * shape.heads / (2 * executor.pool.threads()) / 4 * 4, 4, kQueries);
   int longest = 0;
   for (const Segment& segment : frame.segments) {
     const int first = int(views.size()) * group, end = first + segment.rows * group;
@@ -114,8 +115,8 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
 
   // The odd tile keeps the rows of scores out of each other's cache sets.
   const size_t stride = (longest + kPage - 1) / kPage * kPage + kTile, scratch_floats = per_task * (stride + shape.dim);
-  for (Buffer& scratch : machine.scratch) scratch.reserve<float>(scratch_floats);
-  machine.pool.run(int(tasks.size()), [&](int index, int thread) {
+  for (Buffer& scratch : executor.scratch) scratch.reserve<float>(scratch_floats);
+  executor.pool.run(int(tasks.size()), [&](int index, int thread) {
     const Task& task = tasks[index];
     Query queries[kQueries];
     int begin = INT_MAX, end = 0;
@@ -132,9 +133,9 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
       begin = std::min(begin, view.first / kPage * kPage);
       end = std::max(end, view.end);
     }
-    float* scratch = machine.scratch[thread].reserve<float>(scratch_floats);
-    machine.kernels.attend({task.cache, shape.head_dim, scale, cap, queries, task.count, begin, end, scratch, stride,
-                            scratch + per_task * stride});
+    float* scratch = executor.scratch[thread].reserve<float>(scratch_floats);
+    executor.kernels.attend({task.cache, shape.head_dim, scale, cap, queries, task.count, begin, end, scratch, stride,
+                             scratch + per_task * stride});
   });
 }
 

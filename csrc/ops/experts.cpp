@@ -30,7 +30,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   }
   for (int e = 0; e < total; ++e) next[e + 1] += next[e];
 
-  auto& [grouped, gate, up, down] = frame.machine.temporaries;
+  auto& [grouped, gate, up, down] = frame.executor.temporaries;
   grouped.resize(next[total], x.width), down.resize(next[total], x.width);
   gate.resize(next[total], width), up.resize(next[total], width);
   const auto products = [&](int kind, const Register& out) {
@@ -55,7 +55,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   const Curve curve = curve_named(activation);
   const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
   frame.for_rows(gates.rows, width, [&](int row) {
-    frame.machine.kernels.curve(curve, gates.row(row), ups.row(row), width, gates.row(row));
+    frame.executor.kernels.curve(curve, gates.row(row), ups.row(row), width, gates.row(row));
   });
   multiply_all(frame, gate, products(2, down));
 

@@ -29,9 +29,9 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>&
     }
   }
 
-  Machine& machine = frame.machine;
-  const FormatKernels& kernels = machine.kernels.formats[int(info->format)];
-  Activation* activations = machine.activations.reserve<Activation>(x.rows * groups);
+  Executor& executor = frame.executor;
+  const FormatKernels& kernels = executor.kernels.formats[int(info->format)];
+  Activation* activations = executor.activations.reserve<Activation>(x.rows * groups);
   if (kernels.quantize_row) {
     // Four rows fill whole cache lines, so threads seldom share one.
     frame.for_rows((x.rows + 3) / 4, 4 * x.width, [&](int four) {
@@ -45,14 +45,14 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>&
   // A task is a tile from each of a panel's streams, and the next task goes on where it ends.
   std::vector<int> starts = {0};
   for (const Panel& panel : panels) {
-    const int tiles = panel.owner->num_tiles(), share = tiles / machine.pool.threads();
+    const int tiles = panel.owner->num_tiles(), share = tiles / executor.pool.threads();
     const int most =
         std::min<size_t>(share / kFewestTasks, share * panel.owner->matrix->shape.tile_bytes() / kShortestStream);
     const int streams = panel.rows <= kernels.stream_rows ? std::clamp(most, 1, kStreams) : 1;
     // An odd distance keeps the streams out of each other's cache sets and memory banks.
     starts.push_back(starts.back() + (streams > 1 ? (tiles + streams - 1) / streams | 1 : tiles));
   }
-  machine.pool.run(starts.back(), [&](int task, int) {
+  executor.pool.run(starts.back(), [&](int task, int) {
     const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
     const auto& [owner, first, rows] = panels[index];
     Product product{{}, {}, 0, x.width, rows, activations + first * groups, x.row(first), x.stride, owner->out->stride};
@@ -102,7 +102,7 @@ void embed(Frame& frame, Matrix table, int ids_register, int out_register) {
   const std::vector<int32_t>& ids = frame[ids_register].ids;
   for (int id : ids) require(id >= 0 && id < table.shape.outputs, "embed: no such row");
   const Register& out = frame[out_register].resize(ids.size(), table.shape.inputs);
-  const auto read_row = frame.machine.kernels.formats[int(table.shape.info->format)].read_row;
+  const auto read_row = frame.executor.kernels.formats[int(table.shape.info->format)].read_row;
   frame.for_rows(out.rows, out.width,
                  [&](int row) { read_row(table.tile(ids[row] / kTile), ids[row] % kTile, out.width, out.row(row)); });
 }

@@ -77,7 +77,7 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
   const Register &log_decay = frame[decay_register], &beta = frame[strength_register];
   frame.check_rows(q.rows);
   const Register& out = frame[out_register].resize(q.rows, v.width);
-  Machine& machine = frame.machine;
+  Executor& executor = frame.executor;
   int base = 0;
   for (const Segment& segment : frame.segments) {
     const DeltaLayer& cache = segment.cache->layer<DeltaLayer>(layer);
@@ -85,18 +85,18 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
     const int key_heads = q.width / shape.key_dim, first = first_node(segment, shape.room), owed = cache.owed();
     require(key_heads > 0 && q.width == key_heads * shape.key_dim && k.width == q.width &&
                 shape.heads % key_heads == 0 && v.width == shape.heads * shape.value_dim &&
-                log_decay.width == shape.heads && beta.width == shape.heads && k.rows == q.rows &&
-                v.rows == q.rows && log_decay.rows == q.rows && beta.rows == q.rows,
+                log_decay.width == shape.heads && beta.width == shape.heads && k.rows == q.rows && v.rows == q.rows &&
+                log_decay.rows == q.rows && beta.rows == q.rows,
             "delta_rule: bad shape");
     const std::vector<int> states = assign_states(segment.parents);
     const size_t strip = size_t(shape.key_dim) * kTile, scratch_floats = strip * (states.size() + 1);
-    for (Buffer& scratch : machine.scratch) scratch.reserve<float>(scratch_floats);
+    for (Buffer& scratch : executor.scratch) scratch.reserve<float>(scratch_floats);
 
-    machine.pool.run(shape.heads, [&](int head, int thread) {
+    executor.pool.run(shape.heads, [&](int head, int thread) {
       const int key_column = (tiled ? head % key_heads : head / (shape.heads / key_heads)) * shape.key_dim;
       const auto step = [&](int node, int column, const float* from, float* to, const float* query, float* result) {
         const DeltaLayer::Entry entry = cache.entry(node, head);
-        machine.kernels.delta_step(
+        executor.kernels.delta_step(
             {from, to, shape.key_dim, entry.key, entry.value + column, entry.gates[0], entry.gates[1], query, result});
       };
       // The nodes kept since the last pass enter the state now, when it has to be read anyway.
@@ -111,7 +111,7 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
         entry.gates[0] = std::exp(log_decay.row(base + row)[head]);
         entry.gates[1] = beta.row(base + row)[head];
       }
-      float* scratch = machine.scratch[thread].reserve<float>(scratch_floats);
+      float* scratch = executor.scratch[thread].reserve<float>(scratch_floats);
       for (int column = 0; column < shape.value_dim; column += kTile) {
         for (int node = 0; node < int(states.size()); ++node) {
           const int parent = segment.parents[node], row = base + node - first;

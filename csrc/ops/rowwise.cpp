@@ -51,7 +51,7 @@ void rms_norm(Frame& frame, int x_register, int weight_register, float epsilon, 
   const Register& out = frame[out_register].resize(x.rows, x.width);
   frame.for_rows(x.rows, x.width, [&](int row) {
     for (int i = 0; i < x.width; i += weight.width) {
-      frame.machine.kernels.rms_norm(x.row(row) + i, weight.data, epsilon, weight.width, out.row(row) + i);
+      frame.executor.kernels.rms_norm(x.row(row) + i, weight.data, epsilon, weight.width, out.row(row) + i);
     }
   });
 }
@@ -77,8 +77,8 @@ void apply_rope(Frame& frame, int x_register, int cos_sin_register, int head_dim
           "apply_rope: bad shape");
   const Register& out = frame[out_register].resize(x.rows, x.width);
   frame.for_rows(x.rows, x.width, [&](int row) {
-    frame.machine.kernels.apply_rope(x.row(row), cos_sin.row(row), cos_sin.width / 2, head_dim, x.width / head_dim,
-                                 out.row(row));
+    frame.executor.kernels.apply_rope(x.row(row), cos_sin.row(row), cos_sin.width / 2, head_dim, x.width / head_dim,
+                                      out.row(row));
   });
 }
 
@@ -97,7 +97,7 @@ void activate(Frame& frame, int x_register, const std::string& name, int times_r
   }
   const Curve curve = curve_named(name);
   frame.for_rows(x.rows, x.width, [&](int row) {
-    frame.machine.kernels.curve(curve, x.row(row), times ? times->row(row) : nullptr, x.width, out.row(row));
+    frame.executor.kernels.curve(curve, x.row(row), times ? times->row(row) : nullptr, x.width, out.row(row));
   });
 }
 

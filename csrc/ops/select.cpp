@@ -40,7 +40,14 @@ void concat(Frame& frame, const std::vector<int>& parts, int out_register) {
 }
 
 void stack(Frame& frame, const std::vector<int>& parts, int out_register) {
-  const int width = frame[parts.at(0)].width;
+  const bool of_ids = frame[parts.at(0)].holds_ids;
+  for (int part : parts) require(frame[part].holds_ids == of_ids, "stack: integers mixed with floats");
+  if (of_ids) {
+    std::vector<int32_t>& out = frame[out_register].reset_ids();
+    for (int part : parts) out.insert(out.end(), frame[part].ids.begin(), frame[part].ids.end());
+    return;
+  }
+  const int width = frame[parts[0]].width;
   size_t rows = 0;
   for (int part : parts) {
     require(frame[part].width == width, "stack: widths differ");
@@ -49,6 +56,18 @@ void stack(Frame& frame, const std::vector<int>& parts, int out_register) {
   const Register& out = frame[out_register].resize(rows, width);
   float* to = out.data;
   for (int part : parts) to = std::copy_n(frame[part].data, frame[part].rows * out.stride, to);
+}
+
+void split(Frame& frame, int x_register, int index, int count, int out_register) {
+  const Register& x = frame[x_register];
+  const size_t total = x.holds_ids ? x.ids.size() : x.rows;
+  require(0 <= index && index < count && total % count == 0, "split: the rows do not divide evenly");
+  const size_t rows = total / count, first = index * rows;
+  if (x.holds_ids) {
+    frame[out_register].reset_ids().assign(x.ids.begin() + first, x.ids.begin() + first + rows);
+  } else {
+    std::copy_n(x.row(first), rows * x.stride, frame[out_register].resize(rows, x.width).data);
+  }
 }
 
 void pick_columns(Frame& frame, int x_register, int sources_register, int out_register) {
@@ -80,21 +99,14 @@ void choose(Frame& frame, int logits_register, int rules_register, int out_regis
   const Register& logits = frame[logits_register];
   const std::vector<int32_t>& rules = frame[rules_register].ids;
   require(rules.size() == size_t(logits.rows) * 6, "choose: a rule is six integers");
-  std::vector<int32_t>& tokens = frame[out_register].ids;
-  tokens.clear();
+  std::vector<int32_t>& tokens = frame[out_register].reset_ids();
   for (int row = 0; row < logits.rows; ++row) {
     const int32_t* rule = &rules[6 * row];
     const Filter filter{bits_as<float>(rule[0]), rule[1], bits_as<float>(rule[2]), bits_as<float>(rule[3])};
     const uint64_t key = uint32_t(rule[4]) | uint64_t(uint32_t(rule[5])) << 32;
-    const std::vector<Ranked> best = rank(frame.machine.kernels, logits.row(row), logits.width, filter, key, 1);
+    const std::vector<Ranked> best = rank(frame.executor.kernels, logits.row(row), logits.width, filter, key, 1);
     tokens.push_back(best.empty() ? 0 : best[0].token);
   }
-}
-
-void as_floats(Frame& frame, int ids_register, int out_register) {
-  const std::vector<int32_t>& ids = frame[ids_register].ids;
-  const Register& out = frame[out_register].resize(ids.size(), 1);
-  for (int row = 0; row < out.rows; ++row) *out.row(row) = float(ids[row]);
 }
 
 }  // namespace tokenleap::ops

@@ -47,7 +47,7 @@ void compare(const std::string& what, size_t count, const Run& run) {
 }
 
 // Random codes, between scales of a sensible size.
-std::vector<uint8_t> random_tile(const Shape& shape) {
+std::vector<uint8_t> random_tile(const MatrixShape& shape) {
   std::vector<uint8_t> file(kTile * shape.file_row_bytes()), packed(shape.packed_bytes());
   for (uint8_t& byte : file) byte = uint8_t(generator());
   const int size = shape.info->file_bytes;
@@ -62,7 +62,7 @@ std::vector<uint8_t> random_tile(const Shape& shape) {
 
 void check_products(const FormatInfo& info) {
   constexpr int kInputs = 512;
-  const std::vector<uint8_t> tile = random_tile(Shape(info.name, kTile, kInputs));
+  const std::vector<uint8_t> tile = random_tile(MatrixShape(info.name, kTile, kInputs));
   Floats x = normal(kPanel * kInputs);
   std::fill_n(x.begin(), kGroup, 1.f);  // the largest integer sums
   const auto multiply = [&](const Kernels& kernels, int first, int rows, float* out) {
@@ -90,7 +90,7 @@ void check_products(const FormatInfo& info) {
 // After kDense committed slots come siblings, each of which sees those and itself.
 void check_attention(int head_dim, bool quantized) {
   constexpr int kDense = 5 * kPage - 7, kSlots = kDense + kQueries, kStride = 6 * kPage;
-  const CacheShape shape(2, head_dim, kSlots, quantized);
+  const AttentionShape shape(2, head_dim, kSlots, quantized);
   const Floats q = normal(kQueries * head_dim), k = normal(kSlots * head_dim), v = normal(kSlots * head_dim);
   const auto attend = [&](const Kernels& kernels, int first, int count, float* out) {
     std::vector<uint8_t> memory(shape.bytes());
@@ -134,7 +134,7 @@ void check_rowwise() {
   });
   // What is not a number must not reach the cache, where it would spoil the rows that it is hidden from.
   compare("clamping", kTile, [&](const Kernels& k, float* out) {
-    const CacheShape shape(1, kTile, 1, false);
+    const AttentionShape shape(1, kTile, 1, false);
     std::vector<uint8_t> memory(shape.bytes());
     const HeadCache cache = AttentionLayer{shape, memory.data()}.head(0);
     const float wild[kTile] = {NAN, INFINITY, -INFINITY, 1e9f, 3.f};

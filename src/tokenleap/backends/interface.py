@@ -18,7 +18,7 @@ Tensor: TypeAlias = Any  # a value in a pass: floats [rows, width], or integers 
 Matrix: TypeAlias = Any  # weights [outputs, inputs], with an attribute `nbytes`
 Vector: TypeAlias = Any  # float32 weights of any other kind
 Context: TypeAlias = Any  # what the rows of a pass can attend to
-Array: TypeAlias = Any  # a result on the device; like numpy's, `array[list_of_rows]` is a copy
+Array: TypeAlias = Any  # a result on the device; as in numpy, it has `tolist()`, and `array[list_of_rows]` is a copy
 
 Role: TypeAlias = Literal["body", "vocabulary", "exact"]  # exact: small, and never quantised
 
@@ -130,8 +130,12 @@ class Ops(Protocol):
     def gather(self, x: Tensor, rows: Tensor) -> Tensor: ...
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
     def concat(self, parts: Sequence[Tensor]) -> Tensor: ...
-    def stack(self, parts: Sequence[Tensor]) -> Tensor: ...
-    def as_floats(self, ids: Tensor) -> Tensor: ...
+
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        """The rows of all the parts, in order. The parts are all floats of one width, or all integers."""
+
+    def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        """The reverse of `stack`: `count` parts with equal numbers of rows."""
 
     def pick_columns(self, x: Tensor, sources: Vector) -> Tensor:
         """Column i is column sources[i] of `x`, or -inf where that is -1."""

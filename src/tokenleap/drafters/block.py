@@ -97,7 +97,7 @@ class BlockDrafter(Drafter):
         self._block_size, self._reach = checkpoint.outline.block_size, checkpoint.num_proposals
         self._masks = [heads.mask_token] * (self._block_size - 1)
         self._embed = ctx.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
-        self._grower = TreeGrower(self.name, heads, self._block_size, ctx)
+        self._grower = TreeGrower(heads, self._block_size, ctx)
         self.relative_cost = _relative_size(checkpoint, heads, ctx.target)
 
     def new_state(self) -> _State:
@@ -137,7 +137,7 @@ class BlockDrafter(Drafter):
             [], tokens=[token for tree, _ in active for token in (tree.token_ids[-1], *self._masks)]
         )["rows"]
         block = self._backbone.run([state.context for _, state in active], embeddings)
-        yield from self._grower.grow(trees, wanted, block)
+        yield from self._grower.grow(self.name, trees, wanted, block)
 
     def _catch_up(self, state: _State) -> None:
         if state.backlog:

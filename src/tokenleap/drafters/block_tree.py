@@ -1,194 +1,234 @@
-"""Grows draft trees from a block's rows: first the likeliest chain, in one call, then branches, best first."""
+"""Grows draft trees from the rows that a block draft's backbone has computed.
+
+Row d of a sequence's block predicts the token that follows a node at depth d (the root has depth 0):
+
+    logits(node) = base_logits[d] + correction(row d, the node's token, the parent's RNN state)
+
+Only DSpark and DFlash2 have a correction. With plain DFlash, all nodes of one depth share their logits.
+
+A node is always expanded by `TreeGrower._expand`: it takes the node's logits, runs the heads for them if they are not
+known yet, and proposes the best tokens as children. Before that, one backend call computes the logits along the draft's
+own best chain, so that expanding those nodes needs no further call.
+
+In shapes, `depths` is the number of proposals per block, and `vocab` is the size of the target's vocabulary.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tokenleap.backends.interface import Array, Context, Ops, SamplingRule, Tensor
 from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPasses, DraftTree
 from tokenleap.errors import DraftError
-from tokenleap.models.drafts.block.heads import Heads, Scores
+from tokenleap.models.drafts.block.heads import Heads
 from tokenleap.models.drafts.block.ring import Block
 
-_Offers = list[tuple[int, float]]
+_Path: TypeAlias = tuple[int, ...]  # the tokens from below the root down to a node; its length is the node's depth
+_Children: TypeAlias = list[tuple[int, float]]  # tokens with their confidences, best first
 
 
-class _Expanded(NamedTuple):
-    """A node that has its children."""
+@dataclass
+class _Prediction:
+    """What the heads give for the token after one node."""
 
-    depth: int
-    memory: Array | None  # the recurrent head's, for those children
+    logits: Array  # [rows, vocab], of which `row` is this node's; valid until the same program runs again
+    row: int
+    confidence_logit: float | None  # from the confidence head, if there is one
+    rnn_state: Array | None  # [1, rank], for the node's children, if the Markov head is recurrent
+    children: _Children | None = None  # once ranked, for other nodes that share this prediction
 
 
 @dataclass
 class _Expansion:
+    """The progress of one sequence's tree in this step."""
+
+    name: str  # of the drafter, for its proposals
     tree: DraftTree
     index: int  # among the sequences in the block
-    expanded: dict[int, _Expanded] = field(default_factory=dict)
-    by_depth: dict[int, _Offers] = field(default_factory=dict)
-    nodes: list[int] = field(default_factory=list)  # to expand next
+    expanded: dict[int, None] = field(default_factory=dict)  # a set of nodes
+    predictions: dict[_Path | int, _Prediction] = field(default_factory=dict)  # by `TreeGrower._key`
 
-    def depth(self, node: int) -> int:
-        return 0 if node == ROOT else self.depth(self.tree.parents[node]) + 1
+    def path(self, node: int) -> _Path:
+        return () if node == ROOT else (*self.path(self.tree.parents[node]), self.tree.tokens[node])
+
+
+class _Node(NamedTuple):
+    expansion: _Expansion
+    number: int  # in its tree
+    path: _Path
 
 
 class TreeGrower:
-    def __init__(self, name: str, heads: Heads, block_size: int, ctx: DrafterContext) -> None:
-        self._name, self._heads, self._ctx = name, heads, ctx
-        self._block_size, self._length = block_size, block_size - heads.first_row
-        self._chain = ctx.runtime.compile(self._chain_pass)
-        self._branch = ctx.runtime.compile(self._branch_pass)
+    def __init__(self, heads: Heads, block_size: int, ctx: DrafterContext) -> None:
+        self._heads, self._ctx = heads, ctx
+        self._block_size, self._depths = block_size, block_size - heads.first_row
+        self._run_chain = ctx.runtime.compile(self._chain_pass)
+        self._run_heads = ctx.runtime.compile(self._heads_pass)
 
-    def grow(self, trees: Sequence[DraftTree], wanted: Sequence[bool], block: Block) -> DraftPasses:
-        """`block` has rows for the jobs that are `wanted`."""
-        chosen = [tree for tree, is_wanted in zip(trees, wanted, strict=True) if is_wanted]
-        expansions = [_Expansion(tree, index) for index, tree in enumerate(chosen)]
-        chain = self._offer_chains(expansions, block)
+    def grow(self, name: str, trees: Sequence[DraftTree], wanted: Sequence[bool], block: Block) -> DraftPasses:
+        """Adds proposals under the drafter's `name`: the best chain, then branches for as long as it is resumed.
+
+        `block` has rows only for the trees that are `wanted`.
+        """
+        active = [tree for tree, is_wanted in zip(trees, wanted, strict=True) if is_wanted]
+        expansions = [_Expansion(name, tree, index) for index, tree in enumerate(active)]
+        chains, base_logits = self._predict_chains(expansions, block)
+
+        def expand(nodes: Sequence[_Node]) -> list[dict[int, int | None]]:
+            return self._expand(nodes, block, base_logits)
+
+        for expansion, chain in zip(expansions, chains, strict=True):
+            number: int | None = ROOT
+            for depth, token in enumerate(chain):
+                if number is not None:
+                    number = expand([_Node(expansion, number, chain[:depth])])[0].get(token)
+
+        while any(frontiers := [self._frontier(expansion) for expansion in expansions]):
+            nodes = [node for frontier in frontiers for node in frontier]
+            numbers = ([node.number for node in frontier] for frontier in frontiers)
+            yield DraftPass([next(numbers) if is_wanted else [] for is_wanted in wanted], len(nodes), kind="branch")
+            expand(nodes)
+
+    def _expand(self, nodes: Sequence[_Node], block: Block, base_logits: Array) -> list[dict[int, int | None]]:
+        """Proposes each node's children. Returns, for each node, what `add_proposal` gave for each child's token."""
+        if unknown := [node for node in nodes if self._key(node.path) not in node.expansion.predictions]:
+            self._predict_nodes(unknown, block, base_logits)
+        added = []
+        for expansion, number, path in nodes:
+            tree, prediction = expansion.tree, expansion.predictions[self._key(path)]
+            rule = tree.sampling_rule(number)
+            if prediction.children is None or rule.adjust:  # penalties and grammars depend on the whole path
+                prediction.children = self._best_children(prediction, rule, tree.width)
+            expansion.expanded[number] = None
+            added.append({t: tree.add_proposal(expansion.name, number, t, c) for t, c in prediction.children})
+        return added
+
+    def _key(self, path: _Path) -> _Path | int:
+        """What a node's prediction depends on."""
+        return path if self._heads.sequential else len(path)
+
+    def _frontier(self, expansion: _Expansion) -> list[_Node]:
+        """The nodes to expand next: those that the tree asks for, within the block, whose parents are expanded."""
+        tree, expanded = expansion.tree, expansion.expanded
         while True:
-            for expansion in expansions:
-                expansion.nodes = self._frontier(expansion)
-            rows = sum(len(expansion.nodes) for expansion in expansions)
-            if not rows:
-                return
-            own = iter(expansions)
-            yield DraftPass([next(own).nodes if is_wanted else [] for is_wanted in wanted], rows, kind="branch")
-            if self._heads.sequential:
-                self._offer_branches(expansions, block, chain["plain"], rows)
-            else:
-                self._offer_again(expansions, chain)
+            nodes = [_Node(expansion, number, expansion.path(number)) for number in tree.frontier(expanded)]
+            too_deep = [node.number for node in nodes if len(node.path) >= self._depths]  # another drafter's
+            if not too_deep:
+                return [node for node in nodes if tree.parents[node.number] in expanded]
+            expanded |= dict.fromkeys(too_deep)
 
-    def _chain_pass(
-        self, ops: Ops, context: Context, normed: Tensor, raw: Tensor, rows: Tensor, anchors: Tensor, **steps: Tensor
-    ) -> dict[str, Tensor]:
-        """`rows` lists the block's rows by depth and then by sequence, which is also the order of the results."""
-        normed, raw = ops.gather(normed, rows), ops.gather(raw, rows)
-        plain = self._heads.plain_logits(ops, normed)
-        previous, memory, results = anchors, None, []
-        for depth in range(self._length):
-            own = (ops.gather(x, steps[f"rows{depth}"]) for x in (plain, normed, raw))
-            scores = self._heads.scores(ops, next(own), next(own), next(own), previous, memory)
-            result = self._results(ops, scores)
-            previous, memory = ops.choose(result["logits"], steps[f"rules{depth}"]), scores.memory
-            tokens = ops.as_floats(previous)
-            results.append(
-                result | {"facts": tokens if scores.confidence is None else ops.concat([tokens, scores.confidence])}
-            )
-        return {name: ops.stack([result[name] for result in results]) for name in results[0]} | {"plain": plain}
+    def _best_children(self, prediction: _Prediction, rule: SamplingRule, count: int) -> _Children:
+        """The best `count` tokens. Their confidences are their probabilities p, unless there is a confidence head.
 
-    def _branch_pass(
-        self,
-        ops: Ops,
-        context: Context,
-        plain: Tensor,
-        normed: Tensor,
-        raw: Tensor,
-        tokens: Tensor,
-        memory: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        scores = self._heads.scores(ops, plain, normed, raw, tokens, memory)
-        return self._results(ops, scores) | ({} if scores.confidence is None else {"facts": scores.confidence})
+        That head gives c, the chance that the best token is accepted, from the hidden state and not from p. Then:
 
-    def _results(self, ops: Ops, scores: Scores) -> dict[str, Tensor]:
-        temperature = self._ctx.tree_temperature
-        logits = scores.logits if temperature == 1 else ops.multiply(scores.logits, 1 / temperature)
-        return {"logits": self._heads.by_target_id(ops, logits)} | (
-            {} if scores.memory is None else {"memory": scores.memory}
-        )
-
-    def _offer_chains(self, expansions: Sequence[_Expansion], block: Block) -> Mapping[str, Array]:
-        count, depths = len(expansions), range(self._length)
-        steps = {f"rows{depth}": list(range(depth * count, (depth + 1) * count)) for depth in depths}
-        for depth in depths:
-            steps[f"rules{depth}"] = [
-                word for g in expansions for word in self._tempered(g.tree.sampling_rule_at(depth)).as_ints()
-            ]
-        rows = [self._block_row(expansion, depth) for depth in depths for expansion in expansions]
-        chain = self._chain(
-            [], **block._asdict(), rows=rows, anchors=[g.tree.token_ids[-1] for g in expansions], **steps
-        )
-        facts = self._ctx.runtime.to_numpy(chain["facts"]).tolist()
-        for expansion in expansions:
-            node: int | None = ROOT
-            for depth in depths:
-                if node is None:
-                    break
-                row = depth * count + expansion.index
-                token, *confidence = facts[row]
-                expansion.by_depth[depth] = offers = self._offers(
-                    expansion.tree, node, chain["logits"], row, confidence
-                )
-                node = self._expand(expansion, node, depth, offers, chain, row).get(int(token))
-        return {**chain, "facts": facts}
-
-    def _offer_again(self, expansions: Sequence[_Expansion], chain: Mapping[str, Array]) -> None:
-        """Without a sequential head, all nodes of one depth have the same children."""
-        for expansion in expansions:
-            for node in expansion.nodes:
-                depth = expansion.depth(node)
-                row = depth * len(expansions) + expansion.index
-                if depth not in expansion.by_depth or expansion.tree.sampling_rule(node).adjust:
-                    expansion.by_depth[depth] = self._offers(
-                        expansion.tree, node, chain["logits"], row, chain["facts"][row][1:]
-                    )
-                self._expand(expansion, node, depth, expansion.by_depth[depth], chain, row)
-
-    def _offer_branches(self, expansions: Sequence[_Expansion], block: Block, plain: Array, count: int) -> None:
-        runtime = self._ctx.runtime
-        nodes = [(expansion, node, expansion.depth(node)) for expansion in expansions for node in expansion.nodes]
-        rows = [self._block_row(expansion, depth) for expansion, _, depth in nodes]
-        inputs = {
-            "normed": block.normed[rows],
-            "raw": block.raw[rows],
-            "tokens": [g.tree.tokens[node] for g, node, _ in nodes],
-        }
-        if self._heads.markov and self._heads.markov.joint:
-            inputs["memory"] = runtime.join([g.expanded[g.tree.parents[node]].memory for g, node, _ in nodes], 0)
-        out = self._branch([], plain=plain[[depth * len(expansions) + g.index for g, _, depth in nodes]], **inputs)
-        facts = runtime.to_numpy(out["facts"]).tolist() if "facts" in out else [[]] * count
-        for row, (expansion, node, depth) in enumerate(nodes):
-            self._expand(
-                expansion, node, depth, self._offers(expansion.tree, node, out["logits"], row, facts[row]), out, row
-            )
-
-    def _frontier(self, expansion: _Expansion) -> list[int]:
-        """Nodes beyond the block, as other drafters propose, count as expanded. A node waits for its parent."""
-        while True:
-            nodes = expansion.tree.frontier(expansion.expanded)
-            beyond = [node for node in nodes if expansion.depth(node) >= self._length]
-            if not beyond:
-                return [node for node in nodes if expansion.tree.parents[node] in expansion.expanded]
-            expansion.expanded |= dict.fromkeys(beyond, _Expanded(self._length, None))
-
-    def _expand(
-        self, expansion: _Expansion, node: int, depth: int, offers: _Offers, out: Mapping[str, Array], row: int
-    ) -> dict[int, int | None]:
-        expansion.expanded[node] = _Expanded(depth, out["memory"][[row]] if "memory" in out else None)
-        return {token: expansion.tree.add_proposal(self._name, node, token, chance) for token, chance in offers}
-
-    def _offers(self, tree: DraftTree, node: int, logits: Array, row: int, confidence: Sequence[float]) -> _Offers:
-        """`confidence` holds the confidence head's logit, if there is such a head."""
-        rule = self._tempered(tree.sampling_rule(node))
-        ranked = self._ctx.runtime.rank(logits, row, rule, tree.width)
-        if (not ranked and not rule.adjust) or not all(map(math.isfinite, confidence)):
+            confidence[0] = sqrt(c * p[0])
+            confidence[i] = p[i] * min((1 - confidence[0]) / (1 - p[0]), 1), and at most confidence[0]
+        """
+        ranked = self._ctx.runtime.rank(prediction.logits, prediction.row, self._rescaled(rule), count)
+        logit = prediction.confidence_logit
+        if (not ranked and not rule.adjust) or (logit is not None and not math.isfinite(logit)):
             raise DraftError("its output is not finite. Its weights may be damaged, or made for another model")
-        if not ranked or not confidence:
+        if not ranked or logit is None:
             return ranked
-        rating = 0.5 + math.tanh(confidence[0] / 2) / 2
-        if rating < self._ctx.min_confidence:
+        head_confidence = 0.5 + math.tanh(logit / 2) / 2  # a sigmoid that cannot overflow
+        if head_confidence < self._ctx.min_confidence:
             return []
-        # The head rates the whole row and the share one token of it, so each knows something that the other does not.
-        (token, share), *others = ranked
-        first = math.sqrt(rating * share)
-        return [
-            (token, first),
-            *((other, min(s * min((1 - first) / (1.0001 - share), 1), first)) for other, s in others),
-        ]
+        (best_token, best_probability), *others = ranked
+        best = math.sqrt(head_confidence * best_probability)
+        factor = min((1 - best) / (1.0001 - best_probability), 1)
+        return [(best_token, best), *((token, min(probability * factor, best)) for token, probability in others)]
 
-    def _tempered(self, rule: SamplingRule) -> SamplingRule:
-        """For logits that have been divided by the tree's temperature: the same pick, with other shares."""
+    def _rescaled(self, rule: SamplingRule) -> SamplingRule:
+        """The rule that picks the same token from logits that have been divided by the tree temperature."""
         temperature = rule.filter.temperature / self._ctx.tree_temperature
         return rule._replace(filter=rule.filter._replace(temperature=temperature))
 
+    def _predict_chains(self, expansions: Sequence[_Expansion], block: Block) -> tuple[list[_Path], Array]:
+        """Stores the predictions along each sequence's best chain. Returns the chains, and the base logits."""
+        places = [(expansion, depth) for depth in range(self._depths) for expansion in expansions]
+        rules = [self._rescaled(expansion.tree.sampling_rule_at(depth)) for expansion, depth in places]
+        outputs = self._run_chain(
+            [],
+            normed=block.normed,
+            raw=block.raw,
+            rows=[self._block_row(expansion, depth) for expansion, depth in places],
+            rules=[word for rule in rules for word in rule.as_ints()],
+            anchors=[expansion.tree.token_ids[-1] for expansion in expansions],
+        )
+        tokens = outputs["tokens"].tolist()
+        chains = [tuple(tokens[expansion.index :: len(expansions)]) for expansion in expansions]
+        for (expansion, depth), prediction in zip(places, _predictions(outputs), strict=True):
+            expansion.predictions[self._key(chains[expansion.index][:depth])] = prediction
+        return chains, outputs["base_logits"]
+
+    def _predict_nodes(self, nodes: Sequence[_Node], block: Block, base_logits: Array) -> None:
+        """Stores the predictions for nodes off the best chain. Only sequential heads have such predictions."""
+        num_sequences = len(base_logits) // self._depths
+        rows = [self._block_row(node.expansion, len(node.path)) for node in nodes]
+        inputs = {
+            "base_logits": base_logits[[len(node.path) * num_sequences + node.expansion.index for node in nodes]],
+            "normed": block.normed[rows],
+            "raw": block.raw[rows],
+            "tokens": [node.path[-1] for node in nodes],
+        }
+        if self._heads.recurrent:
+            states = [node.expansion.predictions[node.path[:-1]].rnn_state for node in nodes]
+            inputs["rnn_state"] = self._ctx.runtime.join(states, 0)
+        for node, prediction in zip(nodes, _predictions(self._run_heads([], **inputs)), strict=True):
+            node.expansion.predictions[node.path] = prediction
+
     def _block_row(self, expansion: _Expansion, depth: int) -> int:
         return expansion.index * self._block_size + self._heads.first_row + depth
+
+    def _chain_pass(
+        self,
+        ops: Ops,
+        context: Context,
+        normed: Tensor,  # [sequences * block_size, hidden]
+        raw: Tensor,  # the same before the final norm
+        rows: Tensor,  # [depths * sequences]: the rows of `normed` that predict, by depth and then by sequence
+        rules: Tensor,  # [depths * sequences * 6]: `SamplingRule.as_ints()` for each of those
+        anchors: Tensor,  # [sequences]
+    ) -> dict[str, Tensor]:
+        """Runs `_heads_pass` once per depth, on the tokens picked at the depth before.
+
+        The outputs have a row for each of `rows`: those of `_heads_pass`, the picked `tokens`, and `base_logits`.
+        """
+        normed, raw = ops.gather(normed, rows), ops.gather(raw, rows)
+        base_logits = self._heads.base_logits(ops, normed)  # one product for all depths: the head is read once
+        by_depth = zip(*(ops.split(x, self._depths) for x in (base_logits, normed, raw, rules)), strict=True)
+        tokens, rnn_state, steps = anchors, None, []
+        for depth_logits, depth_normed, depth_raw, depth_rules in by_depth:
+            outputs = self._heads_pass(ops, context, depth_logits, depth_normed, depth_raw, tokens, rnn_state)
+            tokens, rnn_state = ops.choose(outputs["logits"], depth_rules), outputs.get("rnn_state")
+            steps.append(outputs | {"tokens": tokens})
+        return {name: ops.stack([step[name] for step in steps]) for name in steps[0]} | {"base_logits": base_logits}
+
+    def _heads_pass(
+        self,
+        ops: Ops,
+        context: Context,
+        base_logits: Tensor,  # [nodes, the draft's vocabulary]
+        normed: Tensor,  # [nodes, hidden]: the block's row for each node's depth
+        raw: Tensor,  # the same before the final norm
+        tokens: Tensor,  # [nodes]
+        rnn_state: Tensor | None = None,  # [nodes, rank]: each parent's
+    ) -> dict[str, Tensor]:
+        """Gives `logits` [nodes, vocab] and, with such heads, `confidence` [nodes, 1] and `rnn_state` [nodes, rank]."""
+        logits, confidence, rnn_state = self._heads.scores(ops, base_logits, normed, raw, tokens, rnn_state)
+        if self._ctx.tree_temperature != 1:
+            logits = ops.multiply(logits, 1 / self._ctx.tree_temperature)
+        outputs = {"logits": self._heads.by_target_id(ops, logits), "confidence": confidence, "rnn_state": rnn_state}
+        return {name: output for name, output in outputs.items() if output is not None}
+
+
+def _predictions(outputs: Mapping[str, Array]) -> list[_Prediction]:
+    """One for each row of a pass's outputs."""
+    logits, states = outputs["logits"], outputs.get("rnn_state")
+    confidences = outputs["confidence"].tolist() if "confidence" in outputs else [[None]] * len(logits)
+    return [
+        _Prediction(logits, row, confidence, None if states is None else states[[row]])
+        for row, (confidence,) in enumerate(confidences)
+    ]

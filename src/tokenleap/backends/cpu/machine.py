@@ -18,13 +18,13 @@ from tokenleap.errors import OptionError
 HUGE_PAGE = 2 << 20
 
 
-def new_machine(threads: int | None = None) -> tuple[_native.Machine, str]:
+def new_executor(threads: int | None = None) -> tuple[_native.Executor, str]:
     """A thread pool with the best kernels for this processor, and a description of it."""
     usable = _native.instruction_sets()
     name = check_choice("TOKENLEAP_ISA", os.environ.get("TOKENLEAP_ISA") or usable[0], usable)
     threads = threads or usable_cores()
     try:
-        return _native.Machine(name, threads), f"{name}, {threads} thread{'s' * (threads > 1)}"
+        return _native.Executor(name, threads), f"{name}, {threads} thread{'s' * (threads > 1)}"
     except RuntimeError as error:
         raise OptionError(f"cannot start {threads} threads ({error}); ask for fewer") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.recorder import Instruction, Recorder, Value
-from tokenleap.backends.interface import Floats, PassFunction
+from tokenleap.backends.interface import Array, Floats, PassFunction
 
 _STATEFUL = ("write_kv", "convolve", "delta_rule")
 
@@ -14,14 +14,14 @@ _STATEFUL = ("write_kv", "convolve", "delta_rule")
 class CpuProgram:
     """Records its function on the first call. Row counts are not part of the plan, so one plan serves every pass."""
 
-    def __init__(self, machine: _native.Machine, function: PassFunction) -> None:
-        self._machine = machine
+    def __init__(self, executor: _native.Executor, function: PassFunction) -> None:
+        self._executor = executor
         self._function = function
         self._plan: _native.Plan | None = None
         self._inputs: dict[str, int] = {}
         self._outputs: dict[str, int] = {}
 
-    def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats) -> dict[str, Floats]:
+    def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats) -> dict[str, Array]:
         plan = self._plan or self._record(inputs)
         for name, value in inputs.items():
             if isinstance(value, list):
@@ -29,7 +29,7 @@ class CpuProgram:
             else:
                 plan.write(self._inputs[name], value)
         step = 0
-        while step := plan.run(self._machine, segments, step):
+        while step := plan.run(self._executor, segments, step):
             pass
         return {name: plan.read(register) for name, register in self._outputs.items()}
 

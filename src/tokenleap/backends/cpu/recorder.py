@@ -133,8 +133,8 @@ class Recorder:
     def stack(self, parts: Sequence[Value]) -> Value:
         return self._emit("stack", list(parts))
 
-    def as_floats(self, ids: Value) -> Value:
-        return self._emit("as_floats", ids)
+    def split(self, x: Value, count: int) -> list[Value]:
+        return [self._emit("split", x, index, count) for index in range(count)]
 
     def pick_columns(self, x: Value, sources: Floats) -> Value:
         return self._emit("pick_columns", x, self.constant(sources))

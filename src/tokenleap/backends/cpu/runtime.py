@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tokenleap.backends.cache import Cache, CacheSpec
-from tokenleap.backends.cpu.machine import allocate, new_machine
+from tokenleap.backends.cpu.machine import allocate, new_executor
 from tokenleap.backends.cpu.program import CpuProgram
 from tokenleap.backends.cpu.storage import CpuStorage
 from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
@@ -15,13 +15,13 @@ from tokenleap.errors import OptionError
 
 class CpuRuntime:
     def __init__(self, threads: int | None) -> None:
-        self._machine, self._description = new_machine(threads)
+        self._executor, self._description = new_executor(threads)
 
     def describe(self) -> str:
         return f"cpu ({self._description})"
 
     def compile(self, function: PassFunction) -> CpuProgram:
-        return CpuProgram(self._machine, function)
+        return CpuProgram(self._executor, function)
 
     def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
         try:
@@ -40,7 +40,7 @@ class CpuRuntime:
         if rule.adjust:
             scores = scores.copy()
             rule.adjust(scores)
-        return self._machine.rank(scores, *rule.filter, rule.key, count)
+        return self._executor.rank(scores, *rule.filter, rule.key, count)
 
     def bandwidth_meter(self) -> Callable[[], float]:
         memory = allocate(1 << 30).view(np.float32)  # far more than a processor's cache
@@ -48,7 +48,7 @@ class CpuRuntime:
 
         def measure(part: Floats, fetch: bool) -> float:
             start = time.perf_counter()
-            bytes_read = self._machine.stream(part, fetch)
+            bytes_read = self._executor.read_memory(part, fetch)
             return bytes_read / (time.perf_counter() - start)
 
         # Prefetching helps some processors and hinders others, and the limit is the faster way.

@@ -24,22 +24,22 @@ class CpuStorage(_native.Cache):
         self.needs_snapshots = bool(self._snapshotted)
 
     def save(self) -> dict[int, NDArray[np.uint8]]:
-        return {index: memory[: self.settled_bytes(index)].copy() for index, memory in self._snapshotted.items()}
+        return {index: memory[: self.committed_bytes(index)].copy() for index, memory in self._snapshotted.items()}
 
     def restore(self, saved: dict[int, NDArray[np.uint8]] | None) -> None:
         if saved is None:
             for index in self._recurrent:
-                self._snapshotted[index][: self.settled_bytes(index)] = 0
+                self._snapshotted[index][: self.committed_bytes(index)] = 0
         for index, copy in (saved or {}).items():
             self._snapshotted[index][: len(copy)] = copy
 
 
 def _shape(
     spec: CacheSpec, slots: int, max_pending: int
-) -> _native.CacheShape | _native.HistoryShape | _native.DeltaShape:
+) -> _native.AttentionShape | _native.HistoryShape | _native.DeltaShape:
     match spec:
         case AttentionSpec():
-            return _native.CacheShape(spec.heads, spec.head_dim, spec.slots(slots, max_pending), spec.quantized)
+            return _native.AttentionShape(spec.heads, spec.head_dim, spec.slots(slots, max_pending), spec.quantized)
         case HistorySpec():
             return _native.HistoryShape(spec.width, spec.kept, max_pending)
         case DeltaSpec():

@@ -8,7 +8,7 @@ import psutil
 from numpy.typing import NDArray
 
 from tokenleap.backends.cpu import _native, packed_cache
-from tokenleap.backends.cpu.machine import allocate, new_machine
+from tokenleap.backends.cpu.machine import allocate, new_executor
 from tokenleap.backends.interface import Floats, Precision, Role
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
@@ -23,7 +23,7 @@ _VALUES_AT_ONCE = 1 << 21
 @dataclass(eq=False)
 class CpuMatrix:
     source: StoredTensor
-    shape: _native.Shape
+    shape: _native.MatrixShape
     offset: int
     native: _native.Matrix = field(init=False)
 
@@ -44,7 +44,7 @@ class CpuWeights:
         return np.ascontiguousarray(values, np.float32).reshape(1, -1)
 
     def matrix(self, tensor: StoredTensor, role: Role) -> CpuMatrix:
-        shape = _native.Shape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
+        shape = _native.MatrixShape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
         self._matrices.append(CpuMatrix(tensor, shape, self._size))
         self._size += -(-shape.packed_bytes // 64) * 64
         return self._matrices[-1]
@@ -96,19 +96,19 @@ class CpuWeights:
         return packed_cache.digest(repr(parts).encode())
 
     def _pack(self, memory: NDArray[np.uint8], label: str) -> None:
-        machine, _ = new_machine()
+        executor, _ = new_executor()
         with progress(f"packing {label}", self._size) as advance:
             for matrix in self._matrices:
                 source, offset = matrix.source, matrix.offset
                 step = max(1, _VALUES_AT_ONCE // source.shape[-1] // _native.TILE) * _native.TILE
                 for start in range(0, source.num_rows, step):
                     stop = min(start + step, source.num_rows)
-                    shape = _native.Shape(matrix.shape.format, stop - start, source.shape[-1])
+                    shape = _native.MatrixShape(matrix.shape.format, stop - start, source.shape[-1])
                     if shape.format == source.format:
                         rows = source.read_rows(start, stop).reshape(-1)
                     else:
                         rows = np.empty((stop - start) * shape.file_row_bytes, np.uint8)
-                        machine.quantize(shape, source.read_floats(start, stop).reshape(-1), rows)
-                    machine.pack(shape, rows, memory[offset : offset + shape.packed_bytes])
+                        executor.quantize(shape, source.read_floats(start, stop).reshape(-1), rows)
+                    executor.pack(shape, rows, memory[offset : offset + shape.packed_bytes])
                     offset += shape.packed_bytes
                     advance(shape.packed_bytes)

@@ -166,8 +166,8 @@ class TorchOps:
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
 
-    def as_floats(self, ids: Tensor) -> Tensor:
-        return ids[:, None].float()
+    def split(self, x: Tensor, count: int) -> Sequence[Tensor]:
+        return list(x.unflatten(0, (count, -1)))
 
     def pick_columns(self, x: Tensor, sources: Tensor) -> Tensor:
         return functional.pad(x, (1, 0), value=-math.inf)[:, sources.long() + 1]

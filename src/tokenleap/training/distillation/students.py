@@ -117,7 +117,7 @@ class BlockStudent(Student):
         for depth in range(self.length):
             steps.append(
                 heads.scores(
-                    ops, heads.plain_logits(ops, normed[depth]), normed[depth], raw[depth], previous[:, depth], memory
+                    ops, heads.base_logits(ops, normed[depth]), normed[depth], raw[depth], previous[:, depth], memory
                 )
             )
             memory = steps[-1].memory

@@ -130,6 +130,11 @@ class Heads:
         """Whether a row's logits depend on the token chosen before it."""
         return bool(self.markov or self.selector)
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether they also depend on the tokens before that one, through an RNN state."""
+        return bool(self.markov and self.markov.joint)
+
     def without_markov(self) -> "Heads":
         needs_it = self.confidence and self.confidence.with_markov
         return replace(self, markov=None, confidence=None if needs_it else self.confidence)
@@ -138,7 +143,7 @@ class Heads:
         rows = ops.embed(self.embedding, tokens)
         return rows if self.embedding_scale == 1 else ops.multiply(rows, self.embedding_scale)
 
-    def plain_logits(self, ops: Ops, normed: Tensor) -> Tensor:
+    def base_logits(self, ops: Ops, normed: Tensor) -> Tensor:
         logits = ops.linear(normed, self.head)
         return soft_cap(
             ops, logits if self.logit_scale == 1 else ops.multiply(logits, self.logit_scale), self.logit_cap
@@ -147,7 +152,7 @@ class Heads:
     def scores(
         self, ops: Ops, logits: Tensor, normed: Tensor, raw: Tensor, previous_ids: Tensor, memory: Tensor | None
     ) -> Scores:
-        """`logits` are `plain_logits(normed)`, and `raw` is `normed` before the final norm."""
+        """`logits` are `base_logits(normed)`, and `raw` is `normed` before the final norm."""
         previous = confidence = None
         if self.markov:
             previous = ops.embed(self.markov.w1, previous_ids)
