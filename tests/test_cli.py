@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 import pytest
+from support import tiny
 from support.command import COMMAND, tokenleap
-from support.scripted import plain
+from support.scripted import GREEDY, plain
 
-from tokenleap import Sampling
+from tokenleap import Engine, Sampling
 from tokenleap.cli.terminal import printable
 
 SHORT = ["--temperature", 0, "--max-tokens", 24]
@@ -25,24 +26,12 @@ def test_text_goes_to_stdout_and_one_line_of_statistics_to_stderr(llama_folder, 
     out, err = tokenleap("run", llama_folder, "Hi", "--system", "Be brief.", *SHORT)
     expected = plain(target, [{"role": "system", "content": "Be brief."}, user("Hi")], 24)
     assert out.removesuffix("\n") == printable(expected.text).removesuffix("\n")
-    assert re.fullmatch(r"prompt \d+ tokens .* answer 24 tokens at .*", err.splitlines()[-1])
+    assert re.fullmatch(r"prompt \d+ tokens .* answer 24 tokens at .* tokens per pass .*", err.splitlines()[-1])
 
 
 def test_json_with_sampling_flags_and_merged_drafts(llama_folder, sibling_folder, target):
-    flags = [
-        "--seed",
-        3,
-        "--top-k",
-        9,
-        "--max-tokens",
-        30,
-        "--draft",
-        sibling_folder,
-        "--draft",
-        "lookup",
-        "--schedule",
-        "tree",
-    ]
+    flags = ["--seed", 3, "--top-k", 9, "--max-tokens", 30]
+    flags += ["--draft", sibling_folder, "--draft", "lookup", "--schedule", "tree"]
     result = json.loads(tokenleap("run", llama_folder, "Once", "--raw", "--json", *flags)[0])
     expected = plain(target, "Once", 30, Sampling(seed=3, top_k=9))
     assert (result["text"], result["tokens"], result["finish_reason"]) == (expected.text, expected.tokens, "length")
@@ -58,20 +47,12 @@ def test_a_piped_prompt(llama_folder, target, encoding):
 
 
 def test_show_drafts_colours_only_what_was_drafted(llama_folder, target):
-    out, _ = tokenleap(
-        "run",
-        llama_folder,
-        "Hi",
-        *SHORT,
-        "--draft",
-        llama_folder,
-        "--schedule",
-        "chain",
-        "--max-draft",
-        1,
-        "--show-drafts",
-    )
-    assert 3 <= out.count("\x1b[32m") <= 11
+    flags = ["--draft", llama_folder, "--schedule", "chain", "--max-draft", 1, "--show-drafts"]
+    out, _ = tokenleap("run", llama_folder, "Hi", *SHORT, *flags)
+    engine = Engine(target, llama_folder, schedule="chain", max_draft=1, threads=1)
+    spans = [span for step in engine.begin([user("Hi")], max_tokens=24, sampling=GREEDY) for span in step.spans]
+    assert {span.drafter for span in spans} == {"model", None}
+    assert re.findall(r"\x1b\[32m(.*?)\x1b\[0m", out, re.DOTALL) == [printable(s.text) for s in spans if s.drafter]
     assert re.sub(r"\x1b\[\d+m", "", out).rstrip("\n") == printable(plain(target, [user("Hi")], 24).text).rstrip("\n")
 
 
@@ -128,8 +109,6 @@ def test_bad_input_gets_one_line(llama_folder, arguments, message, status):
 
 
 def test_inspect(llama_folder):
-    from support import tiny
-
     facts = json.loads(tokenleap("inspect", llama_folder, "--json")[0])
     assert (facts["architecture"], facts["vocabulary"], facts["chat_template"]) == ("llama", tiny.VOCAB, True)
     assert facts["parameters"] == tiny.llama().num_parameters()

@@ -1,20 +1,67 @@
 """Imports point down the list of packages in docs/architecture.md."""
 
 import ast
+from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 SOURCE = Path(__file__).parents[1] / "src/tokenleap"
-ORDER = ["cli", "server", "daemon", "training", "bench", "engine", "drafters", "models", "checkpoints", "backends"]
+# Every folder and file in the package's root, from the top. `__init__` is the public API, which exports from all below.
+ORDER = [
+    *("__main__", "cli", "server", "daemon", "__init__", "training", "bench", "chat"),
+    *("engine", "drafters", "models", "checkpoints", "backends"),
+    *("files", "checks", "reporting", "errors"),
+]
+WEB_PACKAGES = {"fastapi", "starlette", "uvicorn", "prometheus_client"}
 
 
-def test_no_package_imports_from_one_above_it():
+def imports(root):
+    """For each import at any depth: the file, the entry of the root that it is in, and the parts of the full name."""
+    for path in sorted(root.rglob("*.py")):
+        parts = path.relative_to(root).with_suffix("").parts
+        package = ".".join(["tokenleap", *parts[:-1]])
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (("/".join(parts), parts[0], [*module.split("."), alias.name]) for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from (("/".join(parts), parts[0], alias.name.split(".")) for alias in node.names)
+
+
+def upward_imports(root):
     upward = []
-    for path in SOURCE.glob("*/**/*.py"):
-        package = path.relative_to(SOURCE).parts[0]
-        above = {f"tokenleap.{name}" for name in ORDER[: ORDER.index(package)]}
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None)
-                names = [f"{module}.{alias.name}" if module else alias.name for alias in node.names]
-                upward += [(path.name, name) for name in names if ".".join(name.split(".")[:2]) in above]
-    assert upward == []
+    for file, importer, (top, *rest) in imports(root):
+        imported = rest[0] if rest and rest[0] in ORDER else "__init__"
+        if top == "tokenleap" and ORDER.index(imported) < ORDER.index(importer):
+            upward.append((file, imported))
+    return upward
+
+
+def test_the_order_names_everything_in_the_package():
+    assert {path.relative_to(SOURCE).parts[0].removesuffix(".py") for path in SOURCE.rglob("*.py")} == set(ORDER)
+
+
+def test_nothing_imports_from_above_it():
+    assert upward_imports(SOURCE) == []
+
+
+def test_only_the_server_imports_a_web_framework():
+    assert {importer for _, importer, name in imports(SOURCE) if name[0] in WEB_PACKAGES} == {"server"}
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "imported"),
+    [
+        ("chat/tool_formats/base", "import tokenleap.server.errors", "server"),
+        ("models/drafts/block/ring", "from ....engine import loop", "engine"),
+        ("engine/loop", "from tokenleap import chat", "chat"),
+        ("engine/loop", "def f():\n    from tokenleap import train", "__init__"),
+        ("errors", "from .backends import cache", "backends"),
+    ],
+)
+def test_an_upward_import_is_found_however_it_is_written(tmp_path, file, line, imported):
+    path = tmp_path / f"{file}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(line)
+    assert upward_imports(tmp_path) == [(file, imported)]

@@ -75,11 +75,13 @@ def test_an_answer_is_coloured_stays_text_and_is_the_same_without_drafts(page, s
 
 
 def test_stopping_and_errors_leave_the_page_usable(page, server):
-    server.speaker.script = "".join(f"word {n * n}\n" for n in range(2500))
+    server.speaker.script = "".join(f"word {n * n}\n" for n in range(20))
+    server.speaker.may_end.clear()
     ask(page, "Go on")
     expect(page.locator(".text")).to_contain_text("word")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".note")).to_have_text("Stopped.")
+    server.speaker.may_end.set()
 
     page.get_by_role("button", name="New chat").click()
     ask(page, "x" * 33000)

@@ -21,11 +21,11 @@ from support.block_drafts import Naive
 from support.command import tokenleap
 from support.heads import Head
 from support.scripted import plain
-from support.serving import CHAT, HI, TEXT, in_process, in_thread
+from support.serving import CHAT, HI, TEXT, in_process, in_thread, wait_until
 
 from tokenleap import Engine, load_model
 from tokenleap.checkpoints.chat_template import ChatTemplate
-from tokenleap.server import responses
+from tokenleap.server.openai import completion_response
 
 ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
 ENDLESS = {"messages": HI, "temperature": 0, "stream": True}
@@ -93,6 +93,19 @@ BAD_BODIES = [b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"temperature": NaN}', b"[" *
 @pytest.mark.parametrize(("change", "message"), BAD_FIELDS, ids=[message for _, message in BAD_FIELDS])
 def test_a_bad_field_is_named(server, change, message):
     assert message in error_of(server.call(CHAT, ASK | change))["message"]
+
+
+@pytest.mark.parametrize(
+    ("change", "param"),
+    [
+        ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]}, "tools[0].function.parameters"),
+        ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+    ],
+)
+def test_a_bad_tool_gets_the_path_of_its_field(server, change, param):
+    error = error_of(server.call(CHAT, ASK | change))
+    assert (error["param"], error["message"].split()[0]) == (param, param)
 
 
 def test_bad_bodies_and_routes_get_openais_shape(server):
@@ -199,8 +212,8 @@ def test_a_full_queue_says_when_to_retry_and_leaving_frees_a_place(long_folder, 
         assert server.call(CHAT, ASK).status == 200
 
 
-def test_a_client_that_stops_reading_stalls_no_one_and_loses_its_slot(long_folder, monkeypatch):
-    monkeypatch.setattr(responses, "STALL_SECONDS", 0.3)
+def test_a_client_that_stops_reading_is_dropped(long_folder, monkeypatch):
+    monkeypatch.setattr(completion_response, "STALL_SECONDS", 0.3)
     with (
         in_thread(engine_of(load_model(long_folder), context=1 << 20), parallel=2) as server,
         closing(server.send(CHAT, ENDLESS | {"logprobs": True, "top_logprobs": 20})),
@@ -213,7 +226,8 @@ def test_a_client_that_stops_reading_stalls_no_one_and_loses_its_slot(long_folde
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failing_request_gets_its_error_and_another_its_answer(target, stream):
     engine, both = engine_of(target), threading.Event()
-    pick = engine._loop._pick
+    pick, step, batch_sizes = engine._loop._pick, engine._loop.step, set()
+    engine._loop.step = lambda requests: batch_sizes.add(len(requests)) or step(requests)
 
     def failing(logits, row, request):
         both.wait(60)
@@ -223,12 +237,14 @@ def test_a_failing_request_gets_its_error_and_another_its_answer(target, stream)
     with in_thread(engine) as server:
         doomed = server.send(CHAT, ASK | {"seed": 13, "max_tokens": 9, "stream": stream})
         other = server.send(CHAT, ASK | {"max_tokens": 40})
-        server.call("/health")
+        wait_until(lambda: len(server.worker._listeners), 2)
+        server.call("/health")  # the event loop has then finished submitting the second
         both.set()
         with closing(doomed), closing(other):
             response = doomed.getresponse()
             assert (response.status, b"server_error" in response.read()) == (200 if stream else 500, True)
             assert json.load(other.getresponse())["choices"][0]["message"]["content"] == plain(target, HI, 40).text
+    assert 2 in batch_sizes
 
 
 def second_turn(server, opening):
@@ -247,7 +263,7 @@ def test_the_second_turn_of_a_long_conversation_reads_only_what_is_new(long_fold
     engine = engine_of(target, "none")
     rows, run = [], engine._loop._runner.run
     engine._loop._runner.run = lambda sequences: (
-        rows.extend(t for feed in sequences for t in feed.tokens) or run(sequences)
+        rows.extend(t for each in sequences for t in each.tokens) or run(sequences)
     )
     with in_thread(engine, isolate=isolate) as server:
         first, second, messages = second_turn(server, "z" * 2000)
@@ -300,7 +316,8 @@ def test_drafters_that_read_the_targets_states_serve_every_kind_of_request_at_on
 def test_sigterm_lets_answers_end(llama_folder, target):
     with in_process(llama_folder, "--draft", "none", "--parallel", 1) as server:
         assert "warning" not in server.notes
-        connection = server.send(CHAT, ENDLESS | {"n": 2})
+        # The answers outgrow the socket's buffers, so they are unfinished at the signal on a machine of any speed.
+        connection = server.send(CHAT, ENDLESS | {"n": 2, "logprobs": True, "top_logprobs": 8})
         response = connection.getresponse()
         server.process.send_signal(signal.SIGTERM)
         chunks = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
@@ -367,14 +384,14 @@ def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
             return {"type": "http.disconnect"}
 
         worker = SimpleNamespace(submit=lambda requests: updates, cancel=lambda requests: None)
-        reply = SimpleNamespace(order=SimpleNamespace(requests=[], stream=True), done=False, take=str)
-        await responses.CompletionResponse(worker, reply)({}, receive, send)
+        writer = SimpleNamespace(completion=SimpleNamespace(requests=[], stream=True), done=False, add=str)
+        await completion_response.CompletionResponse(worker, writer)({}, receive, send)
         return len(sent)
 
     assert 2 <= asyncio.run(messages_sent()) <= 5
 
 
-def test_a_soak_ends_with_no_failure_no_lost_slot_and_flat_memory(llama_folder, sibling_folder):
+def test_a_soak_ends_with_no_failure_no_lost_sequence_and_flat_memory(llama_folder, sibling_folder):
     """TOKENLEAP_SOAK sets the number of requests, and TOKENLEAP_SOAK_MODEL a model other than the tiny one."""
     count, model = int(os.environ.get("TOKENLEAP_SOAK", 160)), os.environ.get("TOKENLEAP_SOAK_MODEL")
     drafts = [] if model else ["--draft", "lookup", "--draft", sibling_folder, "--schedule", "tree", "--max-draft", 4]

@@ -87,7 +87,7 @@ def test_seed_penalties_and_n(server, alone, stream):
 def test_stop(server, alone, stream):
     whole = alone(STORY, max_tokens=10, sampling=GREEDY).text
     choice = server.chat(STORY, temperature=0, stop=["never", whole[9:15]], stream=stream).choices[0]
-    assert (choice.message.content, choice.finish_reason) == (whole[:9], "stop")
+    assert (choice.message.content, choice.finish_reason) == (whole.partition(whole[9:15])[0], "stop")
 
 
 @both_ways
@@ -108,17 +108,17 @@ def test_log_probabilities_of_drafted_tokens(server, stream):
     for score in scores:
         first, second = score.top_logprobs
         assert (first.token, first.logprob) == (score.token, score.logprob)
-        assert 0 < math.exp(first.logprob) + math.exp(second.logprob) <= 1
+        assert 0 < math.exp(first.logprob) + math.exp(second.logprob) <= 1 + 1e-6  # float32
 
 
 @both_ways
 def test_a_schema_and_a_forced_call(server, stream):
-    completion = server.chat(response_format=FORMAT, stream=stream)
+    completion = server.chat(response_format=FORMAT, temperature=0, stream=stream)
     jsonschema.validate(json.loads(text_of(completion)), SCHEMA)
     assert accepted(completion) > 5
 
     tool = {"type": "function", "function": {"name": "visit", "parameters": SCHEMA}}
-    choice = server.chat(tools=[tool], tool_choice=tool, stream=stream).choices[0]
+    choice = server.chat(tools=[tool], tool_choice=tool, seed=0, stream=stream).choices[0]
     (call,) = choice.message.tool_calls
     assert (call.function.name, choice.finish_reason) == ("visit", "tool_calls")
     jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
@@ -158,10 +158,11 @@ def test_eight_at_once_each_get_what_they_get_alone(server, alone):
         "schema": lambda i: {"temperature": 0.9, "seed": i, "response_format": FORMAT},
     }
     cases = [(user(f"Copy this {i + 2} times: {SENTENCE}"), [*kinds.values()][i % 3](i)) for i in range(8)]
-    for messages, options in cases[:3]:
-        assert accepted(server.chat(messages, max_tokens=16, **options)) > 0
+    for messages, options in cases[:3]:  # lookup then knows these answers, whatever their text is
+        server.chat(messages, max_tokens=16, **options)
     with ThreadPoolExecutor(8) as clients:
         together = list(clients.map(lambda case: server.chat(case[0], max_tokens=16, **case[1]), cases))
+    assert all(map(accepted, together[:3]))
     for (messages, options), completion in zip(cases, together, strict=True):
         schema = options.pop("response_format", None) and SCHEMA
         assert text_of(completion) == alone(messages, max_tokens=16, sampling=Sampling(**options), schema=schema).text

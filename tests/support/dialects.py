@@ -1,6 +1,7 @@
 """How each family writes reasoning and tool calls, and a target that says what a test wants in that way."""
 
 import json
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -89,26 +90,82 @@ FAMILIES = {
 }
 
 
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12, "description": "Where"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9, "description": "How long"},
+        "hours": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2, "description": "When"},
+        "place": {"$ref": "#/$defs/place", "type": "object", "description": "Exactly where"},
+        "unit": {"type": "string", "enum": ["C", "7"], "description": "Of what"},
+    },
+    "required": ["city", "days"],
+    "$defs": {
+        "place": {
+            "type": "object",
+            "properties": {"zip": {"enum": ["01", None]}},
+            "required": ["zip"],
+            "additionalProperties": False,
+        }
+    },
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Forecasts", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "now", "description": "Tells the time"}},
+]
+CALLS = [
+    ("weather", {"city": 'Zü"r\n{ich', "days": 3, "hours": [True, False], "place": {"zip": "01"}, "unit": "7"}),
+    ("now", {}),
+]
+
+# It lists only `xml_tools`, ignores an assistant's calls, gives results to the user, and reasons unless told not to.
+SMOLLM3_LIKE = r"""
+{%- set header = '<|im_start|>assistant\n' ~ ('' if enable_thinking | default(true) else '<think>\n\n</think>\n') %}
+{%- for m in messages %}
+  {{- header if m.role == 'assistant' else '<|im_start|>' ~ m.role.replace('tool', 'user') ~ '\n' }}
+  {{- m.content }}
+  {%- if m.role == 'system' and xml_tools %} Functions, to use in <tool_call> tags: {{ xml_tools }}{% endif %}
+  {{- '<|im_end|>\n' }}
+{%- endfor %}
+{{- header if add_generation_prompt }}"""
+
+
+def reasoning_text(family):
+    return family.thought.format("Let me see.").removeprefix(family.opening)
+
+
+def calls_text(family, calls):
+    """As many of the calls as the family can make at once, and their text."""
+    calls = calls[:1] if family.between is None else calls
+    return calls, (family.between or "").join(family.call(*call) for call in calls)
+
+
 def stand_in_template(family):
     """It has the markers by which the family's own is recognised."""
     markers = f"tool_calls {family.call('f', {'key': 'value'})} <|start_header_id|> {family.thought}"
     return f"{{# {markers} #}}{{{{ tools | default([]) | tojson }}}}{tiny.TEMPLATE}{{{{ {family.opening!r} }}}}"
 
 
-def dressed(target, family, template):
-    """The target with the family's special tokens. It needs spare rows for them."""
+def with_template(target, family, template, added=()):
+    """The target with the family's special tokens, and `added` as ordinary ones. It needs spare rows for them."""
     core = tiny.tokenizer()
     core.add_special_tokens(family.special.split())
+    core.add_tokens(list(added))
     tokenizer = Tokenizer(core, None, [tiny.END])
     named = {"bos_token": "", "eos_token": "<|im_end|>"}
     return replace(target, tokenizer=tokenizer, template=ChatTemplate(template, tokenizer, named))
 
 
 class Speaker:
-    """Makes an engine's target say `script`, as far as a grammar lets it. With no script, it is the model again."""
+    """Makes an engine's target say `script`, as far as a grammar lets it. With no script, it is the model again.
+
+    While `may_end` is cleared, the target waits at the end of its script.
+    """
 
     def __init__(self, engine):
         self.script = None
+        self.may_end = threading.Event()
+        self.may_end.set()
         self._tokenizer = tokenizer = engine._target.tokenizer
         self._pieces = [tokenizer.piece(token) for token in range(engine._target.network.vocab_size)]
         self._own_pick, engine._loop._pick = engine._loop._pick, self._pick
@@ -118,6 +175,8 @@ class Speaker:
             return self._own_pick(logits, row, request)
         said = sum(len(self._pieces[token]) for token in request.token_ids[request.stats.prompt_tokens :])
         rest = self.script.encode()[said:]
+        if not rest:
+            self.may_end.wait(60)
         wishes = np.array([[len(piece) * rest.startswith(piece) for piece in self._pieces]], np.float32)
         wishes[0, tiny.END] = 0.5
         return self._own_pick(wishes * 100, 0, request)

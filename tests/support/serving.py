@@ -13,16 +13,23 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import COMMAND
 from tokenleap.server.app import build_app
+from tokenleap.server.launcher import bind, http_server
 from tokenleap.server.options import ServerOptions
-from tokenleap.server.running import bind, http_server
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 
 
+def wait_until(read, value):
+    deadline = time.monotonic() + 60
+    while (found := read()) != value:
+        assert time.monotonic() < deadline, f"it stays at {found}, and never becomes {value}"
+        time.sleep(0.02)
+
+
 class Server:
-    def __init__(self, port, process=None):
-        self.port, self.process = port, process
+    def __init__(self, port, process=None, worker=None):
+        self.port, self.process, self.worker = port, process, worker
         self.url = f"http://127.0.0.1:{port}"
         self.client = OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
@@ -45,10 +52,7 @@ class Server:
         return sum(s.value for s in samples if s.name == f"tokenleap_{name}" and labels.items() <= s.labels.items())
 
     def wait_for(self, name, value, **labels):
-        deadline = time.monotonic() + 60
-        while (found := self.metric(name, **labels)) != value:
-            assert time.monotonic() < deadline, f"{name} stays at {found}"
-            time.sleep(0.02)
+        wait_until(lambda: self.metric(name, **labels), value)
 
     def chat(self, messages=HI, *, stream=False, **options):
         """The official client's completion. If streamed, its own code has put it together from the chunks."""
@@ -66,17 +70,17 @@ class Server:
 
 
 @contextmanager
-def in_thread(engine, **settings):
-    settings = ServerOptions(port=0, **settings)
-    with bind(settings) as listener:
-        app, worker = build_app(engine, settings)
+def in_thread(engine, **given):
+    options = ServerOptions(port=0, **given)
+    with bind(options) as listener:
+        app, worker = build_app(engine, options)
         server = http_server(app)
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         worker.start()
         thread.start()
         try:
-            yield Server(listener.getsockname()[1])
+            yield Server(listener.getsockname()[1], worker=worker)
         finally:
             server.should_exit = server.force_exit = True
             thread.join()

@@ -31,10 +31,10 @@ def serve(
     engine_flags: EngineFlags,
 ) -> None:
     """Serve OpenAI's API, and a chat page."""
-    from tokenleap.server import running
+    from tokenleap.server import launcher
     from tokenleap.server.options import ServerOptions
 
-    settings = ServerOptions(
+    options = ServerOptions(
         host, port, parallel, queue, cache_gb, isolate, api_key, allow_origin or (), allow_host or ()
     )
-    running.serve(lambda: engine_flags.load(model), settings)
+    launcher.serve(lambda: engine_flags.load(model), options)

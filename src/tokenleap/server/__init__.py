@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. It translates HTTP to requests for the one loop, and their steps back."""
+"""The HTTP server. What any protocol needs is here, and each protocol has a folder of its own."""

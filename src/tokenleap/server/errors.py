@@ -1,29 +1,32 @@
-"""Errors in OpenAI's shape."""
+"""Errors that a client is told of, with their HTTP status. A protocol gives them their shape."""
 
-from typing import Any
-
+from tokenleap.chat.tools import ToolError
 from tokenleap.engine.prompts import ContextError
 from tokenleap.errors import OptionError, PromptError, TokenleapError
 from tokenleap.reporting import log
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """`param` is the path of the request's field that is at fault."""
+
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
+        self.param = param
         self.status = status
+        self.code = code
         self.headers = _HEADERS.get(status, {})
-        kind = _TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
+    """An error that is not the client's fault is logged, and becomes a 500."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextError):
         return ApiError(str(error), code="context_length_exceeded")
+    if isinstance(error, ToolError):
+        return ApiError(str(error), error.option)
     if isinstance(error, OptionError | PromptError):
         return ApiError(str(error))
     log.error("a request failed: %r", error)

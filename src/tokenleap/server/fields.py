@@ -1,4 +1,4 @@
-"""Reads a JSON object field by field, so that an error can name its place and no field goes unnoticed."""
+"""Reads a JSON object field by field, so that an error can give the field's path and an unknown field is noticed."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, get_args
@@ -11,13 +11,13 @@ _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an obje
 
 
 class Fields:
-    """A field that is null counts as absent."""
+    """Reading a field consumes it. A field that is null counts as absent."""
 
-    def __init__(self, value: object, place: str = "") -> None:
+    def __init__(self, value: object, path: str = "") -> None:
         if not isinstance(value, dict):
-            raise ApiError(f"{place or 'the body'} must be an object, not {value!r:.80}", place or None)
+            raise ApiError(f"{path or 'the body'} must be an object, not {value!r:.80}", path or None)
         self._unread = {name: item for name, item in value.items() if item is not None}
-        self._prefix = f"{place}." if place else ""
+        self._prefix = f"{path}." if path else ""
 
     def path(self, name: str) -> str:
         return self._prefix + name
@@ -34,12 +34,12 @@ class Fields:
             raise self.error(name, f"must be {wanted}, not {value!r:.80}")
         return value
 
-    def need(self, name: str, kind: Any) -> Any:
+    def require(self, name: str, kind: Any) -> Any:
         if not self.has(name):
             raise self.error(name, "is missing")
         return self.get(name, kind, None)
 
-    def count(self, name: str, low: int, high: int | None = None) -> int | None:
+    def integer(self, name: str, low: int, high: int | None = None) -> int | None:
         value = self.get(name, object, None)
         try:
             return None if value is None else check_int(self.path(name), value, low, high)
@@ -52,13 +52,13 @@ class Fields:
             raise self.error(name, f"must be one of {', '.join(choices)}, not {value!r:.80}")
         return value
 
-    def within(self, name: str) -> "Fields":
+    def nested(self, name: str) -> "Fields":
         return Fields(self.get(name, dict, {}), self.path(name))
 
-    def refuse_rest(self, harmless: Collection[str] = (), neutral: Mapping[str, object] | None = None) -> None:
-        """Any field left might have changed the answer, unless it is `harmless` or has its `neutral` value."""
+    def reject_unread(self, ignored: Collection[str] = (), neutral: Mapping[str, object] | None = None) -> None:
+        """Raises for any field that has not been read, unless it is `ignored` or has its `neutral` value."""
         for name, value in self._unread.items():
-            if name not in harmless and (neutral or {}).get(name) != value:
+            if name not in ignored and (neutral or {}).get(name) != value:
                 path = self.path(name[:80])
                 raise ApiError(f"{path} is not supported; remove it", path, code="unsupported_parameter")
 

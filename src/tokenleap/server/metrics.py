@@ -10,12 +10,12 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
-    def __init__(self, batch: Batch, pool: PrefixCache) -> None:
+    def __init__(self, batch: Batch, prefix_cache: PrefixCache) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"tokenleap_{name}", meaning, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"tokenleap_{name}", description, labels, registry=registry)
 
         self.responses = counter("http_responses", "HTTP responses", "status")
         self._answers = counter("answers", "Choices that have ended", "reason")
@@ -23,20 +23,24 @@ class Metrics:
         self._cached = counter("cached_tokens", "Tokens of prompts that the prefix cache held")
         self._generated = counter("generated_tokens", "Tokens of answers")
         self._steps = counter("steps", "Passes after prefill, counted for each choice that took part")
-        self._drafted = counter("drafted_tokens", "Proposals that the target checked", "drafter")
-        self._accepted = counter("accepted_tokens", "Proposals that were emitted", "drafter")
+        self._drafted = counter("drafted_tokens", "Proposals that the target verified", "drafter")
+        self._accepted = counter("accepted_tokens", "Proposals that were accepted", "drafter")
         self.first_token_seconds = Histogram(
-            "tokenleap_first_token_seconds", "From joining the queue", buckets=_SECONDS, registry=registry
+            "tokenleap_first_token_seconds",
+            "Time from joining the queue to the first token",
+            buckets=_SECONDS,
+            registry=registry,
         )
-        for name, meaning, measure in (
-            ("requests_running", "Choices that hold a slot", lambda: pool.num_busy),
-            ("requests_waiting", "Choices that wait for a slot", lambda: len(batch.waiting)),
-            ("cache_slots", "Idle slots in the prefix cache", lambda: pool.num_idle),
-            ("cache_bytes", "About what those slots take", lambda: pool.idle_bytes),
+        for name, description, measure in (
+            ("requests_running", "Choices that are in the batch", lambda: prefix_cache.num_busy),
+            ("requests_waiting", "Choices that wait to join the batch", lambda: len(batch.waiting)),
+            ("cache_slots", "Idle sequences in the prefix cache", lambda: prefix_cache.num_idle),
+            ("cache_bytes", "Estimated memory of those sequences", lambda: prefix_cache.idle_bytes),
         ):
-            Gauge(f"tokenleap_{name}", meaning, registry=registry).set_function(measure)
+            Gauge(f"tokenleap_{name}", description, registry=registry).set_function(measure)
 
-    def count(self, request: Request) -> None:
+    def record(self, request: Request) -> None:
+        """Adds a request that has ended to the counters."""
         stats = request.stats
         self._answers.labels("error" if request.error else request.finish_reason or "cancelled").inc()
         self._prompt.inc(stats.prompt_tokens)

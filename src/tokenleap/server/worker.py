@@ -22,7 +22,7 @@ class Update(NamedTuple):
 
     choice: int
     step: Step
-    scores: list[TokenLogprobs]
+    logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None
     error: Exception | None
 
@@ -30,11 +30,11 @@ class Update(NamedTuple):
 class _Listener(NamedTuple):
     choice: int
     deliver: Callable[[Update], None]
-    since: float
+    submitted_at: float
 
 
 class Worker:
-    """`submit` and `cancel` are for the event loop's thread. Only the worker's own touches the batch."""
+    """`submit` and `cancel` are for the event loop's thread. Only the worker's thread touches the batch."""
 
     def __init__(self, batch: Batch, capacity: int, metrics: Metrics) -> None:
         self._batch = batch
@@ -51,14 +51,15 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
-    def check_room(self, count: int) -> None:
-        """An idle server takes any one order, or one with many choices could never be served."""
+    def check_capacity(self, count: int) -> None:
+        """Raises a 429 unless `count` more choices fit. An idle server takes any number, or a large `n` never would."""
         if (present := len(self._listeners)) and present + count > self._capacity:
             message = f"the server holds {present} requests, and its limit is {self._capacity}; try again shortly"
             raise ApiError(message, status=429, code="queue_full")
 
     def submit(self, requests: Sequence[Request]) -> asyncio.Queue[Update]:
-        self.check_room(len(requests))
+        """The queue gets the updates of all the requests. `Update.choice` is an index into `requests`."""
+        self.check_capacity(len(requests))
         updates: asyncio.Queue[Update] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -72,17 +73,17 @@ class Worker:
         return updates
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        """Does nothing to those that are over."""
+        """Removes the requests from the batch after the pass in progress. Those that have ended are ignored."""
         for request in requests:
             self._inbox.put(partial(self._drop, request))
 
     def _run(self) -> None:
         while True:
             while not self._batch or not self._inbox.empty():
-                errand = self._inbox.get()
-                if errand is None:
+                task = self._inbox.get()
+                if task is None:
                     return
-                errand()
+                task()
             for request in self._batch.step():
                 self._report(request)
 
@@ -91,13 +92,13 @@ class Worker:
         if not step.tokens and not request.over:
             return
         if len(step.tokens) == request.stats.generated and not request.error:
-            self._metrics.first_token_seconds.observe(time.monotonic() - listener.since)
-        scores, request.logprobs = request.logprobs, []
+            self._metrics.first_token_seconds.observe(time.monotonic() - listener.submitted_at)
+        logprobs, request.logprobs = request.logprobs, []
         if request.over:
             self._drop(request)
-        listener.deliver(Update(listener.choice, step, scores, request.finish_reason, request.error))
+        listener.deliver(Update(listener.choice, step, logprobs, request.finish_reason, request.error))
 
     def _drop(self, request: Request) -> None:
         if self._listeners.pop(request, None):
             self._batch.remove(request)
-            self._metrics.count(request)
+            self._metrics.record(request)

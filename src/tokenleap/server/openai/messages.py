@@ -1,7 +1,8 @@
-"""Turns OpenAI's messages into those that chat templates expect."""
+"""Reads OpenAI's `messages` into the shape that `chat/messages.py` describes."""
 
 from typing import Any
 
+from tokenleap.chat.messages import tool_call_entry
 from tokenleap.checkpoints.chat_template import Message
 from tokenleap.server.body import parse_json
 from tokenleap.server.errors import ApiError
@@ -10,14 +11,14 @@ from tokenleap.server.fields import Fields
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_messages(given: list[Any]) -> list[Message]:
-    if not given:
+def read_messages(entries: list[Any]) -> list[Message]:
+    if not entries:
         raise ApiError("messages is empty", "messages")
-    return [_message(Fields(message, f"messages[{index}]")) for index, message in enumerate(given)]
+    return [_message(Fields(message, f"messages[{index}]")) for index, message in enumerate(entries)]
 
 
-def text_of(fields: Fields, name: str) -> str:
-    """A field that is a string, or a list of parts."""
+def read_text(fields: Fields, name: str) -> str:
+    """Reads a field that is a string or a list of text parts."""
     content = fields.get(name, str | list, "")
     if isinstance(content, str):
         return content
@@ -32,7 +33,10 @@ def _message(fields: Fields) -> Message:
         raise fields.error("role", "is missing")
     if role != "assistant" and not fields.has("content"):
         raise fields.error("content", "is missing")
-    message: dict[str, Any] = {"role": "system" if role == "developer" else role, "content": text_of(fields, "content")}
+    message: dict[str, Any] = {
+        "role": "system" if role == "developer" else role,
+        "content": read_text(fields, "content"),
+    }
     for name in ("name", "tool_call_id", "reasoning_content"):
         if value := fields.get(name, str, None):
             message[name] = value
@@ -45,10 +49,10 @@ def _message(fields: Fields) -> Message:
 
 
 def _call(fields: Fields) -> dict[str, Any]:
-    function = fields.within("function")
-    name, arguments = function.need("name", str), function.get("arguments", str | dict, "")
+    function = fields.nested("function")
+    name, arguments = function.require("name", str), function.get("arguments", str | dict, "")
     if isinstance(arguments, str):
         arguments = parse_json(arguments or "{}", function.path("arguments"))
     if not isinstance(arguments, dict):
         raise function.error("arguments", "must be a JSON object")
-    return {"id": fields.get("id", str, ""), "type": "function", "function": {"name": name, "arguments": arguments}}
+    return tool_call_entry(fields.get("id", str, ""), name, arguments)

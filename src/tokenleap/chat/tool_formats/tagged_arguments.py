@@ -4,16 +4,16 @@ import json
 import re
 from typing import Any
 
+from tokenleap.chat.tool_formats import schemas
+from tokenleap.chat.tool_formats.base import ParsedCall, Schema, SchemasByName, ToolFormat
 from tokenleap.engine.grammar_builder import GrammarBuilder
-from tokenleap.server.tools import schemas
-from tokenleap.server.tools.format import Call, Format, Schema, Tools
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template writes these
 
 
-class _Tagged(Format):
+class _TaggedFormat(ToolFormat):
     opener, closer = "<tool_call>", "</tool_call>"
-    # How a call is written, with {} for a name, and then how it is recognised.
+    # The text that the grammar forces, with {} for a name, and the looser patterns that the parser accepts.
     head: str
     before_value: str
     after_value: str
@@ -21,7 +21,7 @@ class _Tagged(Format):
     head_pattern: re.Pattern[str]
     argument_pattern: re.Pattern[str]
 
-    def read(self, text: str, tools: Tools) -> list[Call]:
+    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
         head = self.head_pattern.match(text, len(self.opener))
         if not head:
             raise ValueError("not a call")
@@ -33,12 +33,14 @@ class _Tagged(Format):
             at = argument.end()
         if text[at:].strip() != self.tail.strip():
             raise ValueError("not a call")
-        return [Call(head[1], arguments)]
+        return [ParsedCall(head[1], arguments)]
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
         parts = [builder.literal(self.head.format(name))]
-        for key, schema, required in schemas.properties(schemas.spellable(schemas.resolved(parameters, parameters))):
-            value = self._value_rule(builder, schemas.resolved(schema, parameters), parameters)
+        for key, schema, required in schemas.properties(
+            schemas.check_enforceable(schemas.resolve(parameters, parameters))
+        ):
+            value = self._value_rule(builder, schemas.resolve(schema, parameters), parameters)
             parts.append(f"({builder.literal(self.before_value.format(key))} {value}){'' if required else '?'}")
         return " ".join([*parts, builder.literal(f"{self.tail}{self.closer}")])
 
@@ -46,26 +48,30 @@ class _Tagged(Format):
         if schemas.types(schema, root) != {"string"}:
             definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
             return f"{builder.json({**definitions, **schema})} {builder.literal(self.after_value)}"
-        options = [schemas.resolved(option, root) for option in schemas.listed(schema, "anyOf")]
+        options = [schemas.resolve(option, root) for option in schemas.as_list(schema, "anyOf")]
         if options:
             return builder.either(self._value_rule(builder, {**option, "type": "string"}, root) for option in options)
         if words := schemas.constants(schema):
             return builder.either(builder.literal(f"{word}{self.after_value}") for word in words)
-        return builder.until(self.after_value.rstrip(), schemas.text_of(schema)) + self._line_end(builder)
+        return builder.until(self.after_value.rstrip(), schemas.string_pattern(schema)) + self._line_end(builder)
 
     def _line_end(self, builder: GrammarBuilder) -> str:
         end = self.after_value[len(self.after_value.rstrip()) :]
         return f" {builder.literal(end)}" if end else ""
 
 
-class QwenXml(_Tagged):
+class QwenXml(_TaggedFormat):
+    """<tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>"""
+
     separator = "\n"
     head, before_value, after_value, tail = "\n<function={}>\n", "<parameter={}>\n", "\n</parameter>\n", "</function>\n"
     head_pattern = re.compile(r"\s*<function=([^>\n]+)>")
     argument_pattern = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
-class Glm(_Tagged):
+class Glm(_TaggedFormat):
+    """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>...</tool_call>"""
+
     tail = ""
     head_pattern = re.compile(r"\s*([^\s<]+)")
     argument_pattern = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
@@ -77,7 +83,7 @@ class Glm(_Tagged):
 
 
 def _value(text: str, types: set[str]) -> Any:
-    """Only the schema can tell the number 7 from the string "7"."""
+    """Parses an argument's text as one of its schema's `types`, which alone tell the number 7 from the string."""
     if types == {"string"}:
         return text
     try:

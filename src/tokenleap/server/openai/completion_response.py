@@ -1,16 +1,16 @@
-"""Sends a completion to its client, and frees its slots as soon as that client is gone."""
+"""Sends a completion to its client, whole or as server-sent events, and cancels it if the client leaves."""
 
 import asyncio
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tokenleap.reporting import log
-from tokenleap.server.errors import api_error
-from tokenleap.server.replies import Reply
+from tokenleap.server.body import json_response
+from tokenleap.server.errors import as_api_error
+from tokenleap.server.openai.completion_writer import CompletionWriter
+from tokenleap.server.openai.errors import error_body, error_response
 from tokenleap.server.worker import Update, Worker
 
 STALL_SECONDS = 30.0
@@ -21,25 +21,18 @@ _STREAM_HEADERS = [
 ]
 
 
-def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps(value), status, headers, "application/json")
-
-
-def error_response(error: Exception) -> Response:
-    refusal = api_error(error)
-    return json_response(refusal.body, refusal.status, refusal.headers)
-
-
 class CompletionResponse(Response):
-    def __init__(self, worker: Worker, reply: Reply) -> None:
+    """Making one submits its requests to the worker, which raises a 429 if the queue is full."""
+
+    def __init__(self, worker: Worker, writer: CompletionWriter) -> None:
         super().__init__()
         self._worker = worker
-        self._reply = reply
-        self._updates: asyncio.Queue[Update] = worker.submit(reply.order.requests)
+        self._writer = writer
+        self._updates: asyncio.Queue[Update] = worker.submit(writer.completion.requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = self._stream(send) if self._reply.order.stream else self._send_whole(scope, receive, send)
-        tasks = [asyncio.create_task(answering), asyncio.create_task(_disconnection(receive))]
+        answering = self._stream(send) if self._writer.completion.stream else self._send_whole(scope, receive, send)
+        tasks = [asyncio.create_task(answering), asyncio.create_task(_wait_for_disconnect(receive))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -48,37 +41,37 @@ class CompletionResponse(Response):
         except OSError:
             pass  # the client has left
         finally:
-            self._worker.cancel(self._reply.order.requests)
+            self._worker.cancel(self._writer.completion.requests)
             for task in tasks:
                 task.cancel()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            while not self._reply.done:
-                self._reply.take(await self._updates.get())
-            response = json_response(self._reply.whole())
+            while not self._writer.done:
+                self._writer.add(await self._updates.get())
+            response = json_response(self._writer.whole())
         except Exception as error:
             response = error_response(error)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        reply = self._reply
+        writer = self._writer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending = []
-        while not reply.done:
+        final_events = []
+        while not writer.done:
             update = await self._updates.get()
             try:
-                chunk = reply.take(update)
+                chunk = writer.add(update)
             except Exception as error:
-                ending.append(api_error(error).body)
+                final_events.append(error_body(as_api_error(error)))
                 break
             async with asyncio.timeout(STALL_SECONDS):
                 await send(_events([json.dumps(chunk)], more=True))
-            await asyncio.sleep(0)  # with updates queued, nothing else here would let a lost connection be noticed
-        if reply.order.with_usage and not ending:
-            ending.append(reply.usage_chunk())
+            await asyncio.sleep(0)  # with updates queued, nothing else here yields to the task that sees a disconnect
+        if writer.completion.include_usage and not final_events:
+            final_events.append(writer.usage_chunk())
         async with asyncio.timeout(STALL_SECONDS):
-            await send(_events([*map(json.dumps, ending), "[DONE]"], more=False))
+            await send(_events([*map(json.dumps, final_events), "[DONE]"], more=False))
 
 
 def _events(lines: list[str], *, more: bool) -> Message:
@@ -86,6 +79,6 @@ def _events(lines: list[str], *, more: bool) -> Message:
     return {"type": "http.response.body", "body": body.encode(), "more_body": more}
 
 
-async def _disconnection(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

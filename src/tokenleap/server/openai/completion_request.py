@@ -1,14 +1,15 @@
-"""Turns the body of a completion request into requests for the loop."""
+"""Reads the body of a chat or text completion request into requests for the engine."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from dataclasses import fields as dataclass_fields
-from typing import Any
 
-from tokenleap.checkpoints.reasoning import Reasoning
+from tokenleap.chat.grammar import answer_grammar
+from tokenleap.chat.parser import OutputParser
+from tokenleap.chat.prompt import ChatPrompt, encode_chat
+from tokenleap.chat.tool_formats.base import Schema
 from tokenleap.checks import check_number
-from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.engine.input_processor import EncodedPrompt, InputProcessor
 from tokenleap.engine.prompts import checked_stops
 from tokenleap.engine.request import Request
@@ -16,15 +17,15 @@ from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError
 from tokenleap.server.errors import ApiError
 from tokenleap.server.fields import Fields
-from tokenleap.server.messages import read_messages, text_of
-from tokenleap.server.tools.templates import TAUGHT_FORMAT, native_format, taught
-from tokenleap.server.tools.toolbox import Toolbox, read_toolbox
+from tokenleap.server.openai.messages import read_messages, read_text
+from tokenleap.server.openai.tools import read_tools
 
 MAX_CHOICES = 16
-_MAX_STOPS, _MAX_STOP = 16, 256
+_MAX_STOPS, _MAX_STOP_LENGTH = 16, 256
 _MAX_TOP_LOGPROBS = 20
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
-_HARMLESS = (
+# Fields that cannot change the answer, and fields that are accepted only with the value that changes nothing.
+_IGNORED = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
 )
@@ -33,71 +34,65 @@ _NEUTRAL = {"echo": False, "suffix": "", "best_of": 1, "modalities": ["text"], "
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    """One HTTP request. It has a request for each choice: `n` for its first prompt, then `n` for the next."""
+    """One HTTP request. It has an engine request per choice: `n` for its first prompt, then `n` for the next."""
 
     requests: list[Request]
     n: int
     stream: bool
-    with_usage: bool
-    with_drafts: bool
-    reasoning: Reasoning | None
-    toolbox: Toolbox | None
+    include_usage: bool
+    include_drafts: bool
+    new_parser: Callable[[], OutputParser]  # called once per choice
 
 
-def chat_order(processor: InputProcessor, body: object) -> CompletionRequest:
+def read_chat_request(processor: InputProcessor, body: object) -> CompletionRequest:
     fields = Fields(body)
-    messages = read_messages(fields.need("messages", list))
-    template = processor.target.template
-    native = native_format(template.source) if template else None
-    toolbox = read_toolbox(fields, native or TAUGHT_FORMAT)
-    tools = toolbox.definitions if toolbox else []
-    variables: dict[str, Any] = {"tools": tools} if native and tools else {}
-    prompt = processor.encode(messages if native else taught(messages, tools), _think(fields), **variables)
+    chat = encode_chat(processor, read_messages(fields.require("messages", list)), read_tools(fields), _think(fields))
 
-    num_top_logprobs = fields.count("top_logprobs", 0, _MAX_TOP_LOGPROBS)
-    scored = fields.get("logprobs", bool, False)
-    if num_top_logprobs and not scored:
+    num_top_logprobs = fields.integer("top_logprobs", 0, _MAX_TOP_LOGPROBS)
+    if fields.get("logprobs", bool, False):
+        num_top_logprobs = num_top_logprobs or 0
+    elif num_top_logprobs:
         raise fields.error("top_logprobs", "needs logprobs to be true")
-    limits = [fields.count(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-    return _order(
-        processor, fields, [prompt], limits[0] or limits[1], (num_top_logprobs or 0) if scored else None, toolbox
-    )
+    else:
+        num_top_logprobs = None
+    limits = [fields.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
+    return _read_shared_fields(processor, fields, [chat.encoded], limits[0] or limits[1], num_top_logprobs, chat)
 
 
-def text_order(processor: InputProcessor, body: object) -> CompletionRequest:
+def read_text_request(processor: InputProcessor, body: object) -> CompletionRequest:
     fields = Fields(body)
-    given = fields.need("prompt", str | list)
+    given = fields.require("prompt", str | list)
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if len(prompts) > MAX_CHOICES:
         raise fields.error("prompt", f"has {len(prompts):,} prompts, and the limit is {MAX_CHOICES}")
     if not all(isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p)) for p in prompts):
         raise fields.error("prompt", "must be a string or a list of token ids, or a list of either")
-    limit, num_top_logprobs = fields.count("max_tokens", 1) or 16, fields.count("logprobs", 0, _MAX_TOP_LOGPROBS)
-    return _order(processor, fields, [processor.encode(prompt) for prompt in prompts], limit, num_top_logprobs, None)
+    max_tokens = fields.integer("max_tokens", 1) or 16
+    num_top_logprobs = fields.integer("logprobs", 0, _MAX_TOP_LOGPROBS)
+    encoded = [processor.encode(prompt) for prompt in prompts]
+    return _read_shared_fields(processor, fields, encoded, max_tokens, num_top_logprobs, None)
 
 
-def _order(
+def _read_shared_fields(
     processor: InputProcessor,
     fields: Fields,
     prompts: Sequence[EncodedPrompt],
     max_tokens: int | None,
     num_top_logprobs: int | None,
-    toolbox: Toolbox | None,
+    chat: ChatPrompt | None,
 ) -> CompletionRequest:
-    n = fields.count("n", 1, MAX_CHOICES // len(prompts)) or 1
+    """`num_top_logprobs` is None if no log-probabilities are wanted, and `chat` is None for a text completion."""
+    n = fields.integer("n", 1, MAX_CHOICES // len(prompts)) or 1
     sampling, stops = _sampling(fields, processor.sampling), _stops(fields)
     bias = _bias(fields, processor.target.network.vocab_size)
     prediction = _prediction(fields)
     drafting = fields.one_of("draft", ["auto", "none"], "auto") == "auto"
-    stream, options = fields.get("stream", bool, False), fields.within("stream_options")
-    with_usage, with_drafts = (options.get(name, bool, False) for name in ("include_usage", "include_drafts"))
+    stream, options = fields.get("stream", bool, False), fields.nested("stream_options")
+    include_usage, include_drafts = (options.get(name, bool, False) for name in ("include_usage", "include_drafts"))
 
-    builder, reasoning = GrammarBuilder(processor.target.tokenizer), prompts[0].reasoning
-    answer = _format_rule(fields, builder)
-    if toolbox:
-        answer = toolbox.rule(builder, answer)
-    grammar = builder.source(answer, reasoning) if answer else None
-    fields.refuse_rest(_HARMLESS, _NEUTRAL)
+    schema = _response_schema(fields)
+    grammar = chat.grammar(schema) if chat else answer_grammar(processor.target.tokenizer, schema)
+    fields.reject_unread(_IGNORED, _NEUTRAL)
 
     requests = [
         processor.request(
@@ -108,11 +103,13 @@ def _order(
     ]
     for request in requests:
         request.drafting, request.num_top_logprobs = drafting, num_top_logprobs
-    return CompletionRequest(requests, n, stream, with_usage, with_drafts, reasoning, toolbox)
+    return CompletionRequest(
+        requests, n, stream, include_usage, include_drafts, chat.new_parser if chat else OutputParser
+    )
 
 
 def _sampling(fields: Fields, defaults: Sampling) -> Sampling:
-    sampling = replace(defaults, seed=secrets.randbelow(2**31))  # one for all the choices
+    sampling = replace(defaults, seed=secrets.randbelow(2**31))  # the choices share one seed
     for name in (field.name for field in dataclass_fields(Sampling)):
         try:
             sampling = replace(sampling, **{name: fields.get(name, object, getattr(sampling, name))})
@@ -123,8 +120,8 @@ def _sampling(fields: Fields, defaults: Sampling) -> Sampling:
 
 def _stops(fields: Fields) -> list[str]:
     stops = checked_stops(fields.get("stop", str | list, None))
-    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP for stop in stops):
-        raise fields.error("stop", f"may have up to {_MAX_STOPS} strings of up to {_MAX_STOP} characters")
+    if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
+        raise fields.error("stop", f"may have up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters")
     return stops
 
 
@@ -138,22 +135,24 @@ def _bias(fields: Fields, vocab_size: int) -> dict[int, float]:
 
 
 def _prediction(fields: Fields) -> str:
-    prediction = fields.within("prediction")
+    prediction = fields.nested("prediction")
     prediction.one_of("type", ["content"], "content")
-    return text_of(prediction, "content")
+    return read_text(prediction, "content")
 
 
 def _think(fields: Fields) -> bool | None:
     effort = fields.one_of("reasoning_effort", _EFFORTS, None)
-    variables = fields.within("chat_template_kwargs")
+    variables = fields.nested("chat_template_kwargs")
     think: bool | None = variables.get("enable_thinking", bool, None if effort is None else effort != "none")
-    variables.refuse_rest()
+    variables.reject_unread()
     return think
 
 
-def _format_rule(fields: Fields, builder: GrammarBuilder) -> str | None:
-    wanted = fields.within("response_format")
-    kind = wanted.one_of("type", ["text", "json_object", "json_schema"], "text")
-    schema = wanted.within("json_schema").need("schema", dict) if kind == "json_schema" else {"type": "object"}
-    wanted.refuse_rest()
-    return None if kind == "text" else builder.json(schema)
+def _response_schema(fields: Fields) -> Schema | None:
+    response_format = fields.nested("response_format")
+    kind = response_format.one_of("type", ["text", "json_object", "json_schema"], "text")
+    schema: Schema = {"type": "object"}
+    if kind == "json_schema":
+        schema = response_format.nested("json_schema").require("schema", dict)
+    response_format.reject_unread()
+    return None if kind == "text" else schema

@@ -1,0 +1,1 @@
+"""OpenAI's protocol: translates its requests to `chat/` and the engine, and their output to its responses."""
