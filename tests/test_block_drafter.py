@@ -55,8 +55,8 @@ def test_a_tree_holds_the_likeliest_paths(exact, tmp_path, markov, width, temper
     paths = [(1.0, text[-1:])]
     for survival, path in paths:
         if len(path) <= 3:
-            shares, tokens = (scores(path)[0] / temperature).softmax(0).topk(width)
-            paths += [(survival * s, [*path, t]) for s, t in zip(shares.tolist(), tokens.tolist(), strict=True)]
+            probabilities, tokens = (scores(path)[0] / temperature).softmax(0).topk(width)
+            paths += [(survival * s, [*path, t]) for s, t in zip(probabilities.tolist(), tokens.tolist(), strict=True)]
     assert sorted(verified(steps)[0]) == sorted(path for _, path in sorted(paths, reverse=True)[: budget + 1])
 
 
@@ -64,7 +64,7 @@ def test_a_chain_is_cut_before_the_first_proposal_with_too_little_confidence(exa
     naive = Naive(**DSPARK)
     draft = naive.save(tmp_path, naive.deepspec())
     whole, gated = (
-        trees_of(Engine(exact, draft, schedule="chain", min_confidence=least), PROMPT, 30)[1][:20] for least in (0, 0.4)
+        trees_of(Engine(exact, draft, schedule="chain", min_confidence=floor), PROMPT, 30)[1][:20] for floor in (0, 0.4)
     )
     lengths = []
     for (text, _, _), paths, kept in zip(whole, verified(whole), verified(gated), strict=True):
@@ -113,7 +113,7 @@ def test_sequences_in_a_batch_get_the_proposals_that_they_get_alone(exact, tmp_p
     engine.generate = lambda prompts, **options: engine.generate_batch(prompts, **options)
     _, steps = trees_of(engine, [PROMPT, PROMPT[:5], tiny.some_tokens(90, seed=2)], 6)
     assert len({id(tree.request) for _, tree, _ in steps}) == 3
-    assert_proposals_match(steps, scores_of(naive), least=30)
+    assert_proposals_match(steps, scores_of(naive), min_checked=30)
 
 
 def test_two_drafts_of_one_kind_are_counted_apart(exact, tmp_path):

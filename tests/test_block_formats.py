@@ -118,7 +118,7 @@ def test_proposals_match_the_dflash_package(targets, tmp_path, device, features,
 def test_they_still_match_once_the_ring_has_wrapped(targets, tmp_path, device, dflash2):
     naive = Naive(**SLIDING, dflash2=dflash2)
     steps = steps_with(targets[device], naive.save(tmp_path, naive.zlab()), tiny.some_tokens(3700), 8)
-    assert_proposals_match(steps[:3], package_scores(naive, naive.zlab()), least=6)
+    assert_proposals_match(steps[:3], package_scores(naive, naive.zlab()), min_checked=6)
 
 
 SAFETENSORS = {

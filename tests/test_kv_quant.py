@@ -1,4 +1,4 @@
-"""The 8-bit cache: smaller, close to the full one, and as indifferent to drafts."""
+"""The 8-bit cache: smaller, close to the full one, and just as exact under speculation."""
 
 import numpy as np
 import pytest

@@ -136,15 +136,15 @@ def test_bfloat16_stays_within_what_is_asked_of_a_gpu(tmp_path, monkeypatch, fam
 )
 def test_the_device_picks_the_tokens_that_the_native_sampler_picks(sampling_filter):
     logits = 2 * np.random.default_rng(0).standard_normal((200, 1000), np.float32)
-    choices = [SamplingRule(sampling_filter, key * 0x9E3779B97F4A7C15 % 2**64) for key in range(len(logits))]
+    rules = [SamplingRule(sampling_filter, key * 0x9E3779B97F4A7C15 % 2**64) for key in range(len(logits))]
     native, runtime = backend_for("cpu").runtime(1), backend_for(TORCH_DEVICE).runtime(1)
-    expected = [native.rank(logits, row, rule, 3) for row, rule in enumerate(choices)]
-    there = torch.tensor(logits, device=TORCH_DEVICE.removeprefix("torch-"))
-    ranked = [runtime.rank(there, row, rule, 3) for row, rule in enumerate(choices)]
+    expected = [native.rank(logits, row, rule, 3) for row, rule in enumerate(rules)]
+    on_device = torch.tensor(logits, device=TORCH_DEVICE.removeprefix("torch-"))
+    ranked = [runtime.rank(on_device, row, rule, 3) for row, rule in enumerate(rules)]
     for ours, theirs in zip(ranked, expected, strict=True):
         assert dict(ours) == pytest.approx(dict(theirs), rel=0.01)
-    rules = torch.tensor([rule.as_ints() for rule in choices], device=there.device)
-    assert choose(there, rules).tolist() == [best[0][0] for best in expected]
+    encoded = torch.tensor([rule.as_ints() for rule in rules], device=on_device.device)
+    assert choose(on_device, encoded).tolist() == [best[0][0] for best in expected]
 
 
 def test_a_quantised_file_is_widened_with_a_note_of_the_memory(llama_folder, tmp_path, caplog):

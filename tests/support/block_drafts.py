@@ -192,7 +192,7 @@ class Naive:
     @torch.no_grad()
     def scores(self, model, rows, path):
         """The logits by target id, and the confidence, for the token after `path`, which starts with the anchor."""
-        w, memory = self.w, torch.zeros(RANK)
+        w, rnn_state = self.w, torch.zeros(RANK)
         head = model.lm_head.weight[self.token_ids] if self.reduced else model.lm_head.weight
         for depth, token in enumerate(path):
             h, raw = (both[depth + (not self.anchor_predicts)] for both in rows)
@@ -201,8 +201,8 @@ class Naive:
             if self.markov == "gated":
                 z = self._linear(torch.cat([h, e]), "markov_head.gate_proj").sigmoid() * e
             elif self.markov == "rnn":
-                a, c, o = self._linear(torch.cat([memory, e, h]), "markov_head.joint_proj").chunk(3)
-                memory, z = a.sigmoid() * memory + (1 - a.sigmoid()) * c.tanh(), o.tanh()
+                a, c, o = self._linear(torch.cat([rnn_state, e, h]), "markov_head.joint_proj").chunk(3)
+                rnn_state, z = a.sigmoid() * rnn_state + (1 - a.sigmoid()) * c.tanh(), o.tanh()
         if self.markov:
             logits = logits + w["markov_head.markov_w2.weight"] @ z
         if self.dflash2:
@@ -249,30 +249,33 @@ class Naive:
             for name, rows in (("q", x), ("k", both))
         )
         v = self._norm(k) if self.gemma else self._linear(both, at + "v_proj").view(k.shape) * self.value_scale
-        q, k = self._turned(self._norm(q, at + "q_norm"), first + length, 500.0), self._norm(k, at + "k_norm")
+        q, k = self._apply_rope(self._norm(q, at + "q_norm"), first + length, 500.0), self._norm(k, at + "k_norm")
         k = torch.cat(
-            [self._turned(k[:length], first, self.context_base), self._turned(k[length:], first + length, 500.0)]
+            [
+                self._apply_rope(k[:length], first, self.context_base),
+                self._apply_rope(k[length:], first + length, 500.0),
+            ]
         )
         k, v = (t.repeat_interleave(HEADS // KV_HEADS, 1) for t in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q, k) * (1 if self.gemma else HEAD_DIM**-0.5)
         scores = _capped(scores, self.attention_cap).masked_fill(~seen, -math.inf)
         sinks = self.w.get(at + "attention_sink_bias", torch.full((HEADS,), -math.inf))
-        shares = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(x), 1)], -1).softmax(-1)[..., :-1]
-        return self._linear(torch.einsum("hqk,khd->qhd", shares, v).flatten(1), at + "o_proj")
+        probabilities = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(x), 1)], -1).softmax(-1)[..., :-1]
+        return self._linear(torch.einsum("hqk,khd->qhd", probabilities, v).flatten(1), at + "o_proj")
 
-    def _turned(self, x, first, base):
+    def _apply_rope(self, x, first, base):
         share = self.rope.get("partial_rotary_factor", 1)
         dims = HEAD_DIM if self.gemma else int(HEAD_DIM * share)
-        speeds = base ** -(torch.arange(0, dims, 2) / dims)
+        frequencies = base ** -(torch.arange(0, dims, 2) / dims)
         if self.gemma:
-            speeds[int(len(speeds) * share) :] = 0
-        cos_sin = (first + torch.arange(len(x)))[:, None, None] * speeds
+            frequencies[int(len(frequencies) * share) :] = 0
+        angles = (first + torch.arange(len(x)))[:, None, None] * frequencies
         a, b = (
             (slice(0, dims, 2), slice(1, dims, 2)) if self.interleaved else (slice(dims // 2), slice(dims // 2, dims))
         )
         out = x.clone()
-        out[..., a] = x[..., a] * cos_sin.cos() - x[..., b] * cos_sin.sin()
-        out[..., b] = x[..., b] * cos_sin.cos() + x[..., a] * cos_sin.sin()
+        out[..., a] = x[..., a] * angles.cos() - x[..., b] * angles.sin()
+        out[..., b] = x[..., b] * angles.cos() + x[..., a] * angles.sin()
         return out
 
 
@@ -306,7 +309,7 @@ def tokens_to(tree, node):
     return [*(tokens_to(tree, tree.parents[node]) if node else []), tree.tokens[node]]
 
 
-def assert_proposals_match(steps, scores_for, temperature=1.0, least=10):
+def assert_proposals_match(steps, scores_for, temperature=1.0, min_checked=10):
     """`scores_for(text)` returns a function from a path to its logits, or None to skip it, and its confidence."""
     checked = 0
     for text, tree, _ in steps:
@@ -317,12 +320,14 @@ def assert_proposals_match(steps, scores_for, temperature=1.0, least=10):
                 logits, confidence = scores(tokens_to(tree, node))
                 if logits is None:
                     continue
-                shares = (logits / temperature).softmax(0).numpy()
+                probabilities = (logits / temperature).softmax(0).numpy()
                 tokens, chances = list(offers), list(offers.values())
-                np.testing.assert_allclose(shares[tokens], np.sort(shares)[::-1][: len(tokens)], rtol=0.02)
+                np.testing.assert_allclose(
+                    probabilities[tokens], np.sort(probabilities)[::-1][: len(tokens)], rtol=0.02
+                )
                 if confidence is None:
-                    np.testing.assert_allclose(chances, shares[tokens], rtol=0.02)
+                    np.testing.assert_allclose(chances, probabilities[tokens], rtol=0.02)
                 else:
-                    np.testing.assert_allclose(chances[0] ** 2 / shares[tokens[0]], confidence, rtol=0.02)
+                    np.testing.assert_allclose(chances[0] ** 2 / probabilities[tokens[0]], confidence, rtol=0.02)
                 checked += 1
-    assert checked >= least
+    assert checked >= min_checked

@@ -10,18 +10,18 @@ _MAX_SNAPSHOTS = 3
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Keys and values: of every token, or of a ring that holds `window` of them."""
+    """A layer of keys and values: for every token, or with a sliding `window` in a ring."""
 
     heads: int
     head_dim: int
     window: int = 0
     quantized: bool = False  # bytes and a float scale for each key and value, in place of half precision
 
-    def slots(self, in_all: int, max_pending: int) -> int:
-        return min(in_all, self.window + max_pending) if self.window else in_all
+    def slots(self, total: int, max_pending: int) -> int:
+        return min(total, self.window + max_pending) if self.window else total
 
     def bytes_read(self, length: int) -> int:
-        """By a pass that follows `length` tokens."""
+        """How much of the layer a pass reads after `length` tokens."""
         vector_bytes = self.head_dim + 4 if self.quantized else 2 * self.head_dim
         return 2 * self.heads * vector_bytes * min(length, self.window or length)
 
@@ -58,7 +58,7 @@ def with_kv_quant(specs: Sequence[CacheSpec], kv_quant: str) -> list[CacheSpec]:
 
 
 def needs_snapshots(spec: CacheSpec, slots: int, max_pending: int) -> bool:
-    """Whether the layer overwrites what an earlier length of the text would need."""
+    """Whether the layer overwrites old state (it is recurrent, or a ring), so that it cannot be truncated."""
     return not isinstance(spec, AttentionSpec) or spec.slots(slots, max_pending) < slots
 
 
@@ -69,20 +69,20 @@ class Storage(Protocol):
         """Commits the pending nodes of `path` after `length` tokens."""
 
     def save(self) -> Any:
-        """A copy of the layers that forget. Nothing may be pending."""
+        """A copy of the layers that need snapshots. Nothing may be pending."""
 
     def restore(self, saved: Any | None) -> None:
-        """None stands for the start of a text."""
+        """Puts back what `save` returned, or with None resets those layers to an empty text."""
 
 
 class Segment(NamedTuple):
-    """One sequence's share of a pass: the last `rows` of its pending nodes."""
+    """One sequence's rows in a pass: the last `rows` of its pending nodes."""
 
     storage: Storage
-    length: int
-    parents: list[int]
+    length: int  # of the committed tokens
+    parents: list[int]  # of all pending nodes
     rows: int
-    first: int = 0
+    first: int = 0  # earlier slots hold nothing
 
 
 class Cache:
@@ -126,7 +126,7 @@ class Cache:
         self.tokens += kept
 
     def follow(self, tokens: Sequence[int]) -> None:
-        """Commits the pending nodes that spell a start of `tokens`, and drops the rest."""
+        """Commits the pending nodes whose tokens are a prefix of `tokens`, and drops the rest."""
         path: list[int] = []
         for node, (token, parent) in enumerate(zip(self._pending, self._parents, strict=True)):
             if len(path) < len(tokens) and token == tokens[len(path)] and parent == (path[-1] if path else -1):
@@ -134,13 +134,13 @@ class Cache:
         self.keep(path)
 
     def snapshot(self) -> None:
-        """Lets `reuse` return to the present length, in layers that cannot simply be cut back."""
+        """Lets `reuse` return to the present length, in layers that cannot be truncated."""
         if len(self._snapshots) == _MAX_SNAPSHOTS:
             del self._snapshots[min(self._snapshots)]
         self._snapshots[len(self.tokens)] = self.storage.save()
 
     def reuse(self, tokens: Sequence[int]) -> int:
-        """Cuts the cache back to a start of `tokens`, as long a one as it can, and returns its length."""
+        """Truncates the cache to the longest prefix of `tokens` that it can resume from, and returns its length."""
         self.keep([])
         length = common_prefix(self.tokens, tokens)
         if self.needs_snapshots and length < len(self.tokens):
@@ -151,7 +151,7 @@ class Cache:
         return length
 
     def resume(self, length: int, first: int) -> None:
-        """For a draft's attention layers: goes on from position `length`, with nothing of use before `first`."""
+        """For a draft's attention layers: continues at position `length`, and treats slots before `first` as empty."""
         self.keep([])
         self.tokens = [0] * length
         self.first = min(first, length)

@@ -13,14 +13,14 @@ from tokenleap.backends.stored import StoredTensor
 
 Floats: TypeAlias = NDArray[np.float32]
 
-# Each backend has its own types for these, which only its operations look into.
+# Each backend has its own types for these. Code outside the backend treats them as opaque.
 Tensor: TypeAlias = Any  # a value in a pass: floats [rows, width], or integers [rows]
 Matrix: TypeAlias = Any  # weights [outputs, inputs], with an attribute `nbytes`
 Vector: TypeAlias = Any  # float32 weights of any other kind
 Context: TypeAlias = Any  # what the rows of a pass can attend to
 Array: TypeAlias = Any  # a result on the device; as in numpy, it has `tolist()`, and `array[list_of_rows]` is a copy
 
-Role: TypeAlias = Literal["body", "vocabulary", "exact"]  # exact: small, and never quantised
+Role: TypeAlias = Literal["body", "vocabulary", "exact"]  # layers; embedding and head; never quantised
 
 
 @dataclass(frozen=True)
@@ -32,42 +32,55 @@ class Precision:
 
 
 class Weights(Protocol):
-    """Takes a checkpoint's tensors in. Matrices can be used once `finish` has returned."""
+    """Loads a checkpoint's tensors onto a device. Matrices can be used once `finish` has returned."""
 
     def matrix(self, tensor: StoredTensor, role: Role) -> Matrix: ...
     def vector(self, values: Floats) -> Vector: ...
     def finish(self, label: str) -> None:
-        """Reads the matrices. `label` names them in notes and in the cache."""
+        """Reads the matrices. `label` names them in log messages and in the cache of packed weights."""
 
 
 class AttentionMask(NamedTuple):
     """What a row attends to. By default: its sequence's committed tokens, its ancestors and itself."""
 
-    window: int = 0  # only so many positions, its own included
+    window: int = 0  # a sliding window: how many positions, the row's own included; 0 for all
     from_anchor: bool = False  # instead, every row sees the last `window` committed positions
-    causal: bool = True  # else a row sees all pending nodes, which form a chain; there need be none
+    causal: bool = True  # if False, a row sees all pending nodes, which must form a chain (possibly empty)
 
 
 @dataclass(frozen=True)
 class Experts:
     matrices: Sequence[tuple[Matrix, Matrix, Matrix]]  # gate, up and down
-    count: int  # how many a row uses
-    normalise: bool  # whether their weights are made to add up to 1
-    scales: Vector  # then a factor for each expert
+    count: int  # experts per row
+    normalise: bool  # whether the chosen experts' weights are divided by their sum
+    scales: Vector  # [experts]: multiplies those weights afterwards
     activation: str
 
 
 class Ops(Protocol):
-    """The operations of a network. A row's result never depends on which other rows share its pass."""
+    """The operations of a network. A row's result never depends on which other rows share its pass.
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor: ...
-    def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor: ...
+    No operation changes its arguments. `write_kv`, `convolve` and `delta_rule` write pending nodes to the cache layer
+    numbered `layer`. Heads lie side by side in a row: [rows, heads * head_dim].
+    """
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """table[ids]: [rows, inputs]."""
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
+        """x @ weight.T + bias: [rows, inputs] to [rows, outputs]."""
 
     def linear_where(self, x: Tensor, weight: Matrix, mask: Tensor) -> Tensor:
-        """Each column of `mask` covers an equal run of outputs; where it is -inf, so are they, at little cost."""
+        """Like `linear`, but outputs that `mask` rules out are -inf, and a backend may skip computing them.
+
+        `mask` is [rows, groups]. A column of -inf rules out its group of ceil(outputs / groups) consecutive outputs.
+        """
 
     def experts(self, x: Tensor, experts: Experts, preference: Tensor, weight: Tensor) -> Tensor:
-        """The gated MLPs that a row prefers most, mixed by `weight`. Both are [rows, experts]."""
+        """The sum of weight[e] * down(activation(gate(x)) * up(x)) over the experts e with the highest `preference`.
+
+        `preference` and `weight` are [rows, experts].
+        """
 
     def norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         """RMS norm of each run of `len(weight)` values: the whole row, or each head."""
@@ -76,10 +89,10 @@ class Ops(Protocol):
         """Cosines, then sines, times `gain`: [rows, 2 * len(frequencies)]."""
 
     def apply_rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
-        """Turns dimension i of each head with dimension i + len(frequencies). Further dimensions stay."""
+        """Rotates each head's dimensions (i, i + len(frequencies)), in NeoX style. Any further ones pass through."""
 
     def write_kv(self, context: Context, layer: int, k: Tensor, v: Tensor) -> None:
-        """Adds the rows' keys and values to the context."""
+        """Stores the rows' keys and values, both [rows, kv_heads * head_dim], in their cache slots."""
 
     def attention(
         self,
@@ -91,13 +104,16 @@ class Ops(Protocol):
         cap: float = 0,
         sinks: Vector | None = None,
     ) -> Tensor:
-        """Scores become cap * tanh(score / cap). A sink is a further score for each head, with no value."""
+        """softmax(scale * q @ keys.T) @ values over the cache, in the shape of `q`. Call `write_kv` first.
+
+        With a `cap`, scores become cap * tanh(score / cap). `sinks` is [heads]: a further score, with no value.
+        """
 
     def parent_rows(self, context: Context, x: Tensor) -> Tensor:
-        """Each row's parent, or zeros if that is not in this pass."""
+        """For each row, its parent's row of `x`, or zeros if the parent is not in this pass."""
 
     def convolve(self, context: Context, layer: int, x: Tensor, weight: Vector) -> Tensor:
-        """Each channel over the row and its nearest ancestors. `weight` is [taps, channels], the row's own tap last."""
+        """A depthwise causal convolution along each row's path. `weight` is [taps, channels], the newest tap last."""
 
     def delta_rule(
         self,
@@ -110,26 +126,34 @@ class Ops(Protocol):
         beta: Tensor,
         tiled: bool,
     ) -> Tensor:
-        """For each value head: S = decay * S; S += k (strength * (v - k S)); the result is q S.
+        """The gated delta rule. For each value head, from the parent's state S [key_dim, value_dim]:
 
-        Neighbouring value heads share a key head, or if `tiled` they take the key heads in turn.
+            S = exp(log_decay) * S;  S += outer(k, beta * (v - k @ S));  result = q @ S
+
+        `q` and `k` are [rows, key_heads * key_dim], `v` is [rows, heads * value_dim], the gates are [rows, heads].
+        Value head h uses key head h // (heads / key_heads), or h % key_heads if `tiled`.
         """
 
     def constant(self, vector: Vector) -> Tensor:
-        """As one row."""
+        """The vector as a tensor of one row."""
 
     def add(self, a: Tensor, b: Tensor | float) -> Tensor:
-        """`b` may be a single row, and may be narrower: then each of its columns covers an equal run of `a`'s."""
+        """`b` is broadcast if it has one row. If it is narrower, each column is repeated in place to `a`'s width."""
 
     def multiply(self, a: Tensor, b: Tensor | float) -> Tensor:
-        """`b` spreads as in `add`."""
+        """`b` is broadcast as in `add`."""
 
     def activate(self, x: Tensor, name: str, times: Tensor | None = None) -> Tensor:
-        """silu, gelu (the tanh form), sigmoid or tanh; without `times`, also softplus or softmax."""
+        """name(x) * times, for silu, gelu (the tanh form), sigmoid or tanh; without `times`, also softplus, softmax."""
 
-    def gather(self, x: Tensor, rows: Tensor) -> Tensor: ...
-    def columns(self, x: Tensor, start: int, stop: int) -> Tensor: ...
-    def concat(self, parts: Sequence[Tensor]) -> Tensor: ...
+    def gather(self, x: Tensor, rows: Tensor) -> Tensor:
+        """x[rows]"""
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """x[:, start:stop]"""
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """The columns of all the parts, side by side."""
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         """The rows of all the parts, in order. The parts are all floats of one width, or all integers."""
@@ -141,10 +165,10 @@ class Ops(Protocol):
         """Column i is column sources[i] of `x`, or -inf where that is -1."""
 
     def keep_top(self, x: Tensor, count: int) -> Tensor:
-        """All but each row's largest values become -inf."""
+        """All but each row's `count` largest values become -inf."""
 
     def choose(self, logits: Tensor, rules: Tensor) -> Tensor:
-        """Each row's first token by `Runtime.rank`. `rules` is `Choice.as_ints()` for each row, joined."""
+        """Integers [rows]: each row's first token by `Runtime.rank`. `rules` has `SamplingRule.as_ints()` per row."""
 
 
 # Called as function(ops, context, **inputs). It must not branch on the values of its inputs.
@@ -170,7 +194,7 @@ class SamplingRule(NamedTuple):
 
     filter: SamplingFilter
     key: int
-    adjust: Callable[[Floats], None] | None = None  # changes a copy of the logits first
+    adjust: Callable[[Floats], None] | None = None  # applies penalties and grammar, in place, to a copy of the logits
 
     def as_ints(self) -> list[int]:
         """The filter and the key as six 32-bit integers."""
@@ -185,23 +209,24 @@ class Runtime(Protocol):
     def join(self, arrays: Sequence[Array], axis: int) -> Array: ...
 
     def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
-        """For `slots` tokens and nodes in all. Layers that hold less than that need to know the most pending nodes."""
+        """A cache for `slots` tokens, pending nodes included. `max_pending` sizes sliding and recurrent layers."""
 
     def rank(self, logits: Array, row: int, rule: SamplingRule, count: int) -> list[tuple[int, float]]:
-        """The best `count` tokens by tempered logit plus Gumbel noise, each with its share of a softmax over them all.
+        """The best `count` tokens by logit + temperature * Gumbel noise, among those that pass the rule's filter.
 
-        The first is an exact sample. The list is empty if the logits are not finite.
+        The first is an exact sample. Each comes with its probability in a softmax over those sums. The list is empty if
+        the logits are not finite.
         """
 
     def bandwidth_meter(self) -> Callable[[], float]:
-        """A function that measures how many bytes a second the device reads from its memory."""
+        """A function that measures how many bytes per second the device reads from its memory."""
 
     def describe(self) -> str: ...
 
 
 class Backend(Protocol):
     device: str
-    prefill_chunk: int  # a good prefill chunk
+    prefill_chunk: int  # the default size of a prefill chunk, in tokens
 
     def weights(self, precision: Precision) -> Weights: ...
     def runtime(self, threads: int | None) -> Runtime: ...

@@ -48,7 +48,7 @@ class StoredTensor:
         )
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """The rows' bytes, [rows, bytes a row]."""
+        """The rows' bytes, [rows, bytes per row]."""
         if self.row_order is not None:
             wanted = self.row_order[start:stop]
             low = int(wanted.min())

@@ -39,7 +39,7 @@ class FeatureRing:
         """Keys are made again only from the first position that is new, or whose features have changed."""
         ring, backbone, first = self._ring, self._runner.backbone, committed - context_length
         # With one rotary base only distances matter. With two, the protocol's rule that the context starts at 0 does.
-        slack = _FURTHEST if backbone.rope is backbone.context_rotary else 0
+        slack = _FURTHEST if backbone.rope is backbone.context_rope else 0
         if not 0 <= first - self._origin <= slack:
             self._origin = first
             ring.cache.resume(0, 0)

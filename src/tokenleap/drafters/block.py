@@ -18,7 +18,7 @@ from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.drafts.block.ring import Block, Ring, RingRunner
 from tokenleap.models.loading import Model, unread_weights
 
-# A request that shares all but this much of the last one's text starts with the draft's whole context.
+# A ring holds this many tokens beyond the draft's window, so that a cached prefix can be rewound so far with no loss.
 _SPARE_CONTEXT = 1024
 
 
@@ -26,11 +26,19 @@ class BackboneRunner(Protocol):
     """Where a backbone runs, and keeps the context of each sequence."""
 
     def new_context(self) -> Any: ...
-    def begin(self, context: Any, length: int) -> None: ...
     def end(self, context: Any) -> None: ...
-    def serves(self, context: Any) -> bool: ...
-    def add(self, context: Any, features: Array) -> None: ...
-    def run(self, contexts: Sequence[Any], embeddings: Array) -> Block: ...
+
+    def begin(self, context: Any, length: int) -> None:
+        """Moves the context to position `length`, for a new request."""
+
+    def serves(self, context: Any) -> bool:
+        """Whether `run` can take this context now."""
+
+    def add(self, context: Any, features: Array) -> None:
+        """Appends the target's captured states, [rows, captured layers * hidden], to the context."""
+
+    def run(self, contexts: Sequence[Any], embeddings: Array) -> Block:
+        """`embeddings` is [contexts * block_size, hidden]: for each context, its anchor and then masks."""
 
 
 class LocalBackbone(RingRunner):
@@ -94,7 +102,7 @@ class BlockDrafter(Drafter):
     ) -> None:
         self.name, self.capture = checkpoint.method, capture
         self._backbone, self._outline, self._ctx = backbone, checkpoint.outline, ctx
-        self._block_size, self._reach = checkpoint.outline.block_size, checkpoint.num_proposals
+        self._block_size, self._num_proposals = checkpoint.outline.block_size, checkpoint.num_proposals
         self._masks = [heads.mask_token] * (self._block_size - 1)
         self._embed = ctx.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
         self._grower = TreeGrower(heads, self._block_size, ctx)
@@ -104,7 +112,7 @@ class BlockDrafter(Drafter):
         return _State(self._backbone.new_context())
 
     def held_bytes(self, length: int) -> int:
-        return sum(spec.bytes_read(min(length, self._outline.reach)) for spec in self._outline.cache_specs)
+        return sum(spec.bytes_read(min(length, self._outline.max_context)) for spec in self._outline.cache_specs)
 
     def begin(self, state: _State, prompt: list[int], cached: int) -> None:
         if cached:
@@ -118,7 +126,7 @@ class BlockDrafter(Drafter):
 
     def commit(self, state: _State, captured: Mapping[int, Array], rows: list[int]) -> None:
         state.backlog.append(self._ctx.runtime.join([captured[index][rows] for index in self.capture], 1))
-        # While the drafter sleeps, rows wait until there are enough of them to repay reading its weights.
+        # While the scheduler skips this drafter, rows are added a chunk at a time, so its weights are read less often.
         if sum(map(len, state.backlog)) >= self._ctx.prefill_chunk:
             self._catch_up(state)
 
@@ -130,7 +138,7 @@ class BlockDrafter(Drafter):
         active = [(tree, state) for tree, state, chosen in zip(trees, states, wanted, strict=True) if chosen]
         if not active:
             return
-        yield DraftPass([[ROOT] * chosen for chosen in wanted], len(active), reach=self._reach)
+        yield DraftPass([[ROOT] * chosen for chosen in wanted], len(active), reach=self._num_proposals)
         for _, state in active:
             self._catch_up(state)
         embeddings = self._embed(
@@ -146,7 +154,7 @@ class BlockDrafter(Drafter):
 
 
 def _relative_size(checkpoint: BlockCheckpoint, heads: Heads, target: Model) -> float:
-    """The weights that a block reads, as a share of those that the target does, supposing the same precision."""
+    """The number of weights that a block's pass reads, divided by the target's."""
     params = checkpoint.parameters(unread_weights())
     Backbone(checkpoint.config, params)
     assert heads.head

@@ -57,7 +57,7 @@ class MtpDraft(Draft):
             drafter: Drafter = (
                 HeadDrafter(network, ctx)
                 if isinstance(network, MtpHead)
-                else AssistantDrafter(network.reading(target), ctx)
+                else AssistantDrafter(network.bound_to(target), ctx)
             )
         except DraftError as error:
             raise DraftError(f"{self.name} does not fit {ctx.target.name}: {error}; use that model's own") from None
@@ -175,7 +175,7 @@ class AssistantDrafter(_MtpDrafter):
 
         def step(ops: Ops, context: Context, tokens: Tensor, positions: Tensor, states: Tensor) -> dict[str, Tensor]:
             normed = assistant(ops, context, ops.embed(table, tokens), states, positions)
-            return {"states": assistant.after(ops, normed), "logits": assistant.logits(ops, normed)}
+            return {"states": assistant.post_projection(ops, normed), "logits": assistant.logits(ops, normed)}
 
         self._step = ctx.runtime.compile(step)
 

@@ -23,7 +23,7 @@ from tokenleap.models.drafts.block.ring import Block
 PARENT_VARIABLE = "TOKENLEAP_DAEMON_PARENT"  # the daemon exits as soon as this process is no longer its parent
 START_SECONDS = 600.0
 REPLY_SECONDS = 10.0
-_SECONDS_PER_ROW = 0.05  # more, for each row of context that the daemon has yet to work on
+_SECONDS_PER_ROW = 0.05  # added to the timeout for each row of context that the daemon has not processed yet
 
 
 class Daemon:
@@ -64,6 +64,7 @@ class Daemon:
         self.ask("", b"", 0, START_SECONDS)
 
     def ask(self, line: str, payload: bytes, reply_bytes: int, seconds: float) -> bytes:
+        """Sends a command and its payload, and returns the reply's body. `seconds` is the timeout for all of it."""
         if self._failure:
             raise DraftError(self._failure)
         deadline = time.monotonic() + seconds
@@ -76,7 +77,7 @@ class Daemon:
         except TimeoutError:
             self._fail(f"the draft daemon gave no answer for {seconds:.0f} s")
         except (OSError, EOFError):
-            self._fail(f"the draft daemon failed{self._last_words()}")
+            self._fail(f"the draft daemon failed{self._last_log_line()}")
         except BaseException:
             self._fail("the draft daemon was interrupted in the middle of a command")
             raise
@@ -86,7 +87,7 @@ class Daemon:
         self._failure = why
         self._stop()
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(2)
         self._log.seek(0)
@@ -136,11 +137,14 @@ class RemoteBackbone:
     def __init__(self, checkpoint: BlockCheckpoint, quant: str, device: str, runtime: Runtime) -> None:
         confidence = checkpoint.heads_outline.confidence
         if confidence and confidence.before_norm:
-            raise DraftError(f"{checkpoint.name} rates a state that a daemon does not return; leave out draft_device")
+            raise DraftError(
+                f"{checkpoint.name} has a confidence head that reads the state before the final norm, "
+                "which the draft daemon does not return; leave out draft_device"
+            )
         self._outline, self._num_captured, self._runtime = checkpoint.outline, checkpoint.num_captured, runtime
-        self._capacity = 2 * self._outline.reach
+        self._capacity = 2 * self._outline.max_context
         self._served: _Context | None = None
-        self._owed_rows = 0
+        self._unprocessed_rows = 0
         path = str(checkpoint.standard.path.absolute())
         self.daemon = Daemon([f"--ring-cap={self._capacity}", f"--device={device}", f"--quant={quant}", path])
 
@@ -149,24 +153,22 @@ class RemoteBackbone:
 
     def begin(self, context: _Context, length: int) -> None:
         first = max(context.first, context.length - self._capacity)
-        context.first, context.length, context.running = (
-            min(first, length) if length <= context.length else length,
-            length,
-            True,
-        )
+        context.first = min(first, length) if length <= context.length else length
+        context.length, context.running = length, True
 
     def end(self, context: _Context) -> None:
         context.running = False
 
     def serves(self, context: _Context) -> bool:
+        """Gives the daemon's ring to this context, empty, unless another running one has it."""
         if self._served is not context and not (self._served and self._served.running):
             self._served, context.first = context, context.length
         return self._served is context
 
     def add(self, context: _Context, features: Array) -> None:
-        """A failure shows at the next `run`, which is where the engine can go on without this drafter."""
+        """A failure is raised by the next `run`, where the engine can drop this drafter and continue."""
         if self.serves(context):
-            self._owed_rows += len(features)
+            self._unprocessed_rows += len(features)
             for index, part in enumerate(np.hsplit(self._runtime.to_numpy(features), self._num_captured)):
                 line = f"feature_slice_pipe {index} {context.length} {len(part)} {part.nbytes}\n"
                 try:
@@ -177,11 +179,11 @@ class RemoteBackbone:
 
     def run(self, contexts: Sequence[_Context], embeddings: Array) -> Block:
         (context,), rows = contexts, self._runtime.to_numpy(embeddings)
-        seen = min(context.length - context.first, self._outline.reach)
-        seconds = REPLY_SECONDS + _SECONDS_PER_ROW * min(self._owed_rows, seen)
+        seen = min(context.length - context.first, self._outline.max_context)
+        seconds = REPLY_SECONDS + _SECONDS_PER_ROW * min(self._unprocessed_rows, seen)
         reply = self.daemon.ask(
             f"propose_pipe {context.length} {seen} {rows.nbytes}\n", rows.tobytes(), rows.nbytes, seconds
         )
-        self._owed_rows = 0
+        self._unprocessed_rows = 0
         normed = np.frombuffer(reply, np.float32).reshape(rows.shape).copy()
         return Block(normed, normed)

@@ -7,7 +7,7 @@ from tokenleap.backends.interface import Precision
 
 class CpuBackend:
     device = "cpu"
-    prefill_chunk = 64  # a longer chunk is no faster, and Ctrl-C waits for the end of a pass
+    prefill_chunk = 64  # a longer chunk is no faster, and delays cancellation
 
     def weights(self, precision: Precision) -> CpuWeights:
         return CpuWeights(precision)

@@ -42,7 +42,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In cores, of this process's control group and those above it, under either version of cgroups."""
+    """The CPU quotas, in cores, of this process's cgroup (v1 or v2) and its ancestors."""
     mount, groups = root / "sys/fs/cgroup", {Path("/")}
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -60,8 +60,8 @@ def _quotas(root: Path) -> Iterator[int]:
 def allocate(num_bytes: int, *, gradual: bool = False) -> NDArray[np.uint8]:
     """Zeroed memory that costs nothing until touched, on huge pages where the system has them.
 
-    `gradual` memory starts with small pages. A huge one for each layer would make a cache's first pass take up to
-    0.1 s longer, and the scheduler would take that for the cost of a pass.
+    `gradual` memory starts with small pages. Zeroing a huge page per layer would add up to 0.1 s to a cache's first
+    pass, and the scheduler would mistake that for the cost of a pass.
     """
     huge = num_bytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
     try:

@@ -1,6 +1,6 @@
-"""Packed weights on disk, so that the second start is quick. Nothing here is needed: any fault means packing again.
+"""Packed weights on disk, so that later starts are quick. After any failure here, the weights are packed again.
 
-A file is the packed bytes, then a 64-bit sum of each chunk. Its name ends in a digest of all that decides those bytes.
+A file is the packed bytes, then a 64-bit sum of each chunk. Its name ends in a digest of the sources and options.
 """
 
 import hashlib
@@ -36,11 +36,11 @@ def digest(data: bytes) -> str:
 
 
 def read(key: str, size: int) -> NDArray[np.uint8] | None:
-    """The `size` bytes of a sound entry: the file's own pages if they can be huge ones, else a copy."""
+    """An entry's bytes: mapped if that can use huge pages, else copied. None if it is missing or damaged."""
     path = _path(key)
     starts = range(0, size, _CHUNK)
 
-    def take_chunk(start: int) -> int:
+    def load_chunk(start: int) -> int:
         chunk = memory[start : start + _CHUNK]
         if pages:
             total = _checksum(chunk)
@@ -59,13 +59,13 @@ def read(key: str, size: int) -> NDArray[np.uint8] | None:
         memory = np.frombuffer(pages, np.uint8) if pages else allocate(size)
         pool = ThreadPoolExecutor(min(usable_cores(), 8))
         try:
-            sound = list(pool.map(take_chunk, starts)) == expected
+            intact = list(pool.map(load_chunk, starts)) == expected
         finally:
             pool.shutdown(cancel_futures=True)
     except OSError:
         return None
     _mark_used(path)
-    return memory if sound else None
+    return memory if intact else None
 
 
 def _map_on_huge_pages(path: Path, size: int) -> mmap.mmap | None:
@@ -117,10 +117,11 @@ def entries() -> list[tuple[Path, os.stat_result]]:
 
 def _mark_used(path: Path) -> None:
     with suppress(OSError):
-        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's own clock ticks too seldom to order two uses
+        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's clock is too coarse to order two uses
 
 
 def _evict(room: float) -> None:
+    """Deletes abandoned partial files, and the least recently used entries until the rest fit in `room` bytes."""
     for path, status in entries():
         if path.suffix == PARTIAL_SUFFIX:
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:

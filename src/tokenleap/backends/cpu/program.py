@@ -37,7 +37,7 @@ class CpuProgram:
         recorder = Recorder()
         inputs = {name: Value() for name in input_names}
         outputs = self._function(recorder, None, **inputs)
-        recorder.instructions = _needed(recorder.instructions, outputs.values())
+        recorder.instructions = _live_instructions(recorder.instructions, outputs.values())
         registers = _assign_registers(recorder.instructions, [*inputs.values(), *recorder.constants, *outputs.values()])
 
         def resolve(argument: Any) -> Any:
@@ -56,8 +56,8 @@ class CpuProgram:
         return plan
 
 
-def _needed(instructions: Sequence[Instruction], outputs: Iterable[Value]) -> list[Instruction]:
-    """Without those whose result nothing uses, so a network may describe more than a pass asks for."""
+def _live_instructions(instructions: Sequence[Instruction], outputs: Iterable[Value]) -> list[Instruction]:
+    """Dead-code elimination: keeps the instructions that write to the cache or that an output depends on."""
     wanted, kept = set(outputs), []
     for instruction in reversed(instructions):
         if instruction.name in _STATEFUL or not wanted.isdisjoint(instruction.values(results=True)):
@@ -66,10 +66,10 @@ def _needed(instructions: Sequence[Instruction], outputs: Iterable[Value]) -> li
     return kept[::-1]
 
 
-def _assign_registers(instructions: Sequence[Instruction], lasting: Sequence[Value]) -> dict[Value, int]:
-    """Lasting values get a register each. The others reuse registers, which keeps them in the CPU's cache."""
-    registers = {value: index for index, value in enumerate(dict.fromkeys(lasting))}
-    num_lasting = count = len(registers)
+def _assign_registers(instructions: Sequence[Instruction], pinned: Sequence[Value]) -> dict[Value, int]:
+    """Inputs, constants and outputs (`pinned`) get a register each. The others reuse registers, to stay in cache."""
+    registers = {value: index for index, value in enumerate(dict.fromkeys(pinned))}
+    num_pinned = count = len(registers)
     last_use = {value: instruction for instruction in instructions for value in instruction.values()}
     free: list[int] = []
     for instruction in instructions:
@@ -80,5 +80,5 @@ def _assign_registers(instructions: Sequence[Instruction], lasting: Sequence[Val
                     free.append(count)
                     count += 1
                 registers[value] = free.pop()
-        free += [registers[v] for v in values if last_use[v] is instruction and registers[v] >= num_lasting]
+        free += [registers[v] for v in values if last_use[v] is instruction and registers[v] >= num_pinned]
     return registers

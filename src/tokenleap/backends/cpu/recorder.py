@@ -25,7 +25,7 @@ class Instruction:
     arguments: list[Any]
 
     def values(self, *, results: bool = False) -> list[Value]:
-        """The results are the last argument."""
+        """The values among all arguments, or with `results` only those in the last, which holds the outputs."""
         flat = [
             item
             for entry in self.arguments[-1 if results else 0 :]
@@ -61,8 +61,8 @@ class Recorder:
 
     def experts(self, x: Value, experts: Experts, preference: Value, weight: Value) -> Value:
         matrices = [matrix.native for three in experts.matrices for matrix in three]
-        rule = self.constant(experts.scales), experts.count, experts.normalise, experts.activation
-        return self._emit("experts", matrices, x, preference, weight, *rule)
+        routing = self.constant(experts.scales), experts.count, experts.normalise, experts.activation
+        return self._emit("experts", matrices, x, preference, weight, *routing)
 
     def norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
         return self._emit("rms_norm", x, self.constant(weight), epsilon)

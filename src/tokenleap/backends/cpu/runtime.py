@@ -1,4 +1,4 @@
-"""One engine's share of the CPU backend: its threads, programs and caches."""
+"""`Runtime` for the CPU: one engine's threads, programs and caches."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -51,6 +51,6 @@ class CpuRuntime:
             bytes_read = self._executor.read_memory(part, fetch)
             return bytes_read / (time.perf_counter() - start)
 
-        # Prefetching helps some processors and hinders others, and the limit is the faster way.
+        # Prefetching helps some processors and hinders others, so the faster of the two ways counts.
         first, second = np.split(memory, 2)
         return lambda: max(measure(first, False), measure(second, True))

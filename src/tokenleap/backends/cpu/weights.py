@@ -14,7 +14,7 @@ from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
 from tokenleap.reporting import format_bytes, log, progress
 
-# Raise this when the same file and options should pack to other bytes, as after a change to the quantiser.
+# Increase this when the same file and options should pack to other bytes, as after a change to the quantiser.
 PACKER_VERSION = 1
 _GROUP = 32
 _VALUES_AT_ONCE = 1 << 21

@@ -1,4 +1,4 @@
-"""The torch backend: the same networks, run eagerly or as CUDA graphs. Results hold up to the library's rounding."""
+"""The torch backend: the same networks, run eagerly or as CUDA graphs. Results are exact up to torch's rounding."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""What the rows of a pass can see. All that changes between passes of one shape is held in tensors."""
+"""What the rows of a pass attend to. Whatever differs between passes of one shape is a tensor, for CUDA graphs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,16 @@ from tokenleap.backends.pytorch.storage import TorchStorage
 _Layer = TypeVar("_Layer")
 
 
-def describe(segment: Segment) -> torch.Tensor:
-    """The segment's numbers, for `SequenceView`: length, first, each node's depth, and who is whose ancestor."""
+def segment_metadata(segment: Segment) -> torch.Tensor:
+    """Integers for `SequenceView`: length, first, depths [nodes], then the ancestor mask [nodes * nodes]."""
     count = len(segment.parents)
-    lineage = np.eye(count, dtype=np.int64)
+    ancestors = np.eye(count, dtype=np.int64)
     for node, parent in enumerate(segment.parents):
         if parent >= 0:
-            lineage[node] |= lineage[parent]
-    return torch.from_numpy(np.concatenate([[segment.length, segment.first], lineage.sum(1) - 1, lineage.reshape(-1)]))
+            ancestors[node] |= ancestors[parent]
+    return torch.from_numpy(
+        np.concatenate([[segment.length, segment.first], ancestors.sum(1) - 1, ancestors.reshape(-1)])
+    )
 
 
 def span_of(segment: Segment) -> int:
@@ -34,7 +36,7 @@ def span_of(segment: Segment) -> int:
 @dataclass
 class SequenceView:
     segment: Segment  # only its shapes may be used in a pass that is captured
-    numbers: torch.Tensor
+    metadata: torch.Tensor  # from `segment_metadata`
     _masks: dict[tuple[AttentionMask, int], torch.Tensor] = field(default_factory=dict)
 
     @property
@@ -49,25 +51,25 @@ class SequenceView:
         return layer
 
     def slots(self) -> torch.Tensor:
-        return self.numbers[0] + torch.arange(self.first_node, len(self.segment.parents), device=self.numbers.device)
+        return self.metadata[0] + torch.arange(self.first_node, len(self.segment.parents), device=self.metadata.device)
 
     def mask(self, mask: AttentionMask, capacity: int) -> torch.Tensor:
-        """[rows, the first indices of a ring]: true where the row sees what lies there."""
+        """[rows, min(span, capacity)]: whether each row attends to the key at each index of a ring."""
         if (mask, capacity) not in self._masks:
             self._masks[mask, capacity] = self._mask(mask, capacity)
         return self._masks[mask, capacity]
 
     def _mask(self, mask: AttentionMask, capacity: int) -> torch.Tensor:
-        count, length = len(self.segment.parents), self.numbers[0]
+        count, length = len(self.segment.parents), self.metadata[0]
         indices = torch.arange(min(span_of(self.segment), capacity), device=length.device)
         last = length + count - 1
         slots = last - (last - indices) % capacity  # the newest slot at each index; negative if never written
         positions, own = slots, self.slots()
-        visible = (slots >= self.numbers[1]).expand(self.segment.rows, -1)
+        visible = (slots >= self.metadata[1]).expand(self.segment.rows, -1)
         if mask.causal:
-            depths, lineage = self.numbers[2 : 2 + count], self.numbers[2 + count :].view(count, count)
+            depths, ancestors = self.metadata[2 : 2 + count], self.metadata[2 + count :].view(count, count)
             nodes = (slots - length).clamp(min=0)
-            visible = visible & ((slots < length) | lineage[self.first_node :, nodes].bool())
+            visible = visible & ((slots < length) | ancestors[self.first_node :, nodes].bool())
             positions = torch.where(slots < length, slots, length + depths[nodes])
             own = length + depths[self.first_node :]
         if mask.window:
@@ -78,7 +80,7 @@ class SequenceView:
 @dataclass
 class PassContext:
     sequences: Sequence[SequenceView]
-    capturable: bool = True  # until an operation looks at values, or at the tree, on the host
+    capturable: bool = True  # until an operation reads values or the tree's shape on the host
 
     def split(self, *tensors: torch.Tensor) -> Iterator[tuple[SequenceView, list[torch.Tensor]]]:
         start = 0

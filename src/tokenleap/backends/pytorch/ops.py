@@ -37,30 +37,30 @@ class TorchOps:
 
     def linear_where(self, x: Tensor, weight: TorchMatrix, mask: Tensor) -> Tensor:
         out = self.linear(x, weight)
-        off = _spread(mask == -math.inf, -(-out.shape[1] // mask.shape[1]))
+        off = _repeat_columns(mask == -math.inf, -(-out.shape[1] // mask.shape[1]))
         return out.masked_fill(off[:, : out.shape[1]], -math.inf)
 
     def experts(self, x: Tensor, experts: Experts, preference: Tensor, weight: Tensor) -> Tensor:
         self._context.capturable = False
         chosen = preference.topk(experts.count).indices
-        shares = weight.gather(1, chosen)
+        weights = weight.gather(1, chosen)
         if experts.normalise:
-            shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
-        shares = shares * experts.scales[chosen]
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        weights = weights * experts.scales[chosen]
         out, on_host = torch.zeros_like(x), chosen.cpu()
         for expert in sorted(set(on_host.flatten().tolist())):
             rows, ranks = (index.to(x.device) for index in torch.where(on_host == expert))
             gate, up, down = experts.matrices[expert]
             inner = self.activate(self.linear(x[rows], gate), experts.activation, self.linear(x[rows], up))
-            out = out.index_add(0, rows, self.linear(inner, down) * shares[rows, ranks, None])
+            out = out.index_add(0, rows, self.linear(inner, down) * weights[rows, ranks, None])
         return out
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
 
     def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-        turned = positions[:, None].float() * frequencies
-        return torch.cat([turned.cos(), turned.sin()], 1) * gain
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], 1) * gain
 
     def apply_rope(self, x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
         cos, sin = cos_sin[:, None].chunk(2, -1)
@@ -136,7 +136,7 @@ class TorchOps:
             cache.pending[first:] = zip(keys, values.unflatten(1, (heads, -1)), decays, betas, strict=True)
             states, last_child = {-1: cache.committed}, {parent: node for node, parent in enumerate(parents)}
             for node, parent in enumerate(parents):
-                states[node] = cache.after(states.pop(parent) if last_child[parent] == node else states[parent], node)
+                states[node] = cache.step(states.pop(parent) if last_child[parent] == node else states[parent], node)
                 if node >= first:
                     outs.append(torch.einsum("hk,hkv->hv", queries[node - first], states[node]).flatten())
         return torch.stack(outs)
@@ -145,10 +145,10 @@ class TorchOps:
         return vector[None]
 
     def add(self, a: Tensor, b: Tensor | float) -> Tensor:
-        return a + _as_wide(b, a)
+        return a + _broadcast(b, a)
 
     def multiply(self, a: Tensor, b: Tensor | float) -> Tensor:
-        return a * _as_wide(b, a)
+        return a * _broadcast(b, a)
 
     def activate(self, x: Tensor, name: str, times: Tensor | None = None) -> Tensor:
         out = _ACTIVATIONS[name](x)
@@ -181,9 +181,11 @@ class TorchOps:
 
 
 def attention(rows: Tensor, held: Tensor, mask: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
-    """`held` is keys and values, [2, kv heads, slots, head_dim], and `mask` is [rows, slots]."""
+    """`rows` is the queries, [rows, heads * head_dim]. `held` is keys and values,
+    [2, kv_heads, slots, head_dim], and `mask` is [rows, slots].
+    """
     keys, values = held.float() if held.device.type == "cpu" else held
-    # A cached head's queries are stacked, [kv heads, group * rows, head_dim], so its keys are not copied.
+    # A KV head's queries are stacked, [kv_heads, group * rows, head_dim], so its keys are not copied.
     heads = rows.unflatten(1, (-1, keys.shape[2])).transpose(0, 1)
     queries = heads.reshape(len(keys), -1, keys.shape[2]).to(keys.dtype)
     mask = mask.repeat(len(heads) // len(keys), 1)
@@ -192,17 +194,17 @@ def attention(rows: Tensor, held: Tensor, mask: Tensor, scale: float, cap: float
         scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~mask, -math.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sinks is not None:
-            total = total.logaddexp(_spread(sinks.view(len(keys), -1), len(rows))[..., None])
+            total = total.logaddexp(_repeat_columns(sinks.view(len(keys), -1), len(rows))[..., None])
         out: Tensor = (scores - total).exp().to(values.dtype) @ values
     else:
         out = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
     return out.reshape(heads.shape).transpose(0, 1).flatten(1).float()
 
 
-def _spread(x: Tensor, run: int) -> Tensor:
-    """Each column `run` times."""
+def _repeat_columns(x: Tensor, run: int) -> Tensor:
+    """Repeats each column `run` times."""
     return x[..., None].expand(-1, -1, run).flatten(1)
 
 
-def _as_wide(b: Tensor | float, a: Tensor) -> Tensor | float:
-    return _spread(b, a.shape[1] // b.shape[1]) if isinstance(b, Tensor) and 1 < b.shape[1] < a.shape[1] else b
+def _broadcast(b: Tensor | float, a: Tensor) -> Tensor | float:
+    return _repeat_columns(b, a.shape[1] // b.shape[1]) if isinstance(b, Tensor) and 1 < b.shape[1] < a.shape[1] else b

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.interface import Array, PassFunction
-from tokenleap.backends.pytorch.context import PassContext, SequenceView, describe, span_of
+from tokenleap.backends.pytorch.context import PassContext, SequenceView, segment_metadata, span_of
 from tokenleap.backends.pytorch.ops import TorchOps
 from tokenleap.errors import first_line
 from tokenleap.reporting import log
@@ -60,18 +60,18 @@ class TorchProgram:
         tensors = [
             torch.tensor(v, dtype=torch.long) if isinstance(v, list) else torch.as_tensor(v) for v in inputs.values()
         ]
-        tensors += map(describe, segments)
+        tensors += map(segment_metadata, segments)
         shapes = [(s.storage, len(s.parents), s.rows, span_of(s)) for s in segments]
         key: tuple[Any, ...] = (*shapes, *(tensor.shape for tensor in tensors))
-        quickly = self._device.type == "cuda"  # a copy to the device need not wait for the work before it
+        non_blocking = self._device.type == "cuda"  # a copy to the device need not wait for the work before it
         if graph := self.graphs.pop(key, None):
             self.graphs[key] = graph
             for static, tensor in zip(graph.inputs, tensors, strict=True):
-                static.copy_(tensor, non_blocking=quickly)
+                static.copy_(tensor, non_blocking=non_blocking)
             graph.replay()
             return {name: output[:] for name, output in graph.outputs.items()}  # new objects, as after an eager pass
 
-        tensors = [tensor.to(self._device, non_blocking=quickly, copy=True) for tensor in tensors]
+        tensors = [tensor.to(self._device, non_blocking=non_blocking, copy=True) for tensor in tensors]
         frozen = [segment._replace(parents=list(segment.parents)) for segment in segments]
 
         def run() -> Outputs:

@@ -1,4 +1,4 @@
-"""One engine's share of a torch device."""
+"""`Runtime` for a torch device."""
 
 import math
 import time
@@ -53,13 +53,13 @@ class TorchRuntime:
         if self._shortlisted is None or self._shortlisted[0] is not logits:
             values, tokens = logits.topk(min(SHORTLIST, logits.shape[1]))
             self._shortlisted = logits, self.to_numpy(torch.cat([logits.logsumexp(1, keepdim=True), values, tokens], 1))
-        whole, (scores, ids) = self._shortlisted[1][row, 0], self._shortlisted[1][row, 1:].reshape(2, -1)
-        if not math.isfinite(whole):
+        log_total, (scores, ids) = self._shortlisted[1][row, 0], self._shortlisted[1][row, 1:].reshape(2, -1)
+        if not math.isfinite(log_total):
             return []
         dense = np.full((1, logits.shape[1]), -np.inf, np.float32)
         dense[0, ids.astype(np.intp)] = scores
-        mass = 1.0 if sampled else float(np.exp(scores - whole).sum())
-        return [(token, share * mass) for token, share in self._host.rank(dense, 0, rule, count)]
+        mass = 1.0 if sampled else float(np.exp(scores - log_total).sum())
+        return [(token, p * mass) for token, p in self._host.rank(dense, 0, rule, count)]
 
     def bandwidth_meter(self) -> Callable[[], float]:
         memory = torch.ones(1 << 28, device=self._device)

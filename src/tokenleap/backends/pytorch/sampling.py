@@ -28,7 +28,7 @@ def gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
 
 
 def choose(logits: Tensor, rules: Tensor) -> Tensor:
-    """`rules` has a row of `Choice.as_ints()` for each row of logits."""
+    """`rules` has a row of `SamplingRule.as_ints()` for each row of logits."""
     floats = rules.int().view(torch.float32)
     temperature, top_k, top_p, min_p = floats[:, 0:1], rules[:, 1:2], floats[:, 2:3], floats[:, 3:4]
     keys = rules[:, 4:5] & 0xFFFFFFFF | rules[:, 5:6] << 32

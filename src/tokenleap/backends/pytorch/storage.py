@@ -38,9 +38,10 @@ class History:
 class DeltaState:
     def __init__(self, spec: DeltaSpec, device: torch.device) -> None:
         self.committed = torch.zeros(spec.heads, spec.key_dim, spec.value_dim, device=device)
-        self.pending: list[tuple[torch.Tensor, ...]] = []  # each node's key, value, decay and strength, by head
+        self.pending: list[tuple[torch.Tensor, ...]] = []  # each node's key, value, decay and beta, by head
 
-    def after(self, state: torch.Tensor, node: int) -> torch.Tensor:
+    def step(self, state: torch.Tensor, node: int) -> torch.Tensor:
+        """The state [heads, key_dim, value_dim] after a pending node, given the one before it."""
         key, value, decay, beta = self.pending[node]
         state = state * decay[:, None, None]
         change = (value - torch.einsum("hk,hkv->hv", key, state)) * beta[:, None]
@@ -48,7 +49,7 @@ class DeltaState:
 
     def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
         for node in path:
-            self.committed.copy_(self.after(self.committed, node))
+            self.committed.copy_(self.step(self.committed, node))
 
 
 Layer: TypeAlias = KeysAndValues | History | DeltaState

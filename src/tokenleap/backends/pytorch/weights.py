@@ -1,4 +1,4 @@
-"""Brings a checkpoint's tensors to a torch device. Nothing is quantised there yet."""
+"""Brings a checkpoint's tensors to a torch device. Quantised ones are dequantised."""
 
 from dataclasses import dataclass, field
 
@@ -48,12 +48,13 @@ class TorchWeights:
                 kind,
                 format_bytes(size),
             )
-        room = (
+        available = (
             torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else psutil.virtual_memory().total
         )
-        if size > room:
+        if size > available:
             raise CheckpointError(
-                f"{label} needs {format_bytes(size)} on {self._device}, which has {format_bytes(room)}; use device cpu"
+                f"{label} needs {format_bytes(size)} on {self._device}, which has {format_bytes(available)}; "
+                "use device cpu"
             )
         with progress(f"loading {label}", size) as advance:
             for matrix in self._matrices:

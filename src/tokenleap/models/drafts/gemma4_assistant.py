@@ -32,19 +32,19 @@ class Assistant:
         self.window = config.count("sliding_window")
         kinds = gemma4.layer_types_of(config)
         self.kind_sizes = {kind: gemma4.sizes_of(config, kind) for kind in kinds}
-        self.rotaries = {kind: gemma4.rope_of(config, params, kind) for kind in self.kind_sizes}
-        self.before = Linear(params / "pre_projection", sizes.hidden, 2 * self.target_hidden)
-        self.layers = [  # `reading` says what they attend to
+        self.ropes = {kind: gemma4.rope_of(config, params, kind) for kind in self.kind_sizes}
+        self.pre_projection = Linear(params / "pre_projection", sizes.hidden, 2 * self.target_hidden)
+        self.layers = [  # `bound_to` sets what they attend to
             gemma4.GemmaLayer(config, params / "model.layers" / index, kind, AttentionMask(), [], shared_kv_layer=0)
             for index, kind in enumerate(kinds)
         ]
         self.norm = Norm(params / "model.norm", sizes)
-        self.after = Linear(params / "post_projection", self.target_hidden, sizes.hidden)
+        self.post_projection = Linear(params / "post_projection", self.target_hidden, sizes.hidden)
 
         name = "model.embed_tokens.weight" if config.flag("tie_word_embeddings", True) else "lm_head.weight"
         head = params.take(name, self.vocab_size, sizes.hidden)
         params.skip("model.embed_tokens.weight", "lm_head.weight", "masked_embedding.*")
-        self.centroids, share = None, 1.0
+        self.centroids, fraction_read = None, 1.0
         if config.flag("use_ordered_embeddings", False):
             clusters = config.count("num_centroids", 2048)
             if self.vocab_size % clusters:
@@ -54,12 +54,12 @@ class Assistant:
             # The head's rows are put in order of cluster, so that those of one cluster are read together.
             order = params.take(_ORDERING, self.vocab_size).read_ints()
             self.head_rows = params.weights.vector(rows_by_token(order, len(order), f"{params.origin}: {_ORDERING}"))
-            head, share = head.reordered(order), self.clusters_kept / clusters
+            head, fraction_read = head.reordered(order), self.clusters_kept / clusters
         self.head = params.adopt(head, "vocabulary")
-        params.usage[self.head] = share
+        params.usage[self.head] = fraction_read
 
-    def reading(self, target: Network) -> "Assistant":
-        """With the same weights, and each layer pointed at the target's last keys of its kind."""
+    def bound_to(self, target: Network) -> "Assistant":
+        """A copy that shares the weights. Each layer attends to the target's last cache layer of its own kind."""
         if not isinstance(target, gemma4.Gemma4):
             raise DraftError("it reads the cache of a Gemma 4 model")
         bound = copy(self)
@@ -78,9 +78,9 @@ class Assistant:
         return bound
 
     def __call__(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> Tensor:
-        """The normed state. `embeddings` come from the target's table, and every position is the anchor's."""
-        cos_sin = {kind: rope(ops, positions) for kind, rope in self.rotaries.items()}
-        x = self.before(ops, ops.concat([ops.multiply(embeddings, self.target_hidden**0.5), states]))
+        """The normed state, [rows, hidden]. `embeddings` are the target's, and every position is the anchor's."""
+        cos_sin = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
+        x = self.pre_projection(ops, ops.concat([ops.multiply(embeddings, self.target_hidden**0.5), states]))
         for layer in self.layers:
             x = layer(ops, context, x, cos_sin[layer.kind])
         return self.norm(ops, x)

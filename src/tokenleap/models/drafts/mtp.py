@@ -45,7 +45,7 @@ class MtpHead:
             self.embedding = own.matrix("embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary")
             params.usage[self.embedding] = 0
         self.head: Matrix | None = None
-        self.head_rows = None  # for each of the target's tokens, if the head has only some of them
+        self.head_rows = None  # with a reduced vocabulary: the head's row for each target token, or -1
         if "lm_head.weight" in own:
             rows = self.vocab_size
             if offsets := next((name for name in ("d2t", "mtp.d2t") if name in params), None):
@@ -59,18 +59,18 @@ class MtpHead:
         return ops.embed(self.embedding or target.embedding, tokens)
 
     def __call__(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> Tensor:
-        """The normed state, which gives logits and stands in for the target's at the next step."""
+        """The normed hidden state, [rows, hidden]. It gives the logits, and replaces `states` at the next depth."""
         fused = self._fused(ops, embeddings, states)
         return self.norm(ops, self.layer(ops, context, fused, self.rope(ops, positions)))
 
     def write_kv(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> None:
-        """For rows that later ones only attend to. With one layer, their keys and values are all there is to do."""
+        """Caches the keys and values of rows whose output is not needed. With one layer, that needs no attention."""
         assert isinstance(self.layer.mixer, Attention)
         x = self.layer.mixer_norm(ops, self._fused(ops, embeddings, states))
         self.layer.mixer.write_kv(ops, context, x, self.rope(ops, positions))
 
     def logits(self, ops: Ops, normed: Tensor, target: Network) -> Tensor:
-        """Over the target's vocabulary."""
+        """[rows, the target's vocabulary]"""
         if self.head is None:
             return target.logits(ops, normed)
         logits = ops.linear(normed, self.head)
@@ -81,7 +81,7 @@ class MtpHead:
 
 
 def rows_by_token(ids: NDArray[np.int64], vocab_size: int, origin: str) -> Floats:
-    """For `Ops.pick_columns`, given the token of each of a head's rows."""
+    """Inverts `ids` (a head's row -> its token) for `Ops.pick_columns`: token -> row, or -1."""
     if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
         raise CheckpointError(f"{origin} should name distinct tokens below {vocab_size:,}; the draft is damaged")
     rows = np.full(vocab_size, -1, np.float32)

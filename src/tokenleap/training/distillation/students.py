@@ -120,7 +120,7 @@ class BlockStudent(Student):
                     ops, heads.base_logits(ops, normed[depth]), normed[depth], raw[depth], previous[:, depth], memory
                 )
             )
-            memory = steps[-1].memory
+            memory = steps[-1].rnn_state
         ratings = [step.confidence for step in steps if step.confidence is not None]
         confidence = torch.cat(ratings, 1).flatten() if ratings else None
         return torch.stack([step.logits for step in steps], 1).flatten(0, 1), confidence

@@ -24,7 +24,7 @@ def check_expressible(draft: BlockCheckpoint) -> None:
         "a Gemma backbone": config.get("attention_value_norm"),
         "scaled or partial rotary": rope.get("rope_type", rope.get("type", "default")) != "default"
         or rope.get("partial_rotary_factor", 1) < 1,
-        "a second rotary base": draft.outline.rope is not draft.outline.context_rotary,
+        "a second rotary base": draft.outline.rope is not draft.outline.context_rope,
     }
     if found := [what for what, present in beyond.items() if present]:
         raise OptionError(

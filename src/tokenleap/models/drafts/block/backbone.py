@@ -11,12 +11,16 @@ from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear,
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
 
-# The most context that a draft attends to. Its cost then stays flat, and text further back hardly helps it.
-REACH = 2048
+# How many tokens of context a draft attends to. The limit keeps its cost flat, and older text hardly helps it.
+MAX_CONTEXT = 2048
 
 
 class Convolution:
-    """DFlash2's filter over a row and those before it in the block, on the way into a sublayer and on the way out."""
+    """DFlash2's causal convolution along the block, applied to a sublayer's input and again to its output.
+
+    out[i] = the sum over taps t of (base[t] + projection(x[i])[t]) * in[i - t], where x is the sublayer's input.
+    The projection gives one value per tap and group of channels.
+    """
 
     def __init__(self, config: Config, params: Parameters, sizes: Sizes) -> None:
         self.taps, group = config.count("conv_kernel_size", high=64), config.count("conv_group_size")
@@ -44,17 +48,17 @@ class Convolution:
 
 
 class _Sublayer:
-    """What surrounds attention or the MLP: a norm before it, and whichever of the others the checkpoint has."""
+    """x + post_norm(inner(pre_norm(x))), for attention or the MLP. The post-norm and the convolution are optional."""
 
     def __init__(self, config: Config, params: Parameters, sizes: Sizes, before: str, after: str, conv: str) -> None:
-        self.before = Norm(params / before, sizes)
-        self.after = Norm(params / after, sizes) if f"{after}.weight" in params else None
+        self.pre_norm = Norm(params / before, sizes)
+        self.post_norm = Norm(params / after, sizes) if f"{after}.weight" in params else None
         self.conv = Convolution(config, params / conv, sizes) if "conv_kernel_size" in config else None
 
     def __call__(self, ops: Ops, context: Context, inner: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        normed = self.before(ops, x)
+        normed = self.pre_norm(ops, x)
         out = self.conv.around(ops, context, inner, normed) if self.conv else inner(normed)
-        return ops.add(x, self.after(ops, out) if self.after else out)
+        return ops.add(x, self.post_norm(ops, out) if self.post_norm else out)
 
 
 class BlockLayer:
@@ -71,36 +75,36 @@ class BlockLayer:
         )
         self.attention = Attention(params / "self_attn", sizes, style, specs)
         self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size"))
-        # One name, two meanings: Gemma's norm on attention's output, or Qwen's before the MLP.
+        # post_attention_layernorm is applied to attention's output in Gemma, but to the MLP's input in Qwen.
         norms = ["post_attention_layernorm", "pre_feedforward_layernorm"]
         after_attention, before_mlp = norms if f"{norms[1]}.weight" in params else norms[::-1]
-        self.first = _Sublayer(config, params, sizes, "input_layernorm", after_attention, "attention_conv")
-        self.second = _Sublayer(config, params, sizes, before_mlp, "post_feedforward_layernorm", "mlp_conv")
+        self.attention_sublayer = _Sublayer(config, params, sizes, "input_layernorm", after_attention, "attention_conv")
+        self.mlp_sublayer = _Sublayer(config, params, sizes, before_mlp, "post_feedforward_layernorm", "mlp_conv")
         self.gain = params.vector("layer_scalar", 1) if "layer_scalar" in params else None
 
     def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
-        x = self.first(ops, context, lambda normed: self.attention(ops, context, normed, cos_sin), x)
-        x = self.second(ops, context, partial(self.mlp, ops), x)
+        x = self.attention_sublayer(ops, context, lambda normed: self.attention(ops, context, normed, cos_sin), x)
+        x = self.mlp_sublayer(ops, context, partial(self.mlp, ops), x)
         return x if self.gain is None else ops.multiply(x, ops.constant(self.gain))
 
 
 class Backbone:
-    def __init__(self, config: Config, params: Parameters, reach: int = REACH) -> None:
+    def __init__(self, config: Config, params: Parameters, max_context: int = MAX_CONTEXT) -> None:
         self.sizes = sizes = Sizes.of(config)
         self.block_size = config.count("block_size", 16, high=256)
-        self.reach = reach
+        self.max_context = max_context
         self.feature_width = params.shape("fc.weight")[-1]
-        # The target's states have channels thousands of times the usual size, which would swamp their neighbours.
+        # The target's states have channels thousands of times the usual size, so this product is not quantised.
         self.fc = params.matrix("fc.weight", sizes.hidden, self.feature_width, "exact")
         self.fc_bias = params.vector("fc.bias", sizes.hidden) if "fc.bias" in params else None
         self.context_norm = Norm(params / "hidden_norm", sizes)
         self.norm = Norm(params / "norm", sizes)
         rope = rope_config(config)
-        self.rope = self.context_rotary = Rope(params, rope, sizes.head_dim)
+        self.rope = self.context_rope = Rope(params, rope, sizes.head_dim)
         base = rope.number("rope_theta", 10000.0)
         if config.number("backbone_rotary_base", base) != base:
             other = rope.overlaid({"rope_theta": config.get("backbone_rotary_base")})
-            self.context_rotary = Rope(params, other, sizes.head_dim)
+            self.context_rope = Rope(params, other, sizes.head_dim)
         self.cache_specs: list[CacheSpec] = []
         kinds = read_layer_types(config, ["full_attention"] * sizes.layers, "sliding_attention")
         self.layers = [
@@ -113,19 +117,19 @@ class Backbone:
     def _mask(self, config: Config, sliding: bool) -> AttentionMask:
         causal = config.flag("is_causal", sliding and not config.flag("sliding_window_non_causal", False))
         window = config.count("sliding_window", 0, low=0) if sliding else 0
-        if not window or window >= self.reach + self.block_size:
-            return AttentionMask(self.reach, True, causal)
+        if not window or window >= self.max_context + self.block_size:
+            return AttentionMask(self.max_context, True, causal)
         return AttentionMask(window, config.flag("window_from_anchor", False), causal)
 
     def write_kv(self, ops: Ops, context: Context, features: Tensor, positions: Tensor) -> None:
-        """Adds context rows. `features` are the target's captured states, joined."""
+        """Adds context rows to every layer's cache. `features` is the target's states, [rows, captured * hidden]."""
         fused = self.context_norm(ops, ops.linear(features, self.fc, self.fc_bias))
-        cos_sin = self.context_rotary(ops, positions)
+        cos_sin = self.context_rope(ops, positions)
         for layer in self.layers:
             layer.attention.write_kv(ops, context, fused, cos_sin)
 
     def forward(self, ops: Ops, context: Context, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The block's rows after the final norm, and before it."""
+        """The block's hidden states, [rows, hidden], after the final norm and before it."""
         x, cos_sin = embeddings, self.rope(ops, positions)
         for layer in self.layers:
             x = layer(ops, context, x, cos_sin)

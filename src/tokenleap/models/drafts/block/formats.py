@@ -1,4 +1,4 @@
-"""Restates every published kind of block draft in one layout: DeepSpec's tensor names and a flat config.
+"""Converts every published kind of block draft to one layout: DeepSpec's tensor names and a flat config.
 
 The result is itself a valid config, so a draft that was trained further can be saved in it.
 """
@@ -18,7 +18,7 @@ from tokenleap.models.rope import rope_config
 
 FORMAT_KEY, FORMAT_VERSION = "tokenleap_format", 1  # in the config of a draft that tokenleap trained
 
-# What is refused, with the settings that switch it on and the parts of tensor names that give it away.
+# What is refused, with the config keys that enable it and the parts of tensor names that indicate it.
 _UNSUPPORTED = {
     "ALiBi": (("alibi", "use_alibi", "attention.max_alibi_bias"), ()),
     "a LoRA adapter": (("peft_type", "adapter.type"), ("lora_",)),
@@ -60,8 +60,8 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {_standard_name(name): tensor for name, tensor in checkpoint.tensors.items() if name != "t2d"}
     if not config.flag("rope_is_neox_style", True):
         head_dim = Sizes.of(config).head_dim
-        turning = int(head_dim * rope_config(config).number("partial_rotary_factor", 1.0)) // 2 * 2
-        tensors = layouts.deinterleave_rope(tensors, head_dim, min(turning, head_dim))
+        rope_dims = int(head_dim * rope_config(config).number("partial_rotary_factor", 1.0)) // 2 * 2
+        tensors = layouts.deinterleave_rope(tensors, head_dim, min(rope_dims, head_dim))
     return replace(checkpoint, config=config.overlaid({"rope_is_neox_style": True}), tensors=tensors)
 
 
@@ -111,8 +111,8 @@ def _flat_config(outer: Config) -> Config:
     if config.flag("use_swa", False):
         changes["layer_types"] = [gemma4.SLIDING] * config.count("num_hidden_layers", high=4096)
     if "gemma4dspark" in _self_description(outer) or config.text("model_type", "").startswith("gemma4"):
-        changes |= _gemma_settings(config)
-    said = {
+        changes |= _gemma_config(config)
+    consumed = {
         *nested,
         "aux_hidden_state_layer_ids",
         "architectures",
@@ -120,12 +120,12 @@ def _flat_config(outer: Config) -> Config:
         "speculators_model_type",
         "speculators_config",
     }
-    kept = {key: value for key, value in config.values.items() if key not in said}
+    kept = {key: value for key, value in config.values.items() if key not in consumed}
     return Config(kept | {"model_type": "qwen3"}, outer.origin).overlaid(changes)
 
 
 def _anchor_predicts(config: Config) -> bool:
-    """The weights do not show whether the anchor's row makes a proposal, so this goes by who wrote the file."""
+    """The weights do not show whether the anchor's row makes a proposal, so infer it from what saved them."""
     if "sample_from_anchor" in config:
         return config.flag("sample_from_anchor", False)
     if config.get("speculators_model_type") == "dspark":
@@ -135,8 +135,8 @@ def _anchor_predicts(config: Config) -> bool:
     return "dspark" in _self_description(config)
 
 
-def _gemma_settings(config: Config) -> dict[str, Any]:
-    """A Gemma backbone has the target's settings for global layers."""
+def _gemma_config(config: Config) -> dict[str, Any]:
+    """A Gemma backbone has the target's config for global layers."""
     config = config.with_defaults(gemma4.DEFAULTS)
     sizes, ropes = gemma4.sizes_of(config, gemma4.FULL), config.section("rope_parameters")
     return {

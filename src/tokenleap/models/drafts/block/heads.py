@@ -14,7 +14,14 @@ from tokenleap.models.parameters import Parameters
 
 
 class Markov:
-    """DSpark's correction to a row's logits, from the token chosen before it."""
+    """DSpark's correction to a row's logits, from the token chosen before it.
+
+    With e = w1[that token] and h the row's hidden state, the correction is z @ w2.T, where z [rank] is:
+
+        vanilla  e
+        gated    sigmoid(gate([h, e])) * e
+        rnn      tanh(o), with g, c, o = joint([s, e, h]); the state s becomes sigmoid(g) * s + sigmoid(-g) * tanh(c)
+    """
 
     def __init__(self, params: Parameters, hidden: int) -> None:
         self.num_inputs, self.rank = params.shape("markov_w1.weight")[0], params.shape("markov_w1.weight")[-1]
@@ -30,22 +37,25 @@ class Markov:
         self.kind = "rnn" if self.joint else "gated" if self.gate else "vanilla"
 
     def __call__(
-        self, ops: Ops, normed: Tensor, previous: Tensor, memory: Tensor | None
+        self, ops: Ops, normed: Tensor, previous: Tensor, rnn_state: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The correction, and the recurrent head's next memory. `previous` is a row of `w1`."""
+        """The correction [rows, outputs], and the next RNN state. `previous` is e, [rows, rank]."""
         if self.gate:
             previous = ops.activate(self.gate(ops, ops.concat([normed, previous])), "sigmoid", previous)
         elif self.joint:
-            memory = ops.multiply(previous, 0.0) if memory is None else memory
-            joint = self.joint(ops, ops.concat([memory, previous, normed]))
-            keep, fresh, out = (ops.columns(joint, i * self.rank, (i + 1) * self.rank) for i in range(3))
-            let_in = ops.activate(ops.multiply(keep, -1.0), "sigmoid", ops.activate(fresh, "tanh"))
-            memory, previous = ops.add(ops.activate(keep, "sigmoid", memory), let_in), ops.activate(out, "tanh")
-        return ops.linear(previous, self.w2), memory
+            rnn_state = ops.multiply(previous, 0.0) if rnn_state is None else rnn_state
+            joint = self.joint(ops, ops.concat([rnn_state, previous, normed]))
+            keep, candidate, out = (ops.columns(joint, i * self.rank, (i + 1) * self.rank) for i in range(3))
+            update = ops.activate(ops.multiply(keep, -1.0), "sigmoid", ops.activate(candidate, "tanh"))
+            rnn_state, previous = ops.add(ops.activate(keep, "sigmoid", rnn_state), update), ops.activate(out, "tanh")
+        return ops.linear(previous, self.w2), rnn_state
 
 
 class Selector:
-    """DFlash2's choice among a row's best tokens, by how well each follows the token chosen before it."""
+    """DFlash2's rescoring of a row's `top_k` tokens, given the token chosen before it. All others get -inf.
+
+    logit[t] += (predecessors[previous token] * projection(hidden state)) . successors[t]
+    """
 
     def __init__(self, config: Config, params: Parameters, hidden: int) -> None:
         self.top_k = config.count("selector_top_k")
@@ -63,18 +73,20 @@ class Selector:
 
 
 class Confidence(NamedTuple):
+    """DSpark's linear head for the chance that a row's best token is accepted."""
+
     weight: Matrix
     bias: Vector | None
-    with_markov: bool
-    before_norm: bool
+    with_markov: bool  # whether its input also has the Markov embedding of the token before
+    before_norm: bool  # whether it reads the hidden state before the final norm
 
 
 class Scores(NamedTuple):
     """For the token after `previous_ids`."""
 
-    logits: Tensor  # over the draft's vocabulary
-    confidence: Tensor | None  # a logit
-    memory: Tensor | None
+    logits: Tensor  # [rows, the draft's vocabulary]
+    confidence: Tensor | None  # [rows, 1], as a logit
+    rnn_state: Tensor | None  # [rows, rank]
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,7 @@ class Heads:
     markov: Markov | None
     selector: Selector | None
     confidence: Confidence | None
-    columns: Vector | None = None  # the reverse of `token_ids`
+    columns: Vector | None = None  # the inverse of `token_ids`, with -1 for the tokens that it lacks
 
     @classmethod
     def of(cls, config: Config, params: Parameters) -> "Heads":
@@ -144,19 +156,20 @@ class Heads:
         return rows if self.embedding_scale == 1 else ops.multiply(rows, self.embedding_scale)
 
     def base_logits(self, ops: Ops, normed: Tensor) -> Tensor:
+        """[rows, the draft's vocabulary], before the corrections that depend on the previous token."""
         logits = ops.linear(normed, self.head)
         return soft_cap(
             ops, logits if self.logit_scale == 1 else ops.multiply(logits, self.logit_scale), self.logit_cap
         )
 
     def scores(
-        self, ops: Ops, logits: Tensor, normed: Tensor, raw: Tensor, previous_ids: Tensor, memory: Tensor | None
+        self, ops: Ops, logits: Tensor, normed: Tensor, raw: Tensor, previous_ids: Tensor, rnn_state: Tensor | None
     ) -> Scores:
         """`logits` are `base_logits(normed)`, and `raw` is `normed` before the final norm."""
         previous = confidence = None
         if self.markov:
             previous = ops.embed(self.markov.w1, previous_ids)
-            correction, memory = self.markov(ops, normed, previous, memory)
+            correction, rnn_state = self.markov(ops, normed, previous, rnn_state)
             logits = ops.add(logits, correction)
         if self.selector:
             logits = self.selector(ops, logits, normed, previous_ids)
@@ -165,7 +178,7 @@ class Heads:
             confidence = ops.linear(
                 ops.concat([state, previous]) if head.with_markov else state, head.weight, head.bias
             )
-        return Scores(logits, confidence, memory)
+        return Scores(logits, confidence, rnn_state)
 
     def by_target_id(self, ops: Ops, logits: Tensor) -> Tensor:
         return logits if self.columns is None else ops.pick_columns(logits, self.columns)

@@ -1,4 +1,4 @@
-"""A block draft's checkpoint: its shapes, its two halves, and how they meet a target."""
+"""A block draft's checkpoint: loading its backbone and heads, and checking that they fit a target."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from tokenleap.backends.interface import Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.errors import DraftError
 from tokenleap.models.drafts.block import formats
-from tokenleap.models.drafts.block.backbone import REACH, Backbone
+from tokenleap.models.drafts.block.backbone import MAX_CONTEXT, Backbone
 from tokenleap.models.drafts.block.heads import Heads
 from tokenleap.models.families.gemma4 import Gemma4
 from tokenleap.models.loading import Model, unread_weights
@@ -17,7 +17,10 @@ from tokenleap.reporting import log
 
 
 class BlockCheckpoint:
-    """Checked, with no weights read. The halves load apart, since the backbone may run in another process."""
+    """A validated checkpoint. `outline` and `heads_outline` are the backbone and the heads with no weights read.
+
+    The two load separately, since the backbone may run in another process.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.standard = formats.standardise(checkpoint)
@@ -37,8 +40,8 @@ class BlockCheckpoint:
     def parameters(self, weights: Weights) -> Parameters:
         return Parameters(self.standard.tensors, weights, str(self.standard.path))
 
-    def load_backbone(self, weights: Weights, reach: int = REACH) -> Backbone:
-        backbone = Backbone(self.config, self.parameters(weights), reach)
+    def load_backbone(self, weights: Weights, max_context: int = MAX_CONTEXT) -> Backbone:
+        backbone = Backbone(self.config, self.parameters(weights), max_context)
         weights.finish(self.name)
         return backbone
 
@@ -48,14 +51,14 @@ class BlockCheckpoint:
         return heads
 
     def captured_states(self, target: Model) -> list[int]:
-        """As `Network.forward` numbers them: one more than the layer that each leaves."""
+        """The target's states that the draft reads, as `Network.forward` numbers them: layer i outputs state i + 1."""
         sizes, count = target.network.sizes, self.num_captured
         if self.outline.feature_width != count * sizes.hidden:
-            raise self._misfit(
+            raise self._mismatch(
                 target, f"it reads states {self.outline.feature_width // count} wide, not {sizes.hidden}"
             )
         if (depth := self.config.count("num_target_layers", sizes.layers)) != sizes.layers:
-            raise self._misfit(target, f"it was made for {depth} layers, not {sizes.layers}")
+            raise self._mismatch(target, f"it was made for {depth} layers, not {sizes.layers}")
         layers = self.config.counts("target_layer_ids", [], low=-1)
         if not layers and count == 1:
             layers = [sizes.layers // 2]
@@ -64,11 +67,14 @@ class BlockCheckpoint:
         elif not layers:
             layers = [round(1 + i * (sizes.layers - 4) / (count - 1)) for i in range(count)]
         if not all(-1 <= layer < sizes.layers for layer in layers):
-            raise self._misfit(target, f"it captures layers {layers} of {sizes.layers}")
+            raise self._mismatch(target, f"it captures layers {layers} of {sizes.layers}")
         return [layer + 1 for layer in layers]
 
     def fitted(self, heads: Heads, target: Model, weights: Weights) -> Heads:
-        """With the target's embedding and head where the draft has none. `weights` takes a reduced head, if needed."""
+        """A copy of `heads` that uses the target's embedding and head where the draft has none.
+
+        For a reduced vocabulary, the needed rows of the target's head are loaded into `weights`.
+        """
         network, ids = target.network, heads.token_ids
         size = network.vocab_size
         outputs = size if ids is None else len(ids)
@@ -102,17 +108,17 @@ class BlockCheckpoint:
         found = [self.config.count("vocab_size", size), heads.embedding.source.num_rows if heads.embedding else size]
         for count in [*found, heads.selector.num_tokens if heads.selector else size]:
             if count != size:
-                raise self._misfit(target, f"its vocabulary has {count:,} tokens, not {size:,}")
+                raise self._mismatch(target, f"its vocabulary has {count:,} tokens, not {size:,}")
         if heads.mask_token >= size:
-            raise self._misfit(target, f"its mask token is {heads.mask_token:,}, beyond a vocabulary of {size:,}")
+            raise self._mismatch(target, f"its mask token is {heads.mask_token:,}, beyond a vocabulary of {size:,}")
         if ids is not None and (heads.selector or not len(ids) or ids.min() < 0 or ids.max() >= size):
-            raise self._misfit(target, "its reduced vocabulary (d2t) does not map to the target's")
+            raise self._mismatch(target, "its reduced vocabulary (d2t) does not map to the target's")
         if heads.head and heads.head.source.num_rows != outputs:
-            raise self._misfit(
+            raise self._mismatch(
                 target, f"its head has {heads.head.source.num_rows:,} rows for a vocabulary of {outputs:,}"
             )
         if hidden != target.network.sizes.hidden and not (heads.embedding and heads.head):
-            raise self._misfit(target, f"it is {hidden} wide, so it cannot use the target's embedding and head")
+            raise self._mismatch(target, f"it is {hidden} wide, so it cannot use the target's embedding and head")
 
-    def _misfit(self, target: Model, why: str) -> DraftError:
+    def _mismatch(self, target: Model, why: str) -> DraftError:
         return DraftError(f"{self.name} does not fit {target.name} ({why}); use a draft that was made for this model")

@@ -1,4 +1,4 @@
-"""Runs a backbone over rings of context keys and values, which only newly committed rows are added to."""
+"""Runs a backbone in this process. Each sequence's context is a ring buffer of keys and values."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tokenleap.models.drafts.block.backbone import Backbone
 
 
 class Block(NamedTuple):
-    """A block's rows for each sequence in turn."""
+    """The backbone's output, [sequences * block_size, hidden]."""
 
     normed: Array
     raw: Array  # before the final norm
@@ -28,15 +28,15 @@ class Ring:
         return len(self.cache.tokens)
 
     def rewind(self, length: int) -> None:
-        """Goes on from `length`, with whatever it still holds of the context before that."""
+        """Continues at position `length`, keeping what the ring still holds of the context before that."""
         first = max(self.cache.first, self.length - self._capacity) if length <= self.length else length
         self.cache.resume(length, first)
 
 
 class RingRunner:
-    def __init__(self, backbone: Backbone, runtime: Runtime, batch: int) -> None:
+    def __init__(self, backbone: Backbone, runtime: Runtime, prefill_chunk: int) -> None:
         self.backbone = backbone
-        self._runtime, self._batch = runtime, batch
+        self._runtime, self._prefill_chunk = runtime, prefill_chunk
 
         def write_kv(ops: Ops, context: Context, features: Tensor, positions: Tensor) -> dict[str, Tensor]:
             backbone.write_kv(ops, context, features, positions)
@@ -49,13 +49,15 @@ class RingRunner:
 
     def new_ring(self, spare: int = 0) -> Ring:
         """`spare` is how far it can be rewound with no loss."""
-        capacity = self.backbone.reach + self.backbone.block_size + spare
+        capacity = self.backbone.max_context + self.backbone.block_size + spare
         specs = [replace(spec, window=0) for spec in self.backbone.cache_specs if isinstance(spec, AttentionSpec)]
-        return Ring(self._runtime.new_cache(specs, capacity + max(self._batch, self.backbone.block_size)), capacity)
+        return Ring(
+            self._runtime.new_cache(specs, capacity + max(self._prefill_chunk, self.backbone.block_size)), capacity
+        )
 
     def add(self, ring: Ring, features: Array) -> None:
-        for start in range(0, len(features), self._batch):
-            chunk = features[start : start + self._batch]
+        for start in range(0, len(features), self._prefill_chunk):
+            chunk = features[start : start + self._prefill_chunk]
             segment, positions = ring.cache.extend([0] * len(chunk), range(-1, len(chunk) - 1))
             written = 0
             try:
