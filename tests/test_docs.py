@@ -52,9 +52,13 @@ def test_python_examples(page, capsys):
 @pytest.mark.real_model
 @pytest.mark.parametrize("page", ["README.md", "drafts.md", "daemon.md"])
 def test_run_examples(page):
+    """Under `--schedule chain` every proposal is verified, so the counts do not depend on the machine's speed."""
     (command, *_) = [each for each in commands(page) if each[0] == "run"]
-    out, err = tokenleap(*(word.replace("1.7B", "360M") for word in command), "--max-tokens", 16)
-    assert out.strip() and "accepted" in err and "warning" not in err
+    flags = ["--max-tokens", 24, "--temperature", 0, "--schedule", "chain", "--max-draft", 3]
+    out, err = tokenleap(*(word.replace("1.7B", "360M") for word in command), *flags)
+    assert out.strip() and "warning" not in err
+    accepted = {drafter: int(count) for drafter, count in re.findall(r"(\S+) (\d+)/\d+ accepted", err)}
+    assert sum(count for drafter, count in accepted.items() if drafter != "lookup") > 0, err
 
 
 def test_training_examples(llama_folder, tmp_path, monkeypatch, capsys):
