@@ -166,7 +166,7 @@ def test_ranges_save_and_restore_the_ring_and_positions_may_be_huge(client):
     assert client.process.wait() == 0
 
 
-def test_with_two_rotary_bases_the_context_starts_at_position_zero(start, tmp_path):
+def test_with_two_rope_bases_the_context_starts_at_position_zero(start, tmp_path):
     naive = Naive(context_base=20.0)
     client = start(
         naive.save(tmp_path / "draft", naive.zlab(backbone_rotary_base=20.0)), "--draft-gpu=0", "--device=cpu"
@@ -178,7 +178,7 @@ def test_with_two_rotary_bases_the_context_starts_at_position_zero(start, tmp_pa
         assert_close(client.propose(committed, 10, block), expected(features[committed - 10 : committed], block, naive))
 
 
-def test_bad_commands_are_refused_and_the_stream_stays_in_step(client, tmp_path):
+def test_bad_commands_are_refused_and_the_stream_stays_in_sync(client, tmp_path):
     features, block = floats(8, 2 * HIDDEN), floats(BLOCK, HIDDEN)
     client.write(0, features)
     lines = [

@@ -4,7 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
-import time
+import sys
 from types import SimpleNamespace
 
 import gguf
@@ -14,21 +14,24 @@ from dflash.model import DFlashDraftModel
 from safetensors.torch import load_file, save_file
 from support import families, tiny
 from support.block_drafts import HIDDEN, RANK, Naive, assert_proposals_match, trees_of
-from support.command import COMMAND, tokenleap
+from support.command import tokenleap
 from support.heads import Head
 from support.scripted import GREEDY, plain
 
 from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_draft, load_model, train
 from tokenleap.drafters import pairs, trained
+from tokenleap.drafters.protocol import ROOT
 from tokenleap.training.data.dataset import Dataset
 from tokenleap.training.distillation import trainer
+from tokenleap.training.distillation.objective import Objective
 
 SMALL = {"tokens": 5000, "quant": "none", "threads": 1, "minutes": 10}
 PROMPT = tiny.some_tokens(21)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_home(tmp_path, monkeypatch):
+def _fresh_home_and_no_timing(tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: False)
     monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("tokenleap.training.run._MAX_SPEED_TEST_SECONDS", 0.0)
 
@@ -65,36 +68,34 @@ def output(text, tmp_path):
     return tmp_path / "my draft"
 
 
-def served_tokens_per_pass(target, draft, samples, length):
-    engine, tokens, passes = Engine(target, draft, schedule="chain", max_draft=length, threads=1), 0, 0
-    for sample in samples:
-        prompt, answer = sample.tokens[: sample.answer_start].tolist(), sample.tokens[sample.answer_start :].tolist()
-        result = engine.generate(prompt, max_tokens=len(answer), sampling=GREEDY)
-        assert result.tokens == answer
-        tokens, passes = tokens + len(answer) - 1, passes + result.stats.steps
-    return tokens / passes
-
-
 def held_out(output):
     data = Dataset(output.with_name(f"{output.name}.training"))
-    return [data[number] for number in data.numbers(held_out=True)]
+    return [data[number] for number in data.indices(held_out=True)]
 
 
-def test_a_killed_command_goes_on_and_acceptance_rises(folder, tmp_path):
-    output, run = tmp_path / "draft", tmp_path / "draft.training"
+KILLED_AFTER_A_CHECKPOINT = """
+import signal
+from tokenleap.cli import main
+from tokenleap.training.distillation.trainer import Trainer
+
+save = Trainer.save
+Trainer.save = lambda *arguments: (save(*arguments), signal.raise_signal(signal.SIGKILL))
+main()
+"""
+
+
+def test_a_killed_command_resumes_and_acceptance_rises(folder, tmp_path):
+    output = tmp_path / "draft"
     flags = ["train", folder, "--output", output, "--steps", 40, "--json"]
     flags += [word for name, value in SMALL.items() for word in (f"--{name}", value)]
-    with subprocess.Popen([*COMMAND, *map(str, flags)], stderr=subprocess.DEVNULL) as process:
-        while not (run / "checkpoint.safetensors").exists():
-            assert process.poll() is None
-            time.sleep(0.02)
-        process.send_signal(signal.SIGKILL)
+    killed = subprocess.run([sys.executable, "-c", KILLED_AFTER_A_CHECKPOINT, *map(str, flags)], check=False)
+    assert killed.returncode == -signal.SIGKILL
     assert not output.exists()
 
     out, err = tokenleap(*flags)
     result = json.loads(out)
-    assert "going on from step" in err
-    assert "writing text" not in err
+    assert "resuming from step" in err
+    assert "generating training text" not in err
     assert result["tokens_per_pass"] > result["tokens_per_pass_before"] + 0.5
     assert f"{result['tokens_per_pass']:.2f}" in (output / "README.md").read_text()
     assert {path.name for path in tmp_path.iterdir()} == {"draft", "home"}
@@ -102,17 +103,16 @@ def test_a_killed_command_goes_on_and_acceptance_rises(folder, tmp_path):
 
 def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_path, monkeypatch):
     shutil.copytree(text, tmp_path / "whole.training")
-    monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: False)
     train(folder, tmp_path / "whole", steps=8, **SMALL)
-    learn = trainer.Learner.learn
+    train_step = trainer.Trainer.train_step
 
     def interrupted(self, progress):
         if self.step == 5:
             raise KeyboardInterrupt
-        learn(self, progress)
+        train_step(self, progress)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trainer.Learner, "learn", interrupted)
+        patch.setattr(trainer.Trainer, "train_step", interrupted)
         train(folder, output, steps=8, **SMALL)
     with pytest.raises(OptionError, match="whose layers was None, not 2"):
         train(folder, output, steps=8, layers=2, **SMALL)
@@ -134,27 +134,73 @@ def test_the_text_holds_the_targets_own_states_and_choices(model, text):
     torch.testing.assert_close(features[:-1], torch.cat(out.hidden_states[1:3], -1)[0, :-1], atol=0.01, rtol=0.01)
     answer = slice(sample.answer_start, None)
     shares = (
-        out.logits[0, sample.answer_start - 1 : -1].softmax(1).gather(1, torch.tensor(sample.likeliest[answer]).long())
+        out.logits[0, sample.answer_start - 1 : -1].softmax(1).gather(1, torch.tensor(sample.top_ids[answer]).long())
     )
-    torch.testing.assert_close(torch.tensor(sample.shares[answer]).float(), shares, atol=0.005, rtol=0)
+    torch.testing.assert_close(torch.tensor(sample.top_probs[answer]).float(), shares, atol=0.005, rtol=0)
+
+
+def count_passes(chains, answer):
+    """The passes that decoding `answer` takes, if `chains[i]` is proposed after `answer[i]`."""
+    anchor = passes = 0
+    while anchor < len(answer) - 1:
+        chain, rest = chains[anchor], answer[anchor + 1 :]
+        anchor += 1 + max(count for count in range(len(chain) + 1) if chain[:count] == rest[:count])
+        passes += 1
+    return passes
+
+
+# The engine's logits differ from the trainer's by rounding: the draft is saved in bfloat16, and the trainer reads
+# hidden states in bfloat16. Tokens this close in logit may swap places; the median gap of the top two is 0.9.
+NEAR_TIE = 0.1
 
 
 @pytest.mark.parametrize(
-    ("options", "length"),
+    ("options", "bfloat16"),
     [
-        ({"markov_head": "rnn", "layers": 2, "block_size": 4}, 4),
-        ({"markov_head": "gated", "vocabulary": 200, "compact": True, "block_size": 3}, 3),
-        ({"method": "mtp", "vocabulary": 200}, 3),
+        ({"markov_head": "rnn", "layers": 2, "block_size": 4}, False),
+        ({"markov_head": "gated", "vocabulary": 200, "compact": True, "block_size": 3}, True),
+        ({"method": "mtp", "vocabulary": 200}, False),
     ],
     ids=["rnn", "gated and compact", "mtp"],
 )
-def test_the_engine_accepts_as_much_as_training_measured(folder, output, options, length):
+def test_the_engine_accepts_as_much_as_training_measured(folder, output, monkeypatch, options, bfloat16):
+    """Compares every proposal, since in about 20 passes one swapped near tie moves the average by 5 % or more."""
+    measured, draft_logits = {}, Objective.draft_logits
+
+    def spy(objective, sample):
+        assert not torch.is_autocast_enabled("cpu")
+        logits = draft_logits(objective, sample)
+        by_token = torch.full((*logits.shape[:2], tiny.VOCAB), -torch.inf).index_copy(2, objective._ids, logits)
+        measured[sample.tokens.tobytes()] = by_token  # the last evaluation is the reported one
+        return logits
+
+    monkeypatch.setattr(Objective, "draft_logits", spy)
+    monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: bfloat16)
     if options.get("method") == "mtp":
         output = output.with_name("mtp")
     result = train(folder, output, steps=25, keep_data=True, **options, **SMALL)
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
-    served = served_tokens_per_pass(load_model(folder, quant="none"), output, held_out(output), length)
-    assert served == pytest.approx(result.tokens_per_pass, rel=0.05)
+
+    length = options.get("block_size", 3)
+    engine = Engine(load_model(folder, quant="none"), output, schedule="chain", max_draft=length, threads=1)
+    tokens = passes = 0
+    for sample in held_out(output):
+        prompt, answer = sample.tokens[: sample.answer_start].tolist(), sample.tokens[sample.answer_start :].tolist()
+        logits = measured[sample.tokens.tobytes()]  # [anchor, depth, token]
+        chains = logits.argmax(2).tolist()
+        tokens, passes = tokens + len(answer) - 1, passes + count_passes(chains, answer)
+
+        served, steps = trees_of(engine, prompt, len(answer))
+        assert served.tokens == answer
+        for text, tree, nodes in steps:
+            anchor = len(text) - len(prompt) - 1
+            for depth, token in enumerate(tree.tokens[node] for node in nodes if node != ROOT):
+                assert logits[anchor, depth].max() - logits[anchor, depth, token] < NEAR_TIE
+                chains[anchor][depth] = token
+                if token != answer[anchor + depth + 1]:
+                    break  # the trainer's deeper logits follow the true token, not this one
+        assert served.stats.steps == count_passes(chains, answer)
+    assert result.tokens_per_pass == tokens / passes
 
 
 def test_the_dflash_package_loads_the_result_and_proposes_the_same(model, folder, output):
@@ -237,7 +283,7 @@ def test_init_improves_a_draft_on_the_users_prompts(folder, output, tmp_path):
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
     data = Dataset(tmp_path / "adapted.training")
     held, seen = (
-        {data[n].tokens[: data[n].answer_start].tobytes() for n in data.numbers(held_out=kind)}
+        {data[n].tokens[: data[n].answer_start].tobytes() for n in data.indices(held_out=kind)}
         for kind in (True, False)
     )
     assert (len(held), len(seen), held & seen) == (3, 17, set())

@@ -8,7 +8,7 @@ from typer import Argument, BadParameter, Exit, Option
 def draft_daemon(
     draft: Annotated[str, Argument(metavar="DRAFT", help="A DFlash or DSpark draft: a repo, a folder or a file.")],
     *,
-    stream_fd: Annotated[int, Option(min=0, help="The inherited descriptor that takes the replies.")],
+    stream_fd: Annotated[int, Option(min=0, help="The inherited descriptor that replies are written to.")],
     ring_cap: Annotated[int, Option(min=1, help="How many positions of features the ring holds.")] = 4096,
     payload_fd: Annotated[int | None, Option(help="The descriptor that the _pipe commands read.")] = None,
     shared_payload_fd: Annotated[int | None, Option(help="The memory that the _shared commands read.")] = None,
@@ -19,12 +19,12 @@ def draft_daemon(
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="Default: the physical cores that this process may use.")
     ] = None,
-    backend_ipc_mode: Annotated[str, Option(help="Only dflash-draft; for lucebox's launcher.")] = "dflash-draft",
+    backend_ipc_mode: Annotated[str, Option(help="Passed by lucebox; must be dflash-draft.")] = "dflash-draft",
 ) -> None:
     """Run a block draft for another process, which sends commands to standard input."""
-    from tokenleap.daemon.process import Launch, run_daemon
+    from tokenleap.daemon.process import DaemonOptions, run_daemon
 
     if backend_ipc_mode != "dflash-draft":
         raise BadParameter("the only mode is dflash-draft", param_hint="--backend-ipc-mode")
     channels = stream_fd, payload_fd, shared_payload_fd, shared_payload_bytes
-    raise Exit(run_daemon(Launch(draft, ring_cap, *channels, draft_gpu, device, quant, threads)))
+    raise Exit(run_daemon(DaemonOptions(draft, ring_cap, *channels, draft_gpu, device, quant, threads)))

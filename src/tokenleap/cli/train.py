@@ -13,31 +13,31 @@ from tokenleap.cli.terminal import print_json, printable
 @dataclass(frozen=True)
 class TrainFlags:
     method: Annotated[str | None, Option(help="dspark (default), dflash or mtp.")] = None
-    minutes: Annotated[float, Option(help="The whole time to take.")] = 20.0
+    minutes: Annotated[float, Option(help="The time budget for the whole run.")] = 20.0
     prompts: Annotated[
-        Path | None, Option(help='JSON Lines with "messages" or "prompt". Default: the model writes its own.')
+        Path | None, Option(help='JSON Lines with "messages" or "prompt". Default: the model generates them.')
     ] = None
-    init: Annotated[str | None, Option(help="A draft to adapt, instead of starting from nothing.")] = None
+    init: Annotated[str | None, Option(help="A draft to fine-tune, instead of a new one.")] = None
     device: Annotated[str, Option(help="cpu, cuda[:N], mps or torch-cpu.")] = "cpu"
-    quant: Annotated[str, Option(help="As the model will be run: q8_0, q4_0 or none.")] = "q8_0"
+    quant: Annotated[str, Option(help="The model's quantisation: q8_0, q4_0 or none.")] = "q8_0"
     threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None
     gguf: Annotated[bool, Option("--gguf", help="Also write a GGUF file for llama.cpp.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a draft that is in the output folder.")] = False
-    keep_data: Annotated[bool, Option("--keep-data", help="Keep the text, for another run with this output.")] = False
-    disk_gb: Annotated[float, Option(help="The most disk that the text may take.")] = 20.0
-    tokens: Annotated[int | None, Option(help="Write this much text, instead of for 45 % of the time.")] = None
+    keep_data: Annotated[bool, Option("--keep-data", help="Keep the data for the next run with this output.")] = False
+    disk_gb: Annotated[float, Option(help="The maximum size of the training data.")] = 20.0
+    tokens: Annotated[int | None, Option(help="Tokens to generate. Default: for 45 % of the time.")] = None
     steps: Annotated[int | None, Option(help="Stop after this many steps, if time remains.")] = None
-    learning_rate: Annotated[float | None, Option(help="Default: 0.5 over the hidden size, or 0.2 with --init.")] = None
-    seed: Annotated[int, Option(help="For the text and the first weights.")] = 0
-    layers: Annotated[int | None, Option(help="The draft's depth.")] = None
-    mlp_width: Annotated[int | None, Option(help="The width of its MLPs.")] = None
-    block_size: Annotated[int | None, Option(help="The rows of its block; for mtp, the steps it is trained over.")] = (
-        None
-    )
-    markov_rank: Annotated[int | None, Option(help="The rank of its Markov head.")] = None
+    learning_rate: Annotated[
+        float | None, Option(help="Default: 0.5 / hidden size, or 0.2 / hidden size with --init.")
+    ] = None
+    seed: Annotated[int, Option(help="Seeds the training data and the initial weights.")] = 0
+    layers: Annotated[int | None, Option(help="The draft's number of layers.")] = None
+    mlp_width: Annotated[int | None, Option(help="The draft's MLP width.")] = None
+    block_size: Annotated[int | None, Option(help="Rows per block; for mtp, unrolled steps.")] = None
+    markov_rank: Annotated[int | None, Option(help="The rank of DSpark's Markov head.")] = None
     markov_head: Annotated[str | None, Option(help="vanilla (default), gated or rnn.")] = None
-    vocabulary: Annotated[int | None, Option(help="How many tokens it can propose.")] = None
-    compact: Annotated[bool, Option("--compact", help="Leave out the head, which only tokenleap can rebuild.")] = False
+    vocabulary: Annotated[int | None, Option(help="The size of the draft's vocabulary.")] = None
+    compact: Annotated[bool, Option("--compact", help="Omit the LM head; only tokenleap loads that.")] = False
 
 
 @with_groups
@@ -48,13 +48,13 @@ def train(
     json: JsonFlag = False,
     flags: TrainFlags,
 ) -> None:
-    """Train a draft for a model. Repeat the command to go on after an interruption."""
+    """Train a draft for a model. Repeat the command to resume after an interruption."""
     import tokenleap
 
     result = tokenleap.train(model, output, **asdict(flags))
     if json:
         return print_json(asdict(result) | {"path": str(result.path)})
     return print(
-        f"{printable(str(result.path))}: {result.tokens_per_pass:.2f} tokens a pass on held-out text "
+        f"{printable(str(result.path))}: {result.tokens_per_pass:.2f} tokens per pass on held-out text "
         f"({result.tokens_per_pass_before:.2f} before), {result.speedup:.2f} times the speed of plain decoding"
     )

@@ -14,23 +14,23 @@ from tokenleap.daemon.features import FeatureRing
 from tokenleap.reporting import log
 
 MAX_LINE_BYTES = 1 << 16
-LARGEST_PAYLOAD = 1 << 28  # bytes on the pipe, unless one slice of the whole ring is more
+MAX_PAYLOAD_BYTES = 1 << 28  # bytes on the pipe, unless one slice of the whole ring is more
 SHARED_HEADER = struct.Struct("QQ")  # a sequence number and the payload's length
 
-# Each command's count of numbers, before those that its transport adds.
-_NUMBERS = {"feature_slice": 3, "propose": 2, "set_feature_range": 2, "get_feature_range": 2}
+# How many integer arguments each command has, not counting its transport's.
+_NUM_ARGUMENTS = {"feature_slice": 3, "propose": 2, "set_feature_range": 2, "get_feature_range": 2}
 _NUMBER = re.compile(rb"\s*([+-]?[0-9]{1,20})(?!\S)")
 
-# Takes the shape that the payload must have, and returns at most its last `capacity` rows.
+# (rows, width) -> the payload, checked against that shape. Rows that the ring would overwrite may be left out.
 _Fetch = Callable[[int, int], Floats]
 
 
 class Refused(Exception):
-    """The command gets -1, and the daemon carries on."""
+    """The command gets status -1, and the daemon continues."""
 
 
-class OutOfStep(Exception):
-    """The command gets -1, and nothing on the payload pipe can be trusted after it."""
+class PipeOutOfSync(Exception):
+    """The command gets status -1 and the daemon exits, since the next payload's start is unknown."""
 
 
 def send_status(replies: BinaryIO, status: int, payload: Floats | None = None) -> None:
@@ -43,7 +43,7 @@ class Session:
         self._ring, self._replies, self._pipe, self._shared = ring, replies, pipe, shared
 
     def serve(self, commands: BinaryIO) -> int:
-        """Returns the exit code."""
+        """Answers commands until `quit` or the end of input, and returns the exit code."""
         while line := commands.readline(MAX_LINE_BYTES):
             if len(line) == MAX_LINE_BYTES and not line.endswith(b"\n"):
                 while (rest := commands.readline(MAX_LINE_BYTES)) and not rest.endswith(b"\n"):
@@ -52,15 +52,15 @@ class Session:
             if line.split()[:1] in ([b"quit"], [b"exit"]):
                 break
             try:
-                status, payload, lost = 0, self._answer(line.rstrip(b"\r\n")), False
-            except (Refused, OutOfStep) as error:
+                status, payload, fatal = 0, self._answer(line.rstrip(b"\r\n")), False
+            except (Refused, PipeOutOfSync) as error:
                 log.warning("refused %r: %s", line[:80].decode(errors="replace").strip(), error)
-                status, payload, lost = -1, None, isinstance(error, OutOfStep)
+                status, payload, fatal = -1, None, isinstance(error, PipeOutOfSync)
             try:
                 send_status(self._replies, status, payload)
             except OSError:  # the client has gone
                 break
-            if lost:
+            if fatal:
                 return 1
         return 0
 
@@ -69,10 +69,10 @@ class Session:
         name, _, transport = word.decode(errors="replace").rpartition("_")
         if transport not in ("pipe", "shared") or name not in ("feature_slice", "propose"):
             name, transport = word.decode(errors="replace"), "file"
-        if name not in _NUMBERS:
+        if name not in _NUM_ARGUMENTS:
             raise Refused("no such command")
-        count = _NUMBERS[name]
-        if transport == "pipe":  # drained before anything else is looked at, so that a refusal leaves the pipe in step
+        count = _NUM_ARGUMENTS[name]
+        if transport == "pipe":  # read before any validation, so that a refusal leaves the pipe in sync
             fetch = self._from_bytes(self._drain(_numbers(b" ".join(rest.split()[count:]), 1)[0][0]))
         numbers, rest = _numbers(rest, count)
         if transport == "shared":
@@ -109,10 +109,10 @@ class Session:
     def _drain(self, size: int) -> bytes:
         if self._pipe is None or size < 0:
             raise Refused("it needs --payload-fd, and a size that is not negative")
-        if size > (limit := max(LARGEST_PAYLOAD, 4 * self._ring.capacity * self._ring.width)):
-            raise OutOfStep(f"a payload may have at most {limit:,} bytes")
+        if size > (limit := max(MAX_PAYLOAD_BYTES, 4 * self._ring.capacity * self._ring.width)):
+            raise PipeOutOfSync(f"a payload may have at most {limit:,} bytes")
         if len(data := self._pipe.read(size)) < size:
-            raise OutOfStep("the payload pipe was closed early")
+            raise PipeOutOfSync("the payload pipe was closed early")
         return data
 
     def _read_shared(self, size: int, sequence: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The daemon's ring of target features, and the context keys and values that it keeps in step with them."""
+"""The daemon's ring buffer of target features, and the draft's KV cache that is computed from them."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,11 +7,13 @@ from tokenleap.backends.interface import Backend, Floats, Precision
 from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.drafts.block.ring import RingRunner
 
-# Rotary angles lose precision as positions grow, so beyond this they are counted from a new origin.
-_FURTHEST = 1 << 15
+# RoPE angles lose precision at large positions, so beyond this one positions restart from a new origin.
+_MAX_POSITION = 1 << 15
 
 
 class FeatureRing:
+    """Holds [capacity, num_captured * width] features. Position p is in slot p % capacity."""
+
     def __init__(
         self, checkpoint: BlockCheckpoint, capacity: int, backend: Backend, quant: str, threads: int | None
     ) -> None:
@@ -24,8 +26,8 @@ class FeatureRing:
         backbone = checkpoint.load_backbone(backend.weights(Precision(quant, quant)), capacity)
         self._runner = RingRunner(backbone, self._runtime, backend.prefill_chunk)
         self._ring = self._runner.new_ring()
-        self._origin = 0  # the position that the keys count as 0
-        self._changed = np.zeros(capacity, bool)  # by slot, since its keys were made
+        self._origin = 0  # the position that RoPE treats as 0
+        self._changed = np.zeros(capacity, bool)  # per slot: whether its features changed since its KV was written
 
     def write(self, start: int, rows: Floats, first_column: int = 0) -> None:
         slots, columns = self._slots(start, len(rows)), slice(first_column, first_column + rows.shape[1])
@@ -36,19 +38,23 @@ class FeatureRing:
         return self._features.take(self._slots(start, count), 0)
 
     def propose(self, committed: int, context_length: int, embeddings: Floats) -> Floats:
-        """Keys are made again only from the first position that is new, or whose features have changed."""
+        """Runs the block `embeddings` [block_size, hidden] on the `context_length` positions before `committed`.
+
+        Returns [block_size, hidden], after the final norm. Keys and values are recomputed only from the first
+        position that is new or whose features have changed.
+        """
         ring, backbone, first = self._ring, self._runner.backbone, committed - context_length
-        # With one rotary base only distances matter. With two, the protocol's rule that the context starts at 0 does.
-        slack = _FURTHEST if backbone.rope is backbone.context_rope else 0
-        if not 0 <= first - self._origin <= slack:
+        # The protocol puts the context at position 0. With one RoPE base only distances matter, so any offset will do.
+        max_offset = _MAX_POSITION if backbone.rope is backbone.context_rope else 0
+        if not 0 <= first - self._origin <= max_offset:
             self._origin = first
             ring.cache.resume(0, 0)
         start = first - self._origin
-        good = max(min(ring.length - start, context_length), 0) if ring.cache.first <= start else 0
-        if len(changed := np.flatnonzero(self._changed[self._slots(first, good)])):
-            good = int(changed[0])
-        ring.cache.resume(start + good, start)
-        self._runner.add(ring, self.read(first + good, context_length - good))
+        reusable = max(min(ring.length - start, context_length), 0) if ring.cache.first <= start else 0
+        if len(changed := np.flatnonzero(self._changed[self._slots(first, reusable)])):
+            reusable = int(changed[0])
+        ring.cache.resume(start + reusable, start)
+        self._runner.add(ring, self.read(first + reusable, context_length - reusable))
         self._changed[self._slots(first, context_length)] = False
         return self._runtime.to_numpy(self._runner.run([ring], embeddings).normed)
 

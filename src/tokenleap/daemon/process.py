@@ -1,4 +1,4 @@
-"""Starts the daemon: its device, its draft and its channels."""
+"""Starts the daemon: opens its channels, loads the draft and reports that it is ready."""
 
 import mmap
 import os
@@ -24,7 +24,7 @@ from tokenleap.reporting import log
 
 
 @dataclass(frozen=True)
-class Launch:
+class DaemonOptions:
     draft: str
     ring_cap: int
     stream_fd: int
@@ -37,16 +37,16 @@ class Launch:
     threads: int | None
 
 
-def run_daemon(launch: Launch) -> int:
+def run_daemon(options: DaemonOptions) -> int:
     """Returns the exit code."""
     if parent := os.environ.get(PARENT_VARIABLE):
         threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-    replies = os.fdopen(launch.stream_fd, "wb")
+    replies = os.fdopen(options.stream_fd, "wb")
     try:
         try:
-            pipe = None if launch.payload_fd is None else os.fdopen(launch.payload_fd, "rb")
-            shared = _shared_memory(launch)
-            session = Session(_ring(launch), replies, pipe, shared)
+            pipe = None if options.payload_fd is None else os.fdopen(options.payload_fd, "rb")
+            shared = _shared_memory(options)
+            session = Session(_ring(options), replies, pipe, shared)
         except Exception:
             send_status(replies, -1)
             raise
@@ -63,28 +63,28 @@ def _exit_with_parent(parent: str) -> None:
     os._exit(0)
 
 
-def _shared_memory(launch: Launch) -> mmap.mmap | None:
-    if launch.shared_fd is None and launch.shared_bytes is None:
+def _shared_memory(options: DaemonOptions) -> mmap.mmap | None:
+    if options.shared_fd is None and options.shared_bytes is None:
         return None
-    if launch.shared_fd is None or launch.shared_fd < 0 or not launch.shared_bytes or launch.shared_bytes < 0:
+    if options.shared_fd is None or options.shared_fd < 0 or not options.shared_bytes or options.shared_bytes < 0:
         raise OptionError("--shared-payload-fd and a positive --shared-payload-bytes go together")
     try:
-        return mmap.mmap(launch.shared_fd, SHARED_HEADER.size + launch.shared_bytes, access=mmap.ACCESS_READ)
+        return mmap.mmap(options.shared_fd, SHARED_HEADER.size + options.shared_bytes, access=mmap.ACCESS_READ)
     except (OSError, ValueError, OverflowError) as error:
         raise OptionError(f"cannot map --shared-payload-fd: {error}") from None
 
 
-def _ring(launch: Launch) -> FeatureRing:
-    check_choice("quant", launch.quant, QUANTS)
-    backend = backend_for(launch.device or _device_for_gpu(launch.gpu))
-    checkpoint = open_checkpoint(launch.draft)
+def _ring(options: DaemonOptions) -> FeatureRing:
+    check_choice("quant", options.quant, QUANTS)
+    backend = backend_for(options.device or _device_for_gpu(options.gpu))
+    checkpoint = open_checkpoint(options.draft)
     if not is_block_draft(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is not a DFlash or DSpark draft, which is all that the daemon runs")
-    return FeatureRing(BlockCheckpoint(checkpoint), launch.ring_cap, backend, launch.quant, launch.threads)
+    return FeatureRing(BlockCheckpoint(checkpoint), options.ring_cap, backend, options.quant, options.threads)
 
 
 def _device_for_gpu(gpu: int | None) -> str:
-    """Some clients always pass --draft-gpu=0, so that alone does not insist on a GPU."""
+    """lucebox passes --draft-gpu=0 by default, so 0 falls back to the CPU where there is no CUDA."""
     if gpu is None:
         return "cpu"
     if gpu == 0 and not (find_spec("torch") and import_module("torch").cuda.is_available()):

@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 def train(model: Source, output: Source, **options: Any) -> "TrainingResult":
     """Trains a draft for `model`, and saves it in the folder `output`. docs/training.md lists the options.
 
-    Calling it again after an interruption goes on from where that run was.
+    Calling it again after an interruption resumes the run.
     """
-    started, chosen = time.monotonic(), TrainOptions.of(options)
+    started, checked = time.monotonic(), TrainOptions.of(options)
     if find_spec("torch") is None:
         raise TokenleapError('training needs PyTorch; in tokenleap\'s source folder, run: pip install ".[train]"')
     from tokenleap.training.run import run_training
 
     try:
-        return run_training(model, output, chosen, started)
+        return run_training(model, output, checked, started)
     except OSError as error:
         raise TokenleapError(
-            f"cannot write {error.filename or output}: {error.strerror or error}; mend that and repeat the run to go on"
+            f"cannot write {error.filename or output}: {error.strerror or error}; fix that and repeat the run to resume"
         ) from None

@@ -17,7 +17,7 @@ SHAPE_OPTIONS = ("layers", "mlp_width", "block_size", "markov_rank", "markov_hea
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """docs/training.md describes them. None leaves the choice to the recipe."""
+    """docs/training.md describes them. Where one is None, `initialisation.recipe` chooses."""
 
     method: str | None = None
     minutes: float = 20.0

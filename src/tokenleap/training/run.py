@@ -1,4 +1,4 @@
-"""A training run from start to end: write text, learn from it, save the draft and time it."""
+"""A training run from start to end: generate text, train on it, export the draft and measure its speed."""
 
 import hashlib
 import math
@@ -18,24 +18,24 @@ from tokenleap.models.loading import load_model
 from tokenleap.reporting import format_bytes, log
 from tokenleap.training.data.collect import collect
 from tokenleap.training.data.dataset import Dataset, bytes_per_token
-from tokenleap.training.data.generator import MAX_ANSWER_TOKENS, Writer
-from tokenleap.training.data.prompts import MAX_PROMPT_TOKENS, OwnPrompts, UserPrompts, read_prompts
-from tokenleap.training.distillation.loop import teach
-from tokenleap.training.distillation.objective import Objective, features_of
+from tokenleap.training.data.generator import MAX_ANSWER_TOKENS, DataGenerator
+from tokenleap.training.data.prompts import MAX_PROMPT_TOKENS, GeneratedPrompts, UserPrompts, read_prompts
+from tokenleap.training.distillation.loop import run_steps
+from tokenleap.training.distillation.objective import Objective, float_features
 from tokenleap.training.distillation.students import BlockStudent, MtpStudent, Student
-from tokenleap.training.distillation.trainer import Learner
+from tokenleap.training.distillation.trainer import Trainer
 from tokenleap.training.export.gguf_file import write_gguf
 from tokenleap.training.export.model_card import model_card
-from tokenleap.training.export.output_folder import check_output, put_in_place
+from tokenleap.training.export.output_folder import check_output, move_into_place
 from tokenleap.training.export.safetensors_files import export, write_folder
-from tokenleap.training.export.speed_test import run_trial
+from tokenleap.training.export.speed_test import SpeedTest, run_speed_test
 from tokenleap.training.initialisation import recipe
-from tokenleap.training.initialisation.starting_point import Start
+from tokenleap.training.initialisation.starting_point import StartingPoint
 from tokenleap.training.options import SHAPE_OPTIONS, TrainOptions
 from tokenleap.training.run_folder import RunFolder
 
-_WRITING_SHARE = 0.45  # of the time. More text is worth more than going over the same text again.
-_MAX_SPEED_TEST_SECONDS = 45.0  # seconds
+_GENERATION_FRACTION = 0.45  # of the time budget; new text helps more than further epochs
+_MAX_SPEED_TEST_SECONDS = 45.0
 _MIN_TOKENS = 20_000  # that the disk must have room for
 
 
@@ -56,23 +56,23 @@ def run_training(model: Source, output: Source, options: TrainOptions, started: 
         except Timeout:
             raise OptionError(f"another run is training {run.output}; wait for it, or choose another output") from None
         stack.callback(lock.unlink, missing_ok=True)
-        return run.carry_out()
+        return run.execute()
 
 
 class _Run:
     def __init__(self, model: Source, output: Path, options: TrainOptions, started: float) -> None:
-        """Refuses all that it can, before any long work."""
+        """Loads and validates the inputs, so that bad ones are refused before any long work."""
         self.output, self._options, self._started = output, options, started
         conversations = None if options.prompts is None else read_prompts(options.prompts)
         self._target = target = load_model(model, quant=options.quant, device=options.device)
-        self._start = Start(target, options)
-        longest = min(target.network.max_context, MAX_PROMPT_TOKENS + MAX_ANSWER_TOKENS)
+        self._start = StartingPoint(target, options)
+        max_context = min(target.network.max_context, MAX_PROMPT_TOKENS + MAX_ANSWER_TOKENS)
         self._prompts = (
-            OwnPrompts(target)
+            GeneratedPrompts(target)
             if conversations is None
-            else UserPrompts(target, conversations, str(options.prompts), longest)
+            else UserPrompts(target, conversations, str(options.prompts), max_context)
         )
-        self._context = min(self._prompts.longest + MAX_ANSWER_TOKENS, longest)
+        self._context = min(self._prompts.max_prompt_tokens + MAX_ANSWER_TOKENS, max_context)
         self._device = torch.device(target.backend.device.removeprefix("torch-"))
         self._budget = 60 * options.minutes
         self._identity = {
@@ -82,58 +82,76 @@ class _Run:
             "prompts": conversations and hashlib.sha256(repr(conversations).encode()).hexdigest()[:16],
         }
 
-    def carry_out(self) -> TrainingResult:
+    def execute(self) -> TrainingResult:
         options, target = self._options, self._target
         token_bytes = bytes_per_token(len(self._start.capture) * target.network.sizes.hidden)
-        room = self._disk_room(token_bytes)
+        room = self._tokens_that_fit(token_bytes)
         self._folder = folder = RunFolder(self.output, self._identity, self._started)
         self._data = data = Dataset(folder.path)
         if len(data):
-            log.info("going on from %s, with %s tokens", folder.path, f"{data.num_tokens:,}")
-        if folder.writing:
-            writer = Writer(target, self._start.capture, self._prompts, self._context, options.threads)
-            most = min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room)
-            until = self._budget * (0.9 if options.tokens else _WRITING_SHARE)
-            collect(writer, folder, data, until=until, max_tokens=most, token_bytes=token_bytes, seed=options.seed)
-            del writer  # its caches are large
+            log.info("resuming from %s, with %s tokens", folder.path, f"{data.num_tokens:,}")
+        if folder.generating:
+            self._generate_data(room, token_bytes)
 
         student, config = self._student()
-        learner = self._learner(student)
+        trainer = self._trainer(student)
         setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")}
         setup |= {"method": self._start.method, "init": self._start.name}
         until = self._budget - min(_MAX_SPEED_TEST_SECONDS, 0.06 * self._budget)
-        before, after = teach(learner, folder, setup, until=until, steps=options.steps)
+        before, after = run_steps(trainer, folder, setup, until=until, steps=options.steps)
 
-        made = folder.path / "result"
-        shutil.rmtree(made, ignore_errors=True)
-        export(made, self._start.method, config, student.tensors(), student.token_ids, target, options.compact)
-        if options.gguf:
-            write_gguf(made / f"{self._start.method}-BF16.gguf", open_checkpoint(made), target)
-        prompts = [
-            sample.tokens[: sample.answer_start].tolist()
-            for sample in map(data.__getitem__, data.numbers(held_out=True))
-        ]
-        seconds = min(self._budget - folder.seconds, _MAX_SPEED_TEST_SECONDS)
-        trial = run_trial(target, made, prompts, seconds, self._context, options.threads)
-        facts: dict[str, Any] = {
-            "tokens": data.num_tokens,
-            "steps": learner.step,
-            "proposals": student.length,
-            "before": before,
-            "after": after,
-        }
-        (made / "README.md").write_text(model_card(target, self._start.method, options, trial=trial, **facts), "utf-8")
-        put_in_place(made, self.output, options.overwrite)
-        trained.record(target, trained.Trained(self.output, trial.gain, trial.beats_known))
+        made = self._export(student, config)
+        speed_test = self._speed_test(made)
+        card = model_card(
+            target,
+            self._start.method,
+            options,
+            tokens=data.num_tokens,
+            steps=trainer.step,
+            proposals=student.num_proposals,
+            before=before,
+            after=after,
+            speed_test=speed_test,
+        )
+        (made / "README.md").write_text(card, "utf-8")
+        move_into_place(made, self.output, options.overwrite)
+        trained.record(target, trained.Trained(self.output, speed_test.gain, speed_test.beats_known))
         if options.keep_data:
-            folder.forget_training()
+            folder.keep_only_data()
         else:
             folder.remove()
-        return TrainingResult(self.output, after, before, trial.gain)
+        return TrainingResult(self.output, after, before, speed_test.gain)
 
-    def _disk_room(self, token_bytes: int) -> float:
-        """How many more tokens there is room for, beside the checkpoints and the result."""
-        spare = 40 * self._start.rough_size
+    def _generate_data(self, room: float, token_bytes: int) -> None:
+        options, data = self._options, self._data
+        collect(
+            DataGenerator(self._target, self._start.capture, self._prompts, self._context, options.threads),
+            self._folder,
+            data,
+            until=self._budget * (0.9 if options.tokens else _GENERATION_FRACTION),
+            max_tokens=min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room),
+            token_bytes=token_bytes,
+            seed=options.seed,
+        )
+
+    def _export(self, student: Student, config: dict[str, Any]) -> Path:
+        """Writes the draft inside the run's folder, and returns its path."""
+        made, method = self._folder.path / "result", self._start.method
+        shutil.rmtree(made, ignore_errors=True)
+        export(made, method, config, student.tensors(), student.token_ids, self._target, self._options.compact)
+        if self._options.gguf:
+            write_gguf(made / f"{method}-BF16.gguf", open_checkpoint(made), self._target)
+        return made
+
+    def _speed_test(self, draft: Path) -> SpeedTest:
+        held_out = (self._data[index] for index in self._data.indices(held_out=True))
+        prompts = [sample.tokens[: sample.answer_start].tolist() for sample in held_out]
+        seconds = min(self._budget - self._folder.seconds, _MAX_SPEED_TEST_SECONDS)
+        return run_speed_test(self._target, draft, prompts, seconds, self._context, self._options.threads)
+
+    def _tokens_that_fit(self, token_bytes: int) -> float:
+        """How many more tokens fit on the disk, leaving room for the checkpoints and the result."""
+        spare = 40 * self._start.approx_parameters
         free = shutil.disk_usage(self.output.parent).free
         needed = spare + min(self._options.tokens or _MIN_TOKENS, _MIN_TOKENS) * token_bytes
         if free < needed:
@@ -151,27 +169,30 @@ class _Run:
         options, target, data, start = self._options, self._target, self._data, self._start
         if options.threads:
             torch.set_num_threads(options.threads)
-        self._mass = data.token_mass(target.network.vocab_size)
+        self._frequencies = data.token_frequencies(target.network.vocab_size)
         shape = recipe.shape_for(start.method, target, options, data.num_tokens)
-        # The first token's states are unlike all others, and the last token has none.
-        rows = torch.cat([features_of(data[number])[1:-1] for number in range(min(len(data), 48))])
-        sizes = rows.square().mean(0).sqrt().clamp(min=1e-3)
+        # The first token's states are outliers (an attention sink), and the last token has none.
+        rows = torch.cat([float_features(data[number])[1:-1] for number in range(min(len(data), 48))])
+        feature_rms = rows.square().mean(0).sqrt().clamp(min=1e-3)
         checkpoint = start.checkpoint
         if checkpoint is None:
             first, layers = self._folder.path / "start", [index - 1 for index in start.capture]
             write_folder(
-                first, *recipe.new_draft(start.method, target, shape, layers, self._mass, rows / sizes, options.seed)
+                first,
+                *recipe.new_draft(
+                    start.method, target, shape, layers, self._frequencies, rows / feature_rms, options.seed
+                ),
             )
             checkpoint = open_checkpoint(first)
         student: Student
         if start.method == "mtp":
             student = MtpStudent(checkpoint, target, self._device, shape.block_size)
         else:
-            student = BlockStudent(checkpoint, target, self._device, sizes, start.checkpoint is None)
+            student = BlockStudent(checkpoint, target, self._device, feature_rms, start.checkpoint is None)
         return student, start.config_of(checkpoint)
 
-    def _learner(self, student: Student) -> Learner:
+    def _trainer(self, student: Student) -> Trainer:
         options = self._options
         rate = options.learning_rate or (0.5 if options.init is None else 0.2) / self._target.network.sizes.hidden
-        objective = Objective(student, self._mass, self._device)
-        return Learner(student, objective, self._data, rate, options.seed, self._device)
+        objective = Objective(student, self._frequencies, self._device)
+        return Trainer(student, objective, self._data, rate, options.seed, self._device)

@@ -1,4 +1,4 @@
-"""Has the target write the training text, many sequences at once, in the loop that serves it."""
+"""Generates the training text with the target, in batches, using the decode loop that serves requests."""
 
 import math
 import random
@@ -18,92 +18,98 @@ from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
 from tokenleap.training.data.dataset import TOP_K, Sample, to_bfloat16
-from tokenleap.training.data.prompts import MAX_OWN_PROMPT_TOKENS, OwnPrompts, Task, UserPrompts
+from tokenleap.training.data.prompts import MAX_GENERATED_PROMPT_TOKENS, GeneratedPrompts, PromptTask, UserPrompts
 
 MAX_ANSWER_TOKENS = 192
-_SHORTEST_CUT = 16
-_CACHE_BUDGET = 2e9  # bytes, for all the sequences that are being written
+_MIN_PARTIAL_ANSWER = 16  # tokens; a shorter unfinished answer is dropped
+_KV_CACHE_BYTES = 2e9  # for all sequences in the batch
 _UNFILTERED = SamplingRule(SamplingFilter(0, 0, 1, 0), 0)
 
 
-_Rows = list[NDArray[np.uint16]]
+_FeatureRows = list[NDArray[np.uint16]]
 
 
-class _Recorder(Drafter):
-    """Proposes nothing. It is a drafter so as to be given the target's states."""
+class _StateRecorder(Drafter):
+    """A drafter that proposes nothing and keeps the target's hidden states for every committed token."""
 
     name = "recorder"
 
     def __init__(self, capture: Sequence[int], runtime: Runtime) -> None:
         self.capture, self._runtime = capture, runtime
 
-    def new_state(self) -> _Rows:
+    def new_state(self) -> _FeatureRows:
         return []
 
-    def begin(self, state: _Rows, prompt: list[int], cached: int) -> None:
+    def begin(self, state: _FeatureRows, prompt: list[int], cached: int) -> None:
         del state[cached:]
 
-    def commit(self, state: _Rows, captured: Mapping[int, Array], rows: list[int]) -> None:
+    def commit(self, state: _FeatureRows, captured: Mapping[int, Array], rows: list[int]) -> None:
         state.extend(
             to_bfloat16(self._runtime.to_numpy(self._runtime.join([captured[i][rows] for i in self.capture], 1)))
         )
 
 
 @dataclass
-class _Writing:
-    task: Task
-    choices: dict[int, list[tuple[int, float]]] = field(default_factory=dict)  # by position
+class _Record:
+    task: PromptTask
+    top_k: dict[int, list[tuple[int, float]]] = field(default_factory=dict)  # position -> (token, probability)
 
 
-class _WritingLoop(DecodeLoop):
+class _RecordingLoop(DecodeLoop):
+    """Plain decoding that also records each request's hidden states and the target's top-k at each position."""
+
     def __init__(self, ctx: DrafterContext, capture: Sequence[int]) -> None:
-        super().__init__(ctx, [_Recorder(capture, ctx.runtime)], DraftPolicy("chain", 0, ctx.target.network.vocab_size))
-        self.writings: dict[Request, _Writing] = {}
-        self.features: dict[Request, _Rows] = {}
+        super().__init__(
+            ctx, [_StateRecorder(capture, ctx.runtime)], DraftPolicy("chain", 0, ctx.target.network.vocab_size)
+        )
+        self.records: dict[Request, _Record] = {}
+        self.features: dict[Request, _FeatureRows] = {}
 
     def _next_token(self, logits: Array, row: int, request: Request) -> int:
-        self.writings[request].choices[len(request.token_ids)] = self.ctx.runtime.rank(logits, row, _UNFILTERED, TOP_K)
+        self.records[request].top_k[len(request.token_ids)] = self.ctx.runtime.rank(logits, row, _UNFILTERED, TOP_K)
         return super()._next_token(logits, row, request)
 
     def release(self, request: Request) -> None:
         self.features[request] = list(request.sequence.states[0])
 
 
-class Writer:
+class DataGenerator:
     def __init__(
         self,
         target: Model,
         capture: Sequence[int],
-        prompts: OwnPrompts | UserPrompts,
+        prompts: GeneratedPrompts | UserPrompts,
         context: int,
         threads: int | None,
     ) -> None:
         self._target, self._prompts, self._context = target, prompts, context
-        usual = sum(spec.bytes_read(512) for spec in target.network.cache_specs)
-        self._parallel = int(min(max(_CACHE_BUDGET // usual, 2), 48 if target.backend.device == "cpu" else 128))
+        sequence_bytes = sum(spec.bytes_read(512) for spec in target.network.cache_specs)
+        self._parallel = int(
+            min(max(_KV_CACHE_BYTES // sequence_bytes, 2), 48 if target.backend.device == "cpu" else 128)
+        )
         ctx = DrafterContext(
             target, target.backend.runtime(threads), context + 8, target.backend.prefill_chunk, max_expanded=1
         )
-        self._loop = _WritingLoop(ctx, capture)
+        self._loop = _RecordingLoop(ctx, capture)
         self._batch = Batch(self._loop, PrefixCache(self._loop, self._parallel, math.inf), self._parallel)
         self.num_started = 0
 
     @property
-    def tokens_under_way(self) -> int:
+    def tokens_in_flight(self) -> int:
         return sum(len(request.token_ids) for request in self._answering())
 
     @property
-    def kinds_under_way(self) -> set[bool]:
-        """Whether each is held out."""
-        return {self._loop.writings[request].task.held_out for request in self._answering()}
+    def splits_in_flight(self) -> set[bool]:
+        """The `held_out` values of the samples that `unfinished` would return."""
+        return {self._loop.records[request].task.held_out for request in self._answering()}
 
-    def passes(self, first_number: int, seed: int) -> Iterator[list[Sample]]:
-        """The sequences that each pass completes, without end."""
-        rng = random.Random(f"{seed} {first_number}")
+    def passes(self, first_index: int, seed: int) -> Iterator[list[Sample]]:
+        """Runs passes forever, and yields the samples that each one completed."""
+        rng = random.Random(f"{seed} {first_index}")
         while True:
             while len(self._batch) < self._parallel:
                 self._batch.waiting.append(
-                    self._request(_Writing(self._prompts.task(first_number + self.num_started, rng)), rng)
+                    self._request(_Record(self._prompts.task(first_index + self.num_started, rng)), rng)
                 )
                 self.num_started += 1
             done = []
@@ -115,44 +121,47 @@ class Writer:
             yield done
 
     def unfinished(self) -> list[Sample]:
-        """Ends the sequences that are being answered, as they stand."""
+        """Stops the answers in progress, and returns them as truncated samples."""
         answering = self._answering()
         for request in answering:
             self._batch.remove(request)
         return [sample for request in answering if (sample := self._finish(request, random.Random(0)))]
 
     def _answering(self) -> list[Request]:
-        """Those with enough of an answer to learn from."""
-        writings = self._loop.writings
+        """The running requests whose answer is long enough to train on."""
+        records = self._loop.records
         return [
-            r for r in self._batch.running if r.stats.generated >= _SHORTEST_CUT and writings[r].task.closing is None
+            r
+            for r in self._batch.running
+            if r.stats.generated >= _MIN_PARTIAL_ANSWER and records[r].task.suffix is None
         ]
 
-    def _request(self, writing: _Writing, rng: random.Random) -> Request:
-        task, seed = writing.task, rng.getrandbits(31)
-        if task.closing is not None:
-            longest, sampling = MAX_OWN_PROMPT_TOKENS, Sampling(0.9, 64, 0.98, seed=seed)
-        else:  # held-out text is greedy, so that agreeing with it is being accepted
-            longest, sampling = MAX_ANSWER_TOKENS, Sampling(0 if task.held_out else 0.6, seed=seed)
-        room = self._context - len(task.prompt) - len(task.closing or ()) - (task.closing is not None)
-        request = Request(self._target.tokenizer, task.prompt, max(min(longest, room), 1), sampling, [])
-        self._loop.writings[request] = writing
+    def _request(self, record: _Record, rng: random.Random) -> Request:
+        task, seed = record.task, rng.getrandbits(31)
+        if task.suffix is not None:
+            max_tokens, sampling = MAX_GENERATED_PROMPT_TOKENS, Sampling(0.9, 64, 0.98, seed=seed)
+        else:  # held-out text is greedy, so a proposal that matches it would be accepted
+            max_tokens, sampling = MAX_ANSWER_TOKENS, Sampling(0 if task.held_out else 0.6, seed=seed)
+        room = self._context - len(task.prompt) - len(task.suffix or ()) - (task.suffix is not None)
+        request = Request(self._target.tokenizer, task.prompt, max(min(max_tokens, room), 1), sampling, [])
+        self._loop.records[request] = record
         return request
 
     def _finish(self, request: Request, rng: random.Random) -> Sample | None:
-        writing, features = self._loop.writings.pop(request), self._loop.features.pop(request)
-        task, text = writing.task, request.token_ids
-        if task.closing is not None:
-            writing.choices.pop(len(text), None)
-            writing.task = Task(text + task.closing, None, task.held_out)
-            self._batch.waiting.appendleft(self._request(writing, rng))  # first, so that it gets its own slot back
+        """Returns a finished answer as a sample. A finished prompt is queued to be answered, and gives None."""
+        record, features = self._loop.records.pop(request), self._loop.features.pop(request)
+        task, text = record.task, request.token_ids
+        if task.suffix is not None:
+            record.top_k.pop(len(text), None)
+            record.task = PromptTask(text + task.suffix, None, task.held_out)
+            self._batch.waiting.appendleft(self._request(record, rng))  # first, to reuse its cached prefix
             return None
-        if len(text) in writing.choices:
-            text = [*text, max(writing.choices[len(text)], key=lambda pair: pair[0] in request.end_tokens)[0]]
+        if len(text) in record.top_k:  # it stopped at an end token, which `token_ids` leaves out
+            text = [*text, max(record.top_k[len(text)], key=lambda pair: pair[0] in request.end_tokens)[0]]
         if len(text) - len(task.prompt) < 2:
             return None
-        likeliest, shares = np.zeros((len(text), TOP_K), np.int32), np.zeros((len(text), TOP_K), np.float16)
-        for position, ranked in writing.choices.items():
-            likeliest[position, : len(ranked)], shares[position, : len(ranked)] = zip(*ranked, strict=True)
+        top_ids, top_probs = np.zeros((len(text), TOP_K), np.int32), np.zeros((len(text), TOP_K), np.float16)
+        for position, ranked in record.top_k.items():
+            top_ids[position, : len(ranked)], top_probs[position, : len(ranked)] = zip(*ranked, strict=True)
         rows = np.stack([*features[: len(text) - 1], np.zeros_like(features[0])])
-        return Sample(len(task.prompt), task.held_out, np.array(text, np.int32), rows, likeliest, shares)
+        return Sample(len(task.prompt), task.held_out, np.array(text, np.int32), rows, top_ids, top_probs)

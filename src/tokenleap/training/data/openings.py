@@ -1,11 +1,11 @@
-"""How the target is led to write its own prompts. Left alone, it asks for advice and little else."""
+"""Openings that steer the target's generated prompts to varied tasks. Without them it mostly asks for advice."""
 
 import random
 import re
 
 from tokenleap.checkpoints.tokenizer import Tokenizer
 
-# The target goes on from an opening. Its {topic} is a random word of the vocabulary, and {n} a number.
+# {topic} becomes a random word of the vocabulary, and {n} a random number.
 _CHAT = (
     "", "What", "Why does", "How", "Explain how", "Describe the", "Compare", "List five", "Imagine that you are",
     "Write a short story about {topic}", "Write an email to", "Write an article on {topic}", "Draft a plan for",
@@ -47,7 +47,7 @@ class Openings:
         self._topics = words or ["nature"]
 
     def draw(self, rng: random.Random) -> tuple[str, str]:
-        """The start of a user's message, and what is put after the target's continuation of it."""
+        """Returns the start of a user's message, and text to append after the target has completed it."""
         group = rng.choice((_CHAT, _MATHS, _CODE, _DOCUMENTS))
         opening = rng.choice(group).format(
             topic=rng.choice(self._topics), n=rng.choice([rng.randint(2, 30), 5 * rng.randint(2, 99)])

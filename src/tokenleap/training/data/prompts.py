@@ -12,22 +12,26 @@ from tokenleap.models.loading import Model
 from tokenleap.training.data.openings import Openings
 
 MAX_PROMPT_TOKENS = 3072
-MAX_OWN_PROMPT_TOKENS = 128  # of the part that the target writes
-_MAX_OPENING = 64
+MAX_GENERATED_PROMPT_TOKENS = 128  # of the part that the target generates
+_MAX_OPENING_TOKENS = 64
 _MAX_HELD_OUT = 32
-_HELD_OUT_SHARE = 8  # one in so many, until there are enough
+_HELD_OUT_EVERY = 8  # one prompt in 8, up to _MAX_HELD_OUT
 
 
-class Task(NamedTuple):
-    """With a `closing`, the target first goes on from `prompt`; that and `closing` are then the prompt to answer."""
+class PromptTask(NamedTuple):
+    """With no `suffix`, `prompt` is answered.
+
+    Otherwise the target first completes `prompt` (the start of a user's message), and prompt + completion + suffix
+    is answered.
+    """
 
     prompt: list[int]
-    closing: list[int] | None
+    suffix: list[int] | None
     held_out: bool
 
 
 def read_prompts(path: Source) -> list[list[dict[str, str]]]:
-    """Each prompt once, so that none is both held out and trained on."""
+    """Drops duplicates, so that no prompt is both held out and trained on."""
     conversations = list({repr(case.messages): case.messages for case in read_suite(Path(path))}.values())
     if len(conversations) < 2:
         raise PromptError(f"{path} has one distinct prompt; training needs at least two, since some are held out")
@@ -35,7 +39,7 @@ def read_prompts(path: Source) -> list[list[dict[str, str]]]:
 
 
 class UserPrompts:
-    """Those that are held out are answered once. The others are answered again and again, with other seeds."""
+    """Held-out prompts are answered once. Training prompts are cycled through, with a new seed each time."""
 
     def __init__(self, target: Model, conversations: list[list[dict[str, str]]], origin: str, context: int) -> None:
         prompts = []
@@ -44,35 +48,41 @@ class UserPrompts:
                 prompts.append(encode_prompt(target, messages if target.template else _as_text(messages), context))
             except PromptError as error:
                 raise PromptError(f"{origin}, prompt {number}: {error}") from None
-        self.longest = max(map(len, prompts))
+        self.max_prompt_tokens = max(map(len, prompts))
         random.Random(0).shuffle(prompts)
-        count = min(-(-len(prompts) // _HELD_OUT_SHARE), _MAX_HELD_OUT)
-        self._held_out, self._others = prompts[:count], prompts[count:]
+        count = min(-(-len(prompts) // _HELD_OUT_EVERY), _MAX_HELD_OUT)
+        self._held_out, self._training = prompts[:count], prompts[count:]
 
-    def task(self, number: int, rng: random.Random) -> Task:
-        held_before = min(-(-number // _HELD_OUT_SHARE), len(self._held_out))
-        if number % _HELD_OUT_SHARE == 0 and held_before < len(self._held_out):
-            return Task(self._held_out[held_before], None, True)
-        return Task(self._others[(number - held_before) % len(self._others)], None, False)
+    def task(self, index: int, rng: random.Random) -> PromptTask:
+        held_before = min(-(-index // _HELD_OUT_EVERY), len(self._held_out))
+        if index % _HELD_OUT_EVERY == 0 and held_before < len(self._held_out):
+            return PromptTask(self._held_out[held_before], None, True)
+        return PromptTask(self._training[(index - held_before) % len(self._training)], None, False)
 
 
-class OwnPrompts:
+class GeneratedPrompts:
+    """The target writes its own prompts, by completing a user's message from a random opening."""
+
     def __init__(self, target: Model) -> None:
         if target.template is None:
             raise PromptError(
-                f"{target.name} has no chat template, so it cannot write its own prompts; give it some with prompts"
+                f"{target.name} has no chat template, so it cannot generate prompts; use the prompts option"
             )
         mark = "MESSAGE-GOES-HERE"
         self._before, found, self._after = target.template.render([{"role": "user", "content": mark}]).partition(mark)
         if not found:
-            raise PromptError(f"the chat template of {target.name} leaves out the user's message; give it some prompts")
+            raise PromptError(
+                f"the chat template of {target.name} leaves out the user's message; use the prompts option"
+            )
         self._tokenizer, self._openings = target.tokenizer, Openings(target.tokenizer)
-        self.longest = len(self._tokenizer.encode(self._before + self._after)) + _MAX_OPENING + MAX_OWN_PROMPT_TOKENS
+        self.max_prompt_tokens = (
+            len(self._tokenizer.encode(self._before + self._after)) + _MAX_OPENING_TOKENS + MAX_GENERATED_PROMPT_TOKENS
+        )
 
-    def task(self, number: int, rng: random.Random) -> Task:
+    def task(self, index: int, rng: random.Random) -> PromptTask:
         opening, ending = self._openings.draw(rng)
-        held_out = number % _HELD_OUT_SHARE == 0 and number < _HELD_OUT_SHARE * _MAX_HELD_OUT
-        return Task(
+        held_out = index % _HELD_OUT_EVERY == 0 and index < _HELD_OUT_EVERY * _MAX_HELD_OUT
+        return PromptTask(
             self._tokenizer.encode(self._before + opening), self._tokenizer.encode(ending + self._after), held_out
         )
 

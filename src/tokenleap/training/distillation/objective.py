@@ -1,7 +1,8 @@
-"""What a student learns from, and how it is judged: the target's distributions, and tokens a pass on held-out text."""
+"""The distillation loss, and the held-out metric: tokens per pass."""
 
 import random
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -10,88 +11,99 @@ from torch.nn import functional
 
 from tokenleap.training.data.dataset import Sample
 from tokenleap.training.distillation.ops import TrainingOps
-from tokenleap.training.distillation.students import Student, Text
+from tokenleap.training.distillation.students import Student, TrainingSequence
 
-_ANCHORS = 64  # from each sequence of a step
-_TEACHER_TEMPERATURE = 0.7  # acceptance is mostly a matter of the likeliest token
-_DECAY = 4.0  # a proposal that lies this much deeper counts e times less
+_ANCHORS_PER_SEQUENCE = 64
+_TEACHER_TEMPERATURE = 0.7  # sharpened, since acceptance depends mostly on the top token
+_DEPTH_DECAY = 4.0  # the loss at depth d is weighted by exp(-d / _DEPTH_DECAY)
 _SAMPLED_TOKENS = 768
-_ALWAYS_TOKENS = 1024
-_NEGLIGIBLE = 0.004
+_COMMON_TOKENS = 1024
+_MIN_TEACHER_PROB = 0.004
 
 
 class Objective:
-    def __init__(self, student: Student, mass: np.ndarray, device: torch.device) -> None:
-        """`mass` is how common each of the target's tokens is."""
+    def __init__(self, student: Student, frequencies: np.ndarray, device: torch.device) -> None:
+        """`frequencies` is [target vocabulary]: how common each token is."""
         self._student, self._device = student, device
-        self._ids = ids = torch.arange(len(mass)) if student.token_ids is None else torch.tensor(student.token_ids)
-        self._column = torch.full((len(mass),), -1).index_copy(0, ids, torch.arange(len(ids))).to(device)
-        self._common = torch.tensor(mass[ids.numpy()]).argsort(descending=True)[:_ALWAYS_TOKENS].to(device)
+        self._ids = ids = (
+            torch.arange(len(frequencies)) if student.token_ids is None else torch.tensor(student.token_ids)
+        )
+        self._column = torch.full((len(frequencies),), -1).index_copy(0, ids, torch.arange(len(ids))).to(device)
+        self._common = torch.tensor(frequencies[ids.numpy()]).argsort(descending=True)[:_COMMON_TOKENS].to(device)
 
     def loss(self, samples: Sequence[Sample], rng: random.Random) -> Tensor:
-        length, texts, teacher = self._student.length, [], []
-        for sample in samples:
-            usable = [p for p in np.flatnonzero(sample.shares[1:, 0]).tolist() if p > 0]
-            texts.append(text := self._text(sample, sorted(rng.sample(usable, min(_ANCHORS, len(usable))))))
-            shares = functional.pad(self._tensor(sample.shares).float(), (0, 0, 0, 1))  # nothing to learn past the end
-            teacher.append(
-                [
-                    text.after_anchors(x, length, 1).flatten(0, 1)
-                    for x in (self._tensor(sample.likeliest).long(), shares)
-                ]
-            )
-        tokens, shares = (torch.cat(column) for column in zip(*teacher, strict=True))
-        wanted = functional.normalize(shares ** (1 / _TEACHER_TEMPERATURE), 1)
-        columns = self._column[tokens]
-        wanted = wanted * ((columns >= 0) & (wanted > _NEGLIGIBLE))
+        """The depth-weighted mean, over proposals from random anchors, of
 
-        rows, weights, index = self._sample_vocabulary(columns[wanted > 0])
+            -sum(p * log q) + BCE(confidence, sum(min(p, q)))
+
+        where p is the target's sharpened top-k distribution and q the draft's.
+        """
+        num_proposals, sequences, teacher = self._student.num_proposals, [], []
+        for sample in samples:
+            usable = [p for p in np.flatnonzero(sample.top_probs[1:, 0]).tolist() if p > 0]
+            sequence = self._sequence(sample, sorted(rng.sample(usable, min(_ANCHORS_PER_SEQUENCE, len(usable)))))
+            sequences.append(sequence)
+            top_ids = self._tensor(sample.top_ids).long()
+            top_probs = functional.pad(self._tensor(sample.top_probs).float(), (0, 0, 0, 1))  # no loss past the end
+            teacher.append([sequence.after_anchors(x, num_proposals, 1).flatten(0, 1) for x in (top_ids, top_probs)])
+        # Both [anchors * num_proposals, TOP_K].
+        tokens, top_probs = (torch.cat(column) for column in zip(*teacher, strict=True))
+        teacher_probs = functional.normalize(top_probs ** (1 / _TEACHER_TEMPERATURE), 1)
+        columns = self._column[tokens]
+        teacher_probs = teacher_probs * ((columns >= 0) & (teacher_probs > _MIN_TEACHER_PROB))
+
+        rows, log_weights, index = self._sample_vocabulary(columns[teacher_probs > 0])
         logits, confidence = self._student(
-            TrainingOps(dict.fromkeys(self._student.by_token, rows), learning=True), texts
+            TrainingOps(dict.fromkeys(self._student.vocab_matrices, rows), training=True), sequences
         )
-        logprobs = logits.gather(1, index[columns]) - (logits + weights).logsumexp(1, keepdim=True)
-        losses = -(wanted * logprobs).sum(1)
+        logprobs = logits.gather(1, index[columns]) - (logits + log_weights).logsumexp(1, keepdim=True)
+        losses = -(teacher_probs * logprobs).sum(1)
         if confidence is not None:
-            overlap = torch.minimum(wanted, logprobs.detach().exp()).sum(1)
+            overlap = torch.minimum(teacher_probs, logprobs.detach().exp()).sum(1)
             losses = losses + functional.binary_cross_entropy_with_logits(confidence, overlap, reduction="none")
-        by_depth = torch.exp(-torch.arange(length, device=self._device) / _DECAY)
-        counted = by_depth.repeat(len(losses) // length) * (shares[:, 0] > 0)
-        return (losses * counted).sum() / counted.sum()
+        by_depth = torch.exp(-torch.arange(num_proposals, device=self._device) / _DEPTH_DECAY)
+        loss_weights = by_depth.repeat(len(losses) // num_proposals) * (top_probs[:, 0] > 0)
+        return (losses * loss_weights).sum() / loss_weights.sum()
 
     @torch.no_grad()
+    def draft_logits(self, sample: Sample) -> Tensor:
+        """[anchors, num_proposals, draft vocabulary], for each answer token but the last as the anchor."""
+        sequence = self._sequence(sample, list(range(sample.answer_start, len(sample.tokens) - 1)))
+        logits, _ = self._student(TrainingOps({}, training=False), [sequence])
+        return torch.unflatten(logits, 0, (-1, self._student.num_proposals)).cpu()
+
     def tokens_per_pass(self, samples: Sequence[Sample]) -> float:
-        """With a chain of all the student's proposals. The text is greedy, so to agree with it is to be accepted."""
-        length, tokens, passes = self._student.length, 0, 0
+        """Simulates decoding with full chains. The samples are greedy, so a proposal that matches is accepted."""
+        tokens = passes = 0
         for sample in samples:
-            text = self._text(sample, list(range(sample.answer_start, len(sample.tokens) - 1)))
-            logits, _ = self._student(TrainingOps({}, learning=False), [text])
-            right = (
-                self._ids[logits.argmax(1).cpu()].view(-1, length) == text.after_anchors(text.tokens, length, 1).cpu()
-            )
-            runs, anchor = right.cumprod(1).sum(1).tolist(), 0
-            while anchor < len(runs):
-                anchor, passes = anchor + runs[anchor] + 1, passes + 1
-            tokens += len(runs)
+            answer, anchor = sample.tokens[sample.answer_start :].tolist(), 0
+            chains = self._ids[self.draft_logits(sample).argmax(2)].tolist()
+            while anchor < len(chains):
+                pairs = zip(chains[anchor], answer[anchor + 1 :], strict=False)
+                accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+                anchor, passes = anchor + accepted + 1, passes + 1
+            tokens += len(chains)
         return tokens / max(passes, 1)
 
     def _sample_vocabulary(self, needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The head would be most of the work, so the softmax is over needed and common tokens and a sample of others.
+        """Chooses the tokens of a sampled softmax: those in `needed`, the common ones, and a sample of the rest.
 
-        Returns their rows, the logarithm of how many tokens each stands for, and each row's place among them.
+        A full LM head would dominate the step's time. Returns their rows in the head [chosen], the log of how many
+        tokens each stands for [chosen], and each head row's index among the chosen [draft vocabulary].
         """
-        certain = torch.zeros(len(self._ids), dtype=torch.bool, device=self._device)
-        certain[needed] = certain[self._common] = True
-        rest = (~certain).nonzero()[:, 0]
+        included = torch.zeros(len(self._ids), dtype=torch.bool, device=self._device)
+        included[needed] = included[self._common] = True
+        rest = (~included).nonzero()[:, 0]
         sampled = rest[torch.randperm(len(rest))[:_SAMPLED_TOKENS]]
-        rows = torch.cat([certain.nonzero()[:, 0], sampled])
-        weights = ~certain[rows] * float(np.log(max(len(rest), 1) / max(len(sampled), 1)))
+        rows = torch.cat([included.nonzero()[:, 0], sampled])
+        log_weights = ~included[rows] * float(np.log(max(len(rest), 1) / max(len(sampled), 1)))
         index = torch.zeros(len(self._ids), dtype=torch.long, device=self._device)
-        return rows, weights, index.index_copy(0, rows, torch.arange(len(rows), device=self._device))
+        return rows, log_weights, index.index_copy(0, rows, torch.arange(len(rows), device=self._device))
 
-    def _text(self, sample: Sample, anchors: list[int]) -> Text:
-        return Text(
+    def _sequence(self, sample: Sample, anchors: list[int]) -> TrainingSequence:
+        return TrainingSequence(
             self._tensor(sample.tokens).long(),
-            features_of(sample).to(self._device),
+            float_features(sample).to(self._device),
             torch.tensor(anchors, device=self._device),
         )
 
@@ -99,5 +111,5 @@ class Objective:
         return torch.from_numpy(values).to(self._device)
 
 
-def features_of(sample: Sample) -> Tensor:
+def float_features(sample: Sample) -> Tensor:
     return torch.from_numpy(sample.features).view(torch.bfloat16).float()

@@ -1,4 +1,4 @@
-"""The served networks with weights that can learn, each run over many anchors with the true tokens fed back."""
+"""The draft networks that the engine serves, with trainable weights, run from many anchors with teacher forcing."""
 
 import copy
 from collections.abc import Sequence
@@ -19,31 +19,31 @@ from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.drafts.mtp import MtpHead
 from tokenleap.models.loading import Model
 from tokenleap.models.parameters import Parameters
-from tokenleap.training.distillation.ops import Anchored, TrainingOps
+from tokenleap.training.distillation.ops import TrainingContext, TrainingOps
 
 _FROZEN = ("embed_tokens.weight", "lm_head.weight")
 _TOKEN_MAPS = ("d2t", "t2d", "draft_token_ids")
 
 
-class Text(NamedTuple):
+class TrainingSequence(NamedTuple):
     """One sequence on the device, and the positions to draft from."""
 
-    tokens: Tensor
-    features: Tensor
-    anchors: Tensor
+    tokens: Tensor  # [tokens]
+    features: Tensor  # [tokens, captured * hidden]
+    anchors: Tensor  # [anchors]
 
     def after_anchors(self, values: Tensor, depth: int, skip: int = 0) -> Tensor:
-        """[anchors, depth, ...]: `values` from `skip` past each anchor. The last stands in for any beyond it."""
+        """[anchors, depth, ...]: `values[anchor + skip + d]`, clamped to the last position."""
         steps = torch.arange(skip, skip + depth, device=values.device)
         return values[(self.anchors[:, None] + steps).clamp(max=len(values) - 1)]
 
 
 class Student:
-    """Calling it gives logits over its vocabulary, and perhaps confidence logits, each [anchors * length, ...]."""
+    """A call returns logits [anchors * num_proposals, draft vocabulary], and a confidence logit per row or None."""
 
-    length: int  # proposals from one anchor
+    num_proposals: int  # per anchor
     token_ids: NDArray[np.intp] | None  # of a reduced vocabulary
-    by_token: list[TorchMatrix]  # the matrices that have a row for each token of its vocabulary
+    vocab_matrices: list[TorchMatrix]  # the matrices that have a row for each token of its vocabulary
 
     def __init__(self, params: Parameters) -> None:
         self.stored = params.tensors
@@ -52,21 +52,21 @@ class Student:
             for name, own in params.named.items()
             if not name.endswith(_FROZEN)
         }
-        # A stored vector need not be the one in use: some norms are kept as their difference from one.
+        # Some checkpoints store a norm's weight minus one. The offsets restore that form on saving.
         self._offsets = {
             name: self._stored(name).flatten() - own.cpu() for name, own in self.weights.items() if own.ndim == 1
         }
         for values in self.weights.values():
             values.requires_grad_()
 
-    def __call__(self, ops: TrainingOps, texts: Sequence[Text]) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, ops: TrainingOps, sequences: Sequence[TrainingSequence]) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that its checkpoint should hold now, apart from `token_ids`."""
-        learnt = {name: own.detach().cpu() + self._offsets.get(name, 0) for name, own in self.weights.items()}
+        """The checkpoint's tensors with the trained values, without the token maps."""
+        trained = {name: own.detach().cpu() + self._offsets.get(name, 0) for name, own in self.weights.items()}
         return {
-            name: learnt[name].reshape(stored.shape) if name in learnt else self._stored(name)
+            name: trained[name].reshape(stored.shape) if name in trained else self._stored(name)
             for name, stored in self.stored.items()
             if not name.endswith(_TOKEN_MAPS)
         }
@@ -78,62 +78,68 @@ class Student:
 
 class BlockStudent(Student):
     def __init__(
-        self, start: Checkpoint, target: Model, device: torch.device, feature_sizes: Tensor, fresh: bool
+        self, start: Checkpoint, target: Model, device: torch.device, feature_rms: Tensor, fresh: bool
     ) -> None:
-        """Features are divided by their channels' usual sizes, to even out the learning; `fc` makes up for it."""
+        """Features are divided by each channel's RMS to condition training. `tensors` folds that scale into `fc`."""
         checkpoint = BlockCheckpoint(start)
         params = checkpoint.parameters(TorchWeights(device, torch.float32))
         self._backbone, heads = Backbone(checkpoint.config, params), Heads.of(checkpoint.config, params)
         params.weights.finish(start.name)
-        self._feature_sizes = feature_sizes.to(device)
+        self._feature_rms = feature_rms.to(device)
         if not fresh:
-            self._backbone.fc.values *= self._feature_sizes
+            self._backbone.fc.values *= self._feature_rms
         super().__init__(params)
         self._heads = heads = checkpoint.fitted(
-            heads, _with_tables(target, device), TorchWeights(device, torch.float32)
+            heads, _with_torch_embedding(target, device), TorchWeights(device, torch.float32)
         )
         assert heads.head
-        self.length, self.token_ids = checkpoint.num_proposals, heads.token_ids
-        self.by_token = [
+        self.num_proposals, self.token_ids = checkpoint.num_proposals, heads.token_ids
+        self.vocab_matrices = [
             heads.head,
             *([heads.markov.w2] if heads.markov else []),
             *([heads.selector.successors] if heads.selector else []),
         ]
 
-    def __call__(self, ops: TrainingOps, texts: Sequence[Text]) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, ops: TrainingOps, sequences: Sequence[TrainingSequence]) -> tuple[Tensor, Tensor | None]:
         backbone, heads, size = self._backbone, self._heads, self._backbone.block_size
-        seen = [torch.arange(int(text.anchors.max()), device=text.anchors.device) for text in texts]
-        context = Anchored(seen, [text.anchors for text in texts], backbone.sizes.head_dim)
-        features = torch.cat([text.features[: len(own)] for text, own in zip(texts, seen, strict=True)])
-        backbone.write_kv(ops, context, features / self._feature_sizes, torch.cat(seen))
+        context_positions = [
+            torch.arange(int(sequence.anchors.max()), device=sequence.anchors.device) for sequence in sequences
+        ]
+        context = TrainingContext(
+            context_positions, [sequence.anchors for sequence in sequences], backbone.sizes.head_dim
+        )
+        features = torch.cat(
+            [sequence.features[: len(own)] for sequence, own in zip(sequences, context_positions, strict=True)]
+        )
+        backbone.write_kv(ops, context, features / self._feature_rms, torch.cat(context_positions))
 
-        previous = torch.cat([text.after_anchors(text.tokens, size) for text in texts])
+        previous = torch.cat([sequence.after_anchors(sequence.tokens, size) for sequence in sequences])
         block = torch.full_like(previous, heads.mask_token)
         block[:, 0] = previous[:, 0]
         positions = torch.cat(context.anchors)[:, None] + torch.arange(size, device=block.device)
         rows = backbone.forward(ops, context, heads.embed(ops, block.flatten()), positions.flatten())
         normed, raw = (x.unflatten(0, (-1, size))[:, heads.first_row :].unbind(1) for x in rows)
-        steps, memory = [], None
-        for depth in range(self.length):
+        steps, rnn_state = [], None
+        for depth in range(self.num_proposals):
             steps.append(
                 heads.scores(
-                    ops, heads.base_logits(ops, normed[depth]), normed[depth], raw[depth], previous[:, depth], memory
+                    ops, heads.base_logits(ops, normed[depth]), normed[depth], raw[depth], previous[:, depth], rnn_state
                 )
             )
-            memory = steps[-1].rnn_state
-        ratings = [step.confidence for step in steps if step.confidence is not None]
-        confidence = torch.cat(ratings, 1).flatten() if ratings else None
+            rnn_state = steps[-1].rnn_state
+        confidences = [step.confidence for step in steps if step.confidence is not None]
+        confidence = torch.cat(confidences, 1).flatten() if confidences else None
         return torch.stack([step.logits for step in steps], 1).flatten(0, 1), confidence
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
-        return tensors | {"fc.weight": tensors["fc.weight"] / self._feature_sizes.cpu()}
+        return tensors | {"fc.weight": tensors["fc.weight"] / self._feature_rms.cpu()}
 
 
 class MtpStudent(Student):
-    """It is trained over several steps on its own output, as it is used."""
+    """Unrolled for `num_proposals` steps, each on the hidden state of the one before, as when it drafts."""
 
-    def __init__(self, start: Checkpoint, target: Model, device: torch.device, length: int) -> None:
+    def __init__(self, start: Checkpoint, target: Model, device: torch.device, num_proposals: int) -> None:
         head, params = wire_head(start, TorchWeights(device, torch.float32))
         assert isinstance(head, MtpHead)
         params.weights.finish(start.name)
@@ -141,23 +147,32 @@ class MtpStudent(Student):
         self.stored = {
             name: stored for name, stored in self.stored.items() if name.startswith("mtp.") or name in params.named
         }
-        self._head, self._target, self.length, self.token_ids = head, _with_tables(target, device).network, length, None
+        self._head, self._target, self.num_proposals, self.token_ids = (
+            head,
+            _with_torch_embedding(target, device).network,
+            num_proposals,
+            None,
+        )
         if head.head_rows is not None:
             rows, head.head_rows = head.head_rows.cpu().numpy(), None
             self.token_ids = np.argsort(rows)[(rows < 0).sum() :]
-        self.by_token = [head.head or self._target.head]
+        self.vocab_matrices = [head.head or self._target.head]
 
-    def __call__(self, ops: TrainingOps, texts: Sequence[Text]) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, ops: TrainingOps, sequences: Sequence[TrainingSequence]) -> tuple[Tensor, Tensor | None]:
         head = self._head
-        seen = [torch.arange(1, int(text.anchors.max()), device=text.anchors.device) for text in texts]
-        context = Anchored(seen, [text.anchors for text in texts], head.sizes.head_dim)
-        tokens = torch.cat([text.tokens[own] for text, own in zip(texts, seen, strict=True)])
-        states = torch.cat([text.features[own - 1] for text, own in zip(texts, seen, strict=True)])
-        head.write_kv(ops, context, head.embed(ops, tokens, self._target), states, torch.cat(seen))
+        context_positions = [
+            torch.arange(1, int(sequence.anchors.max()), device=sequence.anchors.device) for sequence in sequences
+        ]
+        context = TrainingContext(context_positions, [sequence.anchors for sequence in sequences], head.sizes.head_dim)
+        tokens = torch.cat([sequence.tokens[own] for sequence, own in zip(sequences, context_positions, strict=True)])
+        states = torch.cat(
+            [sequence.features[own - 1] for sequence, own in zip(sequences, context_positions, strict=True)]
+        )
+        head.write_kv(ops, context, head.embed(ops, tokens, self._target), states, torch.cat(context_positions))
 
-        previous = torch.cat([text.after_anchors(text.tokens, self.length) for text in texts])
-        states, steps = torch.cat([text.features[text.anchors - 1] for text in texts]), []
-        for depth in range(self.length):
+        previous = torch.cat([sequence.after_anchors(sequence.tokens, self.num_proposals) for sequence in sequences])
+        states, steps = torch.cat([sequence.features[sequence.anchors - 1] for sequence in sequences]), []
+        for depth in range(self.num_proposals):
             states = head(
                 ops,
                 context,
@@ -169,8 +184,8 @@ class MtpStudent(Student):
         return head.logits(ops, torch.stack(steps, 1).flatten(0, 1), self._target), None
 
 
-def _with_tables(target: Model, device: torch.device) -> Model:
-    """The target with its embedding and head in torch, which is all of it that a draft uses."""
+def _with_torch_embedding(target: Model, device: torch.device) -> Model:
+    """A copy of the target whose embedding and LM head, the only parts that a draft uses, are torch tensors."""
     weights, network = TorchWeights(device, torch.float32), copy.copy(target.network)
     tied = network.head is network.embedding
     network.embedding = weights.matrix(network.embedding.source, "vocabulary")

@@ -1,4 +1,4 @@
-"""Takes optimiser steps, and saves and restores all that is needed to take the next."""
+"""Takes optimizer steps, and saves and restores the weights and optimizer state."""
 
 import random
 import time
@@ -14,69 +14,73 @@ from tokenleap.training.data.dataset import Dataset
 from tokenleap.training.distillation.objective import Objective
 from tokenleap.training.distillation.students import Student
 
-_SEQUENCES = 8  # in a step
-_WARM_UP = 0.03
-_TABLES = ("markov_w", "codebook")  # matrices with a row for each token
-_MUON_RATE = 3.0  # times Adam's
-_TABLE_RATE = 25.0  # most of their rows are touched seldom, so they take larger steps
+_SEQUENCES_PER_STEP = 8
+_WARMUP_FRACTION = 0.03
+_EMBEDDING_TABLES = ("markov_w", "codebook")  # matrices with a row for each token
+_MUON_LR_FACTOR = 3.0  # times AdamW's learning rate
+_TABLE_LR_FACTOR = 25.0  # most rows are rarely updated, so they take larger steps
 
 
-class Learner:
-    """Adam, but where bfloat16 is fast, Muon for the layers' matrices: it gets more from the same text."""
+class Trainer:
+    """AdamW in float32. Where bfloat16 is faster: autocast, and Muon for the matrices, which needs less data."""
 
     def __init__(
-        self, student: Student, objective: Objective, data: Dataset, rate: float, seed: int, device: torch.device
+        self, student: Student, objective: Objective, data: Dataset, lr: float, seed: int, device: torch.device
     ) -> None:
         self.step = 0
         self._student, self._objective, self._data, self._seed = student, objective, data, seed
-        self._numbers = data.numbers(held_out=False)
-        self._held_out = data.numbers(held_out=True)
-        halved = _is_bfloat16_faster(device)
-        self._precision = torch.autocast(device.type, torch.bfloat16, enabled=halved)
-        tables = [own for name, own in student.weights.items() if any(part in name for part in _TABLES)]
-        others = [own for name, own in student.weights.items() if not any(part in name for part in _TABLES)]
-        is_matrix = [own.ndim == 2 and min(own.shape) > 1 and halved for own in others]
-        matrices, vectors = (
-            [own for own, it in zip(others, is_matrix, strict=True) if it == kind] for kind in (True, False)
-        )
-        groups = [{"params": vectors, "lr": rate}, {"params": tables, "lr": _TABLE_RATE * rate}]
-        self._optimisers: list[torch.optim.Optimizer] = [
+        self._train_indices = data.indices(held_out=False)
+        self._held_out = data.indices(held_out=True)
+        use_bfloat16 = _is_bfloat16_faster(device)
+        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bfloat16)
+        tables = [weight for name, weight in student.weights.items() if any(part in name for part in _EMBEDDING_TABLES)]
+        others = [
+            weight for name, weight in student.weights.items() if not any(part in name for part in _EMBEDDING_TABLES)
+        ]
+        for_muon: list[torch.Tensor] = []
+        for_adam: list[torch.Tensor] = []
+        for weight in others:
+            (for_muon if use_bfloat16 and weight.ndim == 2 and min(weight.shape) > 1 else for_adam).append(weight)
+        groups = [{"params": for_adam, "lr": lr}, {"params": tables, "lr": _TABLE_LR_FACTOR * lr}]
+        self._optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
         ]
-        if matrices:  # in float32, Muon's own arithmetic would cost as much as it gains
-            self._optimisers.append(
-                torch.optim.Muon(matrices, _MUON_RATE * rate, 0.1, 0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
+        if for_muon:  # in float32, Muon's extra arithmetic would cancel its gain
+            self._optimizers.append(
+                torch.optim.Muon(for_muon, _MUON_LR_FACTOR * lr, 0.1, 0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
             )
-        self._groups = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
+        self._groups = [(group, group["lr"]) for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def learn(self, progress: float) -> None:
-        """`progress` is the share of the training that is behind it."""
+    def train_step(self, progress: float) -> None:
+        """`progress`, from 0 to 1, sets the learning rate: linear warmup, constant, then linear decay."""
         rng = random.Random(f"{self._seed} {self.step}")
         torch.manual_seed(rng.getrandbits(63))
-        samples = [self._data[number] for number in self._turn()]
-        with self._precision:
+        samples = [self._data[number] for number in self._step_indices()]
+        with self._autocast:
             loss = self._objective.loss(samples, rng)
         if not loss.isfinite():
             raise TokenleapError("the training loss is not finite; run again with a lower learning_rate")
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._student.weights.values(), 1.0)
-        for group, rate in self._groups:
-            group["lr"] = rate * min(0.1 + progress / _WARM_UP, 1.0, 0.02 + 1.25 * (1 - progress))
-        for optimiser in self._optimisers:
-            optimiser.step()
-            optimiser.zero_grad()
+        for group, lr in self._groups:
+            group["lr"] = lr * min(0.1 + progress / _WARMUP_FRACTION, 1.0, 0.02 + 1.25 * (1 - progress))
+        for optimizer in self._optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         self.step += 1
 
     def tokens_per_pass(self) -> float:
-        with self._precision:
-            return self._objective.tokens_per_pass([self._data[number] for number in self._held_out])
+        """On the held-out split. Never under autocast: bfloat16 logits flip near ties that the engine does not."""
+        return self._objective.tokens_per_pass([self._data[number] for number in self._held_out])
 
     def save(self, path: Path) -> None:
         tensors = {"step": torch.tensor(self.step)}
-        for name, own in self._student.weights.items():
-            tensors[name] = own.detach().cpu()
-            for index, optimiser in enumerate(self._optimisers):
-                tensors |= {f"{name}:{index}:{key}": value.cpu() for key, value in optimiser.state.get(own, {}).items()}
+        for name, weight in self._student.weights.items():
+            tensors[name] = weight.detach().cpu()
+            for index, optimizer in enumerate(self._optimizers):
+                tensors |= {
+                    f"{name}:{index}:{key}": value.cpu() for key, value in optimizer.state.get(weight, {}).items()
+                }
         with replacing(path) as file:
             file.write(safetensors.torch.save(tensors))
 
@@ -85,29 +89,31 @@ class Learner:
         try:
             tensors = safetensors.torch.load_file(path)
             self.step = int(tensors["step"])
-            for name, own in self._student.weights.items():
-                own.copy_(tensors[name])
+            for name, weight in self._student.weights.items():
+                weight.copy_(tensors[name])
         except (SafetensorError, KeyError, RuntimeError) as error:
             raise CheckpointError(
                 f"{path} is damaged ({first_line(error)}); delete it to train again on the same text"
             ) from None
-        for index, optimiser in enumerate(self._optimisers):
-            trained = {own for group in optimiser.param_groups for own in group["params"]}
-            for name, own in self._student.weights.items():
+        for index, optimizer in enumerate(self._optimizers):
+            trained = {weight for group in optimizer.param_groups for weight in group["params"]}
+            for name, weight in self._student.weights.items():
                 prefix = f"{name}:{index}:"
                 state = {
-                    key.removeprefix(prefix): value.to(own.device)
+                    key.removeprefix(prefix): value.to(weight.device)
                     for key, value in tensors.items()
                     if key.startswith(prefix)
                 }
-                if own in trained and state:
-                    optimiser.state[own] = state
+                if weight in trained and state:
+                    optimizer.state[weight] = state
 
-    def _turn(self) -> list[int]:
-        """Each sequence comes once in an epoch."""
-        steps = max(len(self._numbers) // _SEQUENCES, 1)
-        order = random.Random(f"{self._seed} epoch {self.step // steps}").sample(self._numbers, len(self._numbers))
-        return order[self.step % steps * _SEQUENCES :][:_SEQUENCES]
+    def _step_indices(self) -> list[int]:
+        """This step's samples, from a seeded shuffle per epoch, so that a resumed run sees the same ones."""
+        steps = max(len(self._train_indices) // _SEQUENCES_PER_STEP, 1)
+        order = random.Random(f"{self._seed} epoch {self.step // steps}").sample(
+            self._train_indices, len(self._train_indices)
+        )
+        return order[self.step % steps * _SEQUENCES_PER_STEP :][:_SEQUENCES_PER_STEP]
 
 
 def _is_bfloat16_faster(device: torch.device) -> bool:

@@ -15,18 +15,18 @@ from tokenleap.models.loading import Model
 from tokenleap.models.rope import rope_config
 
 
-def check_expressible(draft: BlockCheckpoint) -> None:
-    """llama.cpp's format lacks some of what a published draft may have, and not all the rest is written here."""
+def check_gguf_support(draft: BlockCheckpoint) -> None:
+    """Refuses a draft with a feature that llama.cpp's format lacks, or that `write_gguf` does not write."""
     config, markov, rope = draft.config, draft.heads_outline.markov, rope_config(draft.config)
-    beyond = {
+    unsupported = {
         "a gated or recurrent Markov head": markov and markov.kind != "vanilla",
         "sliding layers": "sliding_attention" in config.get("layer_types", []),
         "a Gemma backbone": config.get("attention_value_norm"),
-        "scaled or partial rotary": rope.get("rope_type", rope.get("type", "default")) != "default"
+        "scaled or partial RoPE": rope.get("rope_type", rope.get("type", "default")) != "default"
         or rope.get("partial_rotary_factor", 1) < 1,
-        "a second rotary base": draft.outline.rope is not draft.outline.context_rope,
+        "a second RoPE base": draft.outline.rope is not draft.outline.context_rope,
     }
-    if found := [what for what, present in beyond.items() if present]:
+    if found := [what for what, present in unsupported.items() if present]:
         raise OptionError(
             f"gguf cannot be used with {draft.name}, which has {found[0]}; convert the result with llama.cpp instead"
         )
@@ -69,14 +69,11 @@ def write_gguf(path: Path, folder: Checkpoint, target: Model) -> None:
         writer.add_tensor("d2t", heads.token_ids.astype(np.int64))
         tensors.setdefault("lm_head.weight", target.network.head.source.reordered(heads.token_ids))
     for name, stored in tensors.items():
-        floats, name = (
-            stored.read_floats().reshape(stored.shape),
-            gguf_name(name, gguf_dialects.LLAMA_CPP_NAMES, gguf_dialects.LAYER_NAMES),
-        )
-        kind_of_tensor = (
-            gguf.GGMLQuantizationType.BF16 if floats.ndim == 2 and len(floats) > 1 else gguf.GGMLQuantizationType.F32
-        )
-        writer.add_tensor(name, gguf.quantize(floats, kind_of_tensor), raw_dtype=kind_of_tensor)
+        floats = stored.read_floats().reshape(stored.shape)
+        is_matrix = floats.ndim == 2 and len(floats) > 1
+        dtype = gguf.GGMLQuantizationType.BF16 if is_matrix else gguf.GGMLQuantizationType.F32
+        name = gguf_name(name, gguf_dialects.LLAMA_CPP_NAMES, gguf_dialects.LAYER_NAMES)
+        writer.add_tensor(name, gguf.quantize(floats, dtype), raw_dtype=dtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -84,7 +81,7 @@ def write_gguf(path: Path, folder: Checkpoint, target: Model) -> None:
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, target: Model) -> None:
-    """A draft tokenises nothing, but llama.cpp wants it to have its target's tokens."""
+    """llama.cpp requires a draft to carry its target's vocabulary, though a draft never tokenises."""
     core = target.tokenizer.core
     tokens = [core.id_to_token(token) or f"[PAD{token}]" for token in range(target.network.vocab_size)]
     special = {token for token, entry in core.get_added_tokens_decoder().items() if entry.special}

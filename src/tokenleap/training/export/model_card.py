@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from tokenleap.models.loading import Model
-from tokenleap.training.export.speed_test import Trial
+from tokenleap.training.export.speed_test import SpeedTest
 from tokenleap.training.options import TrainOptions
 
 _TITLES = {"dspark": "DSpark", "dflash": "DFlash", "mtp": "MTP"}
@@ -20,15 +20,15 @@ def model_card(
     proposals: int,
     before: float,
     after: float,
-    trial: Trial,
+    speed_test: SpeedTest,
 ) -> str:
     flags = [f"--method {method}", f"--minutes {options.minutes:g}"]
-    for field in fields(options)[2:]:
+    for field in fields(options)[2:]:  # after method and minutes
         value = getattr(options, field.name)
         if value != field.default and field.name not in ("overwrite", "keep_data"):
             shown = Path(value).name if field.name in ("prompts", "init") and Path(value).exists() else value
             flags.append(f"--{field.name.replace('_', '-')}" + ("" if value is True else f" {shown}"))
-    source = "the prompts in a file" if options.prompts else "prompts that it wrote itself"
+    source = "the prompts in a file" if options.prompts else "prompts that it generated itself"
     machine = target.backend.runtime(options.threads).describe()
     return f"""---
 base_model: "{target.name}"
@@ -37,7 +37,7 @@ tags: [speculative-decoding, {method}, tokenleap]
 
 # A {_TITLES[method]} draft for {target.name}
 
-It proposes tokens for that model to check, which changes the model's speed and not its text.
+A speculative decoding draft: that model verifies its proposals, so it changes the speed and never the output.
 
     tokenleap run {target.name} --draft THIS_FOLDER
 
@@ -52,8 +52,8 @@ distributions for {steps:,} steps.
 
 | On held-out prompts, greedy | |
 |---|---|
-| Tokens a pass with a chain of {proposals} | {after:.2f} ({before:.2f} before training) |
-| Speed over plain decoding | {trial.gain:.2f}x, from {trial.plain_speed:.1f} tokens a second |
+| Tokens per pass with a chain of {proposals} | {after:.2f} ({before:.2f} before training) |
+| Speed over plain decoding | {speed_test.gain:.2f}x, from {speed_test.plain_speed:.1f} tokens per second |
 
-The speed is that of this draft alone on {trial.prompts} of them, on {machine}.
+The speed was measured with this draft alone, on {speed_test.num_prompts} of those prompts, on {machine}.
 """

@@ -1,4 +1,4 @@
-"""Guards the output folder: it appears whole, and takes another's place only when asked to."""
+"""The output folder is written by one rename, and replaces an earlier draft only with `overwrite`."""
 
 import os
 from pathlib import Path
@@ -21,13 +21,13 @@ def check_output(output: Source, overwrite: bool) -> Path:
         if others := sorted({file.name for file in path.iterdir()} - _OWN_FILES):
             raise OptionError(f"{path} holds {others[0]}, which would be lost; move it, or choose another output")
         if not overwrite:
-            raise OptionError(f"{path} already holds a draft; choose another output, or give overwrite")
+            raise OptionError(f"{path} already holds a draft; choose another output, or use the overwrite option")
     return path
 
 
-def put_in_place(made: Path, output: Path, overwrite: bool) -> None:
-    """An earlier draft moves beside `made`, and so goes when the run's folder does."""
-    check_output(output, overwrite)  # hours may have passed
+def move_into_place(made: Path, output: Path, overwrite: bool) -> None:
+    """Renames `made` to `output`. An earlier draft moves into the run's folder, and is deleted with it."""
+    check_output(output, overwrite)  # again, since training may have taken hours
     if output.exists():
         output.rename(made.with_name(f"replaced-{output.stat().st_mtime_ns}"))
     made.rename(output)

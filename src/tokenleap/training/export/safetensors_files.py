@@ -1,4 +1,4 @@
-"""Writes a draft in the published layout of its kind."""
+"""Writes a draft as config.json and model.safetensors, in the published layout of its method."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from tokenleap.models.drafts.block.formats import FORMAT_KEY, FORMAT_VERSION
 from tokenleap.models.loading import Model
 from tokenleap.training.initialisation.recipe import head_rows
 
-# Of a flat config: what describes the draft around its transformer.
+# The keys that z-lab's layout nests under `dflash_config`.
 _DFLASH_KEYS = (
     "mask_token_id",
     "target_layer_ids",
@@ -24,6 +24,7 @@ _DFLASH_KEYS = (
     "selector_rank",
     "selector_top_k",
 )
+# The keys that speculators' layout nests under `transformer_layer_config`.
 _TRANSFORMER_KEYS = (
     "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "rope_theta", "rope_parameters", "rope_scaling",
@@ -57,7 +58,7 @@ def export(
     if method == "mtp":
         config |= {"architectures": ["MtpDraftModel"]}
     elif token_ids is not None:
-        config = _speculators(config, method, len(token_ids), target.name)
+        config = _speculators_config(config, method, len(token_ids), target.name)
         if not compact:
             tensors["t2d"] = torch.isin(torch.arange(target.network.vocab_size), torch.tensor(token_ids))
             tensors.setdefault("lm_head.weight", head_rows(target, token_ids).bfloat16())
@@ -82,8 +83,8 @@ def _confidence_keys(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
     }
 
 
-def _speculators(config: dict[str, Any], method: str, vocabulary: int, target: str) -> dict[str, Any]:
-    """The one published layout that has a reduced vocabulary."""
+def _speculators_config(config: dict[str, Any], method: str, vocabulary: int, target: str) -> dict[str, Any]:
+    """The config in the speculators library's layout, the only published one with a reduced vocabulary."""
     outer = {key: value for key, value in config.items() if key not in (*_TRANSFORMER_KEYS, "target_layer_ids")}
     proposals = config["block_size"] - (not config["sample_from_anchor"])
     return outer | {

@@ -14,20 +14,20 @@ from tokenleap.engine.engine import Engine
 from tokenleap.engine.sampling import Sampling
 from tokenleap.models.loading import Model
 
-_ANSWER = 64  # tokens
+_ANSWER_TOKENS = 64
 
 
-class Trial(NamedTuple):
-    prompts: int
-    plain_speed: float  # tokens a second
-    gain: float
-    beats_known: bool
+class SpeedTest(NamedTuple):
+    num_prompts: int
+    plain_speed: float  # tokens per second
+    gain: float  # speed relative to plain decoding
+    beats_known: bool  # faster than the draft that `auto` would otherwise use, if there is one
 
 
-def run_trial(
+def run_speed_test(
     target: Model, draft: Path, prompts: Sequence[list[int]], seconds: float, context: int, threads: int | None
-) -> Trial:
-    """Goes through the prompts for about `seconds`."""
+) -> SpeedTest:
+    """Runs at least one prompt, and stops when the next would probably end after `seconds`."""
     deadline = time.monotonic() + seconds
     drafts = {
         "plain": "none",
@@ -40,8 +40,8 @@ def run_trial(
     timings: list[Timing] = []
     for count, prompt in enumerate(prompts, 1):
         started = time.monotonic()
-        timings += heat(contestants, Case("", prompt), Sampling(temperature=0), _ANSWER, range(count, count + 1))
+        timings += heat(contestants, Case("", prompt), Sampling(temperature=0), _ANSWER_TOKENS, range(count, count + 1))
         if count == len(prompts) or 2 * time.monotonic() - started > deadline:
             break
     plain, new, *known = summarise(timings)
-    return Trial(count, plain.decode_speed, new.gain, all(new.gain > other.gain for other in known))
+    return SpeedTest(count, plain.decode_speed, new.gain, all(new.gain > other.gain for other in known))

@@ -1,4 +1,4 @@
-"""Sizes a new draft for its target and its budget, and gives it its first weights."""
+"""Chooses a new draft's shape from its target and the amount of data, and initialises its weights."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tokenleap.models.loading import Model
-from tokenleap.training.initialisation.attention import look_back
+from tokenleap.training.initialisation.attention import attend_to_previous_token
 from tokenleap.training.options import TrainOptions
 
-_USUAL_VOCABULARY = 16384
+_DEFAULT_VOCABULARY = 16384
 
 
 class Shape(NamedTuple):
@@ -24,32 +24,36 @@ class Shape(NamedTuple):
 
 
 def captured_layers(target: Model) -> list[int]:
-    """The layers that the states leave: early for the tokens themselves, and late for what the target means to say."""
+    """The layers whose outputs the draft reads: an early one (token identity), a middle and a late one."""
     depth = target.network.sizes.layers
     return sorted({min(2, depth // 8), depth // 2, max(depth - 2, 0)})
 
 
 def shape_for(method: str, target: Model, options: TrainOptions, num_tokens: int) -> Shape:
-    """A larger draft needs more text to learn from. On a CPU every proposal costs time, so its block is short."""
+    """More data allows a larger draft. Blocks are short on a CPU, where every verified row costs time."""
     hidden, vocab_size, on_cpu = target.network.sizes.hidden, target.network.vocab_size, options.device.endswith("cpu")
-    plenty = num_tokens > 5e6
+    large_data = num_tokens > 5e6
     proposals = 3 if on_cpu or method == "mtp" else 7
+    vocabulary = options.vocabulary or _DEFAULT_VOCABULARY * (2 if vocab_size > 1e5 else 1)
+    layers = 3 if num_tokens > 5e7 else 2 if large_data else 1
     return Shape(
-        options.layers or (1 if method == "mtp" else 1 + plenty + (num_tokens > 5e7)),
-        options.mlp_width or hidden * (2 + plenty),
-        options.block_size or proposals + (method == "dflash"),
-        options.markov_rank or min(256 if plenty else 128, hidden),
-        options.markov_head or "vanilla",
-        vocab_size
-        if method == "dflash"
-        else min(options.vocabulary or _USUAL_VOCABULARY * (1 + (vocab_size > 1e5)), vocab_size),
+        layers=options.layers or (1 if method == "mtp" else layers),
+        mlp_width=options.mlp_width or hidden * (3 if large_data else 2),
+        block_size=options.block_size or proposals + (method == "dflash"),  # DFlash's anchor row proposes nothing
+        markov_rank=options.markov_rank or min(256 if large_data else 128, hidden),
+        markov_head=options.markov_head or "vanilla",
+        vocabulary=vocab_size if method == "dflash" else min(vocabulary, vocab_size),
     )
 
 
 def new_draft(
-    method: str, target: Model, shape: Shape, captured: list[int], mass: np.ndarray, features: Tensor, seed: int
+    method: str, target: Model, shape: Shape, captured: list[int], frequencies: np.ndarray, features: Tensor, seed: int
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Its config and its tensors. `mass` is how common each token is, and `features` are some rows of its input."""
+    """Returns a config and tensors in the standard layout.
+
+    `frequencies` [vocab_size] choose the reduced vocabulary, and `features` [rows, captured * hidden] are sample
+    inputs.
+    """
     network, generator = target.network, torch.Generator().manual_seed(seed)
     hidden, head_dim = network.sizes.hidden, 64 if network.sizes.hidden < 2048 else 128
     heads = max(hidden // head_dim, 1)
@@ -86,10 +90,10 @@ def new_draft(
         "rope_theta": 10000.0,
         "max_position_embeddings": network.max_context,
     }
-    commonest = np.argsort(-mass, kind="stable")
-    ids = np.sort(commonest[: shape.vocabulary])
-    tensors = {} if len(ids) == len(mass) else {"d2t": torch.tensor(ids - np.arange(len(ids)))}
-    # The head is the target's, so the draft's output should start at the size of the target's.
+    by_frequency = np.argsort(-frequencies, kind="stable")
+    ids = np.sort(by_frequency[: shape.vocabulary])
+    tensors = {} if len(ids) == len(frequencies) else {"d2t": torch.tensor(ids - np.arange(len(ids)))}
+    # The draft shares the target's LM head, so its final norm starts from the target's.
     final_norm = torch.tensor(target.backend.runtime(1).to_numpy(network.norm.weight)).flatten() / 2
     if method == "mtp":
         if tensors:
@@ -103,7 +107,7 @@ def new_draft(
 
     config |= {
         "block_size": shape.block_size,
-        "mask_token_id": _rarest_token(target, mass),
+        "mask_token_id": _mask_token(target, frequencies),
         "target_layer_ids": captured,
     }
     config |= {"num_target_layers": network.sizes.layers, "sample_from_anchor": method == "dspark"}
@@ -115,47 +119,49 @@ def new_draft(
     for index in range(shape.layers):
         tensors |= layer(f"layers.{index}")
     embedding = torch.tensor(network.embedding.source.read_floats())
-    usual = np.concatenate([commonest[:3000], [config["mask_token_id"]] * 1000])
-    look_back(config, tensors, features, embedding[usual])
+    typical = np.concatenate([by_frequency[:3000], [config["mask_token_id"]] * 1000])
+    attend_to_previous_token(config, tensors, features, embedding[typical])
     if method == "dspark":
         rank = shape.markov_rank
         config |= {"markov_rank": rank, "markov_head_type": shape.markov_head}
         tensors |= {
-            "markov_head.markov_w1.weight": _principal_parts(embedding, rank, commonest),
+            "markov_head.markov_w1.weight": _principal_components(embedding, rank, by_frequency),
             "markov_head.markov_w2.weight": torch.zeros(len(ids), rank),
-        }
-        tensors |= {
             "confidence_head.proj.weight": torch.zeros(1, hidden + rank),
             "confidence_head.proj.bias": torch.zeros(1),
         }
-        if extra := {"gated": ("gate", rank, hidden + rank), "rnn": ("joint", 3 * rank, hidden + 2 * rank)}.get(
-            shape.markov_head
-        ):
-            tensors |= {
-                f"markov_head.{extra[0]}_proj.weight": matrix(*extra[1:]),
-                f"markov_head.{extra[0]}_proj.bias": torch.zeros(extra[1]),
-            }
+        if shape.markov_head == "gated":
+            tensors["markov_head.gate_proj.weight"] = matrix(rank, hidden + rank)
+            tensors["markov_head.gate_proj.bias"] = torch.zeros(rank)
+        elif shape.markov_head == "rnn":
+            tensors["markov_head.joint_proj.weight"] = matrix(3 * rank, hidden + 2 * rank)
+            tensors["markov_head.joint_proj.bias"] = torch.zeros(3 * rank)
     return config, tensors
 
 
 def head_rows(target: Model, ids: np.ndarray) -> Tensor:
+    """[len(ids), hidden]: those tokens' rows of the target's LM head."""
     return torch.tensor(target.network.head.source.reordered(ids).read_floats())
 
 
-def _rarest_token(target: Model, mass: np.ndarray) -> int:
-    """For the mask: a token that will not be mistaken for text."""
+def _mask_token(target: Model, frequencies: np.ndarray) -> int:
+    """The rarest added token that the chat template does not use, or failing that the rarest token."""
     tokenizer = target.tokenizer
-    said = target.template.source if target.template else ""
-    added = [token for token, entry in tokenizer.core.get_added_tokens_decoder().items() if entry.content not in said]
-    spare = [
-        token for token in added if token < len(mass) and token not in (*tokenizer.end_tokens, tokenizer.start_token)
+    template = target.template.source if target.template else ""
+    added = [
+        token for token, entry in tokenizer.core.get_added_tokens_decoder().items() if entry.content not in template
     ]
-    return min(reversed(spare or range(len(mass))), key=mass.__getitem__)
+    spare = [
+        token
+        for token in added
+        if token < len(frequencies) and token not in (*tokenizer.end_tokens, tokenizer.start_token)
+    ]
+    return min(reversed(spare or range(len(frequencies))), key=frequencies.__getitem__)
 
 
-def _principal_parts(table: Tensor, rank: int, commonest: np.ndarray) -> Tensor:
-    """The embedding along the axes on which common tokens differ most, so that like tokens start alike."""
-    common = table[commonest[:4096]]
+def _principal_components(table: Tensor, rank: int, by_frequency: np.ndarray) -> Tensor:
+    """[vocab_size, rank]: embeddings projected on common tokens' principal axes, so similar tokens start close."""
+    common = table[by_frequency[:4096]]
     _, _, axes = torch.linalg.svd(common - common.mean(0), full_matrices=False)
-    parts = torch.nn.functional.pad((table - common.mean(0)) @ axes[:rank].T, (0, max(rank - len(axes), 0)))
-    return parts / parts.std(0).clamp(min=1e-6) / 2
+    components = torch.nn.functional.pad((table - common.mean(0)) @ axes[:rank].T, (0, max(rank - len(axes), 0)))
+    return components / components.std(0).clamp(min=1e-6) / 2

@@ -1,4 +1,4 @@
-"""What a run starts from: nothing, or a draft that is to be adapted."""
+"""What a run starts from: a new draft, or the existing one that `init` names."""
 
 from typing import Any
 
@@ -11,19 +11,21 @@ from tokenleap.models.drafts.mtp import MtpHead, has_head
 from tokenleap.models.families.registry import family_by_name
 from tokenleap.models.loading import Model, unread_weights
 from tokenleap.models.runner import NORMED
-from tokenleap.training.export.gguf_file import check_expressible
+from tokenleap.training.export.gguf_file import check_gguf_support
 from tokenleap.training.initialisation import recipe
 from tokenleap.training.options import TrainOptions
 
 
-class Start:
+class StartingPoint:
+    """Settles the method and the captured layers. `checkpoint` is None for a new draft."""
+
     def __init__(self, target: Model, options: TrainOptions) -> None:
         self.checkpoint = checkpoint = None if options.init is None else open_checkpoint(options.init)
         self.name = checkpoint and checkpoint.name
         self.method = options.method or "dspark"
         self.capture = [layer + 1 for layer in recipe.captured_layers(target)]  # as `PassOutput.states` numbers them
         hidden = target.network.sizes.hidden
-        self.rough_size = 12 * hidden**2 * (options.layers or 1) + 256 * target.network.vocab_size  # in weights
+        self.approx_parameters = 12 * hidden**2 * (options.layers or 1) + 256 * target.network.vocab_size
         if checkpoint:
             self.method = self._adopt(checkpoint, target, options)
             if options.method not in (None, self.method):
@@ -35,7 +37,7 @@ class Start:
         options.check_for(self.method)
 
     def config_of(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """In the standard layout, which the student's tensors are in."""
+        """The checkpoint's config in the standard layout, which is that of the student's tensors."""
         if self.method == "mtp":
             return dict(family_by_name(checkpoint.config).standardise(checkpoint).config.values)
         config = BlockCheckpoint(checkpoint).config.overlaid(
@@ -44,13 +46,14 @@ class Start:
         return dict(config.with_defaults({"block_size": 16}).values)
 
     def _adopt(self, checkpoint: Checkpoint, target: Model, options: TrainOptions) -> str:
+        """Checks that the draft fits the target, takes its captured layers and size, and returns its method."""
         if is_block_draft(checkpoint):
             draft = BlockCheckpoint(checkpoint)
             self.capture = draft.captured_states(target)
             draft.check_vocabulary(target)
-            self.rough_size = sum(tensor.num_rows * tensor.shape[-1] for tensor in checkpoint.tensors.values())
+            self.approx_parameters = sum(tensor.num_rows * tensor.shape[-1] for tensor in checkpoint.tensors.values())
             if options.gguf:
-                check_expressible(draft)
+                check_gguf_support(draft)
             return "dspark" if draft.method == "dspark" else "dflash"
         if not has_head(checkpoint):
             raise DraftError(
@@ -60,5 +63,5 @@ class Start:
         assert isinstance(head, MtpHead)
         if (head.target_hidden, head.vocab_size) != (target.network.sizes.hidden, target.network.vocab_size):
             raise DraftError(f"{checkpoint.name} does not fit {target.name}: its hidden size or its vocabulary differs")
-        self.rough_size = sum(matrix.source.num_rows * matrix.source.shape[-1] for matrix in params.usage)
+        self.approx_parameters = sum(matrix.source.num_rows * matrix.source.shape[-1] for matrix in params.usage)
         return "mtp"
