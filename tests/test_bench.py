@@ -1,19 +1,22 @@
 """The benchmark's bookkeeping. Nothing here depends on how long anything takes."""
 
+import itertools
 import json
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import tiny
 from support.command import tokenleap
 
-from tokenleap import PromptError
+from tokenleap import PromptError, Sampling
+from tokenleap.bench import contestants
 from tokenleap.bench.race import Timing, summarise
-from tokenleap.bench.suite import read_suite
+from tokenleap.bench.suite import Case, read_suite
 
 SUITE = '{"task": "a", "prompt": "é one"}\n\n{"task": "b", "messages": [{"role": "user", "content": "two"}]}\n'
 
@@ -70,6 +73,22 @@ def test_thinking_and_the_models_sampling_reach_every_contestant(tmp_path, peer,
     assert {body["chat_template_kwargs"]["enable_thinking"] for body in bodies} == {think}
     samplings = [report["sampling"], *bodies]
     assert {(each["temperature"], each["top_p"], each["seed"]) for each in samplings} == {(0.6, 0.9, 0)}
+
+
+@pytest.mark.parametrize(("owner", "prefill", "decode"), [("llamacpp", 1, 2), ("another", 2, 1)])
+def test_a_first_chunk_with_no_text_ends_the_prefill_only_if_it_stands_for_a_token(monkeypatch, owner, prefill, decode):
+    """The clock advances by one second per chunk."""
+    deltas = [{"role": "assistant", "content": None}, {"reasoning_content": "Hm."}, {"content": "Yes."}]
+    events = [{"choices": [{"delta": delta}]} for delta in deltas]
+    events.append({"usage": {"prompt_tokens": 7, "completion_tokens": 3}})
+    lines = {
+        "models": [json.dumps({"data": [{"id": "theirs", "owned_by": owner}]}).encode()],
+        "chat/completions": [f"data: {json.dumps(event)}".encode() for event in events],
+    }
+    monkeypatch.setattr(contestants.Peer, "_lines", lambda self, route, body=None: lines[route])
+    monkeypatch.setattr(contestants, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    answer = contestants.Peer("http://unused.invalid").answer(Case("", []), Sampling(), 3)
+    assert answer == ("Hm.Yes.", 7, 3, prefill, decode, None)
 
 
 def test_speeds_are_summed_within_a_task_and_averaged_geometrically():
