@@ -24,7 +24,7 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // A longer pass returns to Python in between, so that Ctrl-C is noticed.
-constexpr auto kLongestRun = std::chrono::milliseconds(200);
+constexpr auto kMaxRunTime = std::chrono::milliseconds(200);
 
 // A recorded pass: operations in order, and the registers between them.
 struct Plan {
@@ -34,7 +34,7 @@ struct Plan {
   std::vector<std::function<void(Frame&)>> steps;
 };
 
-// Binds an operation as a method that appends it to a plan. The plan keeps its arguments, so weights outlive it.
+// Binds an operation as a method that appends it to a plan. The plan copies the arguments; matrices need keep_alive.
 template <class... Args>
 auto recorder(void (*op)(Frame&, Args...)) {
   return
@@ -82,7 +82,7 @@ void bind_executor(nb::module_& m) {
            [](Executor& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
               uint64_t key, int count) {
              std::vector<std::pair<int, float>> best;
-             const Filter filter{temperature, top_k, top_p, min_p};
+             const SamplingFilter filter{temperature, top_k, top_p, min_p};
              for (Ranked entry : rank(self.kernels, logits.data(), int(logits.size()), filter, key, count)) {
                best.emplace_back(entry.token, entry.score);
              }
@@ -91,11 +91,12 @@ void bind_executor(nb::module_& m) {
       .def(
           "read_memory",
           [](Executor& self, Array<const float> data, bool fetch) {
-            constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;  // which keeps streams out of each other's sets
+            constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;  // puts the streams in different cache sets
             const size_t chunks = data.size() / kStreams / (kChunk + kStagger), apart = chunks * kChunk + kStagger;
             std::lock_guard<std::mutex> lock(self.busy);
-            self.pool.run(int(chunks),
-                          [&](int i, int) { self.kernels.stream(data.data() + i * kChunk, kChunk, apart, fetch); });
+            self.pool.run(int(chunks), [&](int i, int) {
+              self.kernels.read_memory(data.data() + i * kChunk, kChunk, apart, fetch);
+            });
             return chunks * kChunk * kStreams * sizeof(float);
           },
           WithoutGil());
@@ -183,7 +184,7 @@ void bind_plan(nb::module_& m) {
             }
             std::lock_guard<std::mutex> lock(executor.busy);
             Frame frame{executor, self.registers, segments};
-            const auto pause = std::chrono::steady_clock::now() + kLongestRun;
+            const auto pause = std::chrono::steady_clock::now() + kMaxRunTime;
             while (next < self.steps.size()) {
               self.steps[next++](frame);
               if (std::chrono::steady_clock::now() > pause) return next;
@@ -219,7 +220,7 @@ void bind_plan(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
-  nb::set_leak_warnings(false);  // engines that live until the interpreter exits are no fault
+  nb::set_leak_warnings(false);  // engines that live until the interpreter exits are not leaks
   bind_weights(m);
   bind_cache(m);
   bind_executor(m);

@@ -27,14 +27,14 @@ AttentionShape::AttentionShape(int heads, int head_dim, int slots, bool quantize
       pages((within(slots, 1, 1 << 26) + kPage - 1) / kPage),
       quantized(quantized) {}
 
-HistoryShape::HistoryShape(int width, int kept, int room)
-    : width(within(width, 1, 1 << 24)), kept(within(kept, 0, 64)), room(within(room, 1, 1 << 20)) {}
+HistoryShape::HistoryShape(int width, int kept, int max_pending)
+    : width(within(width, 1, 1 << 24)), kept(within(kept, 0, 64)), max_pending(within(max_pending, 1, 1 << 20)) {}
 
-DeltaShape::DeltaShape(int heads, int key_dim, int value_dim, int room)
+DeltaShape::DeltaShape(int heads, int key_dim, int value_dim, int max_pending)
     : heads(within(heads, 1, 4096)),
       key_dim(within(key_dim, 1, 4096, 4)),
       value_dim(within(value_dim, 1, 4096, kTile)),
-      room(within(room, 1, 1 << 20)) {}
+      max_pending(within(max_pending, 1, 1 << 20)) {}
 
 void AttentionLayer::keep(int length, const Path& path) const {
   if (path.back() == int(path.size()) - 1) return;  // a chain is in place already
@@ -46,7 +46,7 @@ void AttentionLayer::keep(int length, const Path& path) const {
 }
 
 void HistoryLayer::keep(int, const Path& path) const {
-  within(path.back(), 0, shape.room - 1);
+  within(path.back(), 0, shape.max_pending - 1);
   for (int back = shape.kept; back > 0; --back) {
     const int from = int(path.size()) - back;
     std::memmove(row(-back), row(from < 0 ? from : path[from]), shape.width * sizeof(float));
@@ -54,12 +54,12 @@ void HistoryLayer::keep(int, const Path& path) const {
 }
 
 void DeltaLayer::keep(int, const Path& path) const {
-  within(path.back(), 0, shape.room - 1);
+  within(path.back(), 0, shape.max_pending - 1);
   for (int i = 0; i < int(path.size()); ++i) {
     if (path[i] != i)
       std::memcpy(entry(i, 0).key, entry(path[i], 0).key, shape.heads * shape.entry_floats() * sizeof(float));
   }
-  set_owed(int(path.size()));
+  set_deferred(int(path.size()));
 }
 
 void Cache::keep(int length, const Path& path) {

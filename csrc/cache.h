@@ -1,5 +1,5 @@
-// What one sequence's layers remember, in zeroed memory that the caller owns.
-// Each kind holds committed tokens and pending nodes, and `keep` commits a path of those nodes.
+// One sequence's KV cache and recurrent state, in zeroed memory that the caller owns.
+// Each kind of layer holds committed tokens and pending nodes, and `keep` commits a path of those nodes.
 #pragma once
 
 #include <stdexcept>
@@ -19,7 +19,7 @@ struct AttentionShape {
 
   int heads;
   int head_dim;
-  int dim;
+  int dim;  // head_dim, padded to whole tiles
   int pages;
   bool quantized;
 };
@@ -35,13 +35,13 @@ struct AttentionLayer {
 };
 
 struct HistoryShape {
-  HistoryShape(int width, int kept, int room);
+  HistoryShape(int width, int kept, int max_pending);
 
-  size_t bytes() const { return size_t(kept + room) * width * sizeof(float); }
+  size_t bytes() const { return size_t(kept + max_pending) * width * sizeof(float); }
 
   int width;
   int kept;
-  int room;  // for pending nodes
+  int max_pending;
 };
 
 // The inputs of a short convolution: the last `kept` committed rows, then the pending nodes'.
@@ -55,21 +55,21 @@ struct HistoryLayer {
 };
 
 struct DeltaShape {
-  DeltaShape(int heads, int key_dim, int value_dim, int room);
+  DeltaShape(int heads, int key_dim, int value_dim, int max_pending);
 
   size_t entry_floats() const { return key_dim + value_dim + kTile; }
   size_t floats_before(int node) const { return kTile + heads * (size_t(key_dim) * value_dim + node * entry_floats()); }
-  size_t bytes() const { return floats_before(room) * sizeof(float); }
+  size_t bytes() const { return floats_before(max_pending) * sizeof(float); }
 
   int heads;
   int key_dim;
   int value_dim;
-  int room;
+  int max_pending;
 };
 
 // The gated delta rule: a count, each head's state as [value_dim / 16][key_dim][16], then a log with an entry for each
 // node and head. A state for every node would be far larger, so `keep` only moves the path's entries to the front of
-// the log, and counts them as owed to the state.
+// the log and sets the count. The next pass applies those deferred entries to the state.
 struct DeltaLayer {
   struct Entry {
     float* key;
@@ -77,8 +77,8 @@ struct DeltaLayer {
     float* gates;  // decay, beta
   };
 
-  int owed() const { return data[0] > 0.f && data[0] <= float(shape.room) ? int(data[0]) : 0; }
-  void set_owed(int count) const { data[0] = float(count); }
+  int deferred() const { return data[0] > 0.f && data[0] <= float(shape.max_pending) ? int(data[0]) : 0; }
+  void set_deferred(int count) const { data[0] = float(count); }
   float* state(int head, int column) const {
     return data + kTile + (size_t(head) * shape.value_dim + column) * shape.key_dim;
   }
@@ -87,7 +87,7 @@ struct DeltaLayer {
     return {key, key + shape.key_dim, key + shape.key_dim + shape.value_dim};
   }
   void keep(int length, const Path&) const;
-  size_t committed_bytes() const { return shape.floats_before(owed()) * sizeof(float); }
+  size_t committed_bytes() const { return shape.floats_before(deferred()) * sizeof(float); }
 
   DeltaShape shape;
   float* data;
@@ -104,7 +104,7 @@ struct Cache {
   // Commits the pending nodes of `path`, which ascend, after `length` tokens.
   void keep(int length, const Path& path);
 
-  // How much of the start of a layer's memory matters while nothing is pending.
+  // How many leading bytes of a layer's memory hold its committed state, which is what a snapshot copies.
   size_t committed_bytes(int index) const;
 
   std::vector<std::variant<AttentionLayer, HistoryLayer, DeltaLayer>> layers;

@@ -1,4 +1,4 @@
-// What the operations of a plan work on: numbered registers, the pass's sequences, and the threads.
+// What the operations of a plan (a recorded pass) work on: numbered registers, the pass's sequences, and the threads.
 #pragma once
 
 #include <memory>
@@ -16,7 +16,8 @@ inline void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
-// Cache-line aligned memory that only grows. Views handed to Python share it, so they never dangle.
+// Cache-line aligned memory that only grows, losing its contents when it does. Views handed to Python share it, so they
+// never dangle.
 class Buffer {
  public:
   template <class T>
@@ -68,7 +69,7 @@ struct Register {
   bool holds_ids = false;
 };
 
-// One sequence's share of a pass. Its cache holds `length` committed slots, then a tree of pending nodes, of which the
+// One sequence's rows in a pass. Its cache holds `length` committed slots, then a tree of pending nodes, of which the
 // last `rows` are in this pass. A node's parent is an earlier node, or -1 for the last committed slot.
 struct Segment {
   Cache* cache;
@@ -84,7 +85,7 @@ struct Executor {
 
   const Kernels& kernels;
   Pool pool;
-  std::vector<Buffer> scratch;  // one a thread
+  std::vector<Buffer> scratch;  // one per thread
   Buffer activations;
   Register temporaries[4];
   std::mutex busy;
@@ -107,12 +108,12 @@ struct Frame {
     require(rows == 0, "the sequences do not add up to the rows");
   }
 
-  // Runs body(row) for each row, on the pool where there is enough work to repay it.
+  // Runs body(row) for each row, in tasks of about 8,192 values. A single task runs on the calling thread.
   template <class Body>
   void for_rows(int rows, int width, const Body& body) const {
-    const int batch = 8192 / (width + 1) + 1;
-    executor.pool.run((rows + batch - 1) / batch, [&](int task, int) {
-      for (int row = task * batch; row < rows && row < (task + 1) * batch; ++row) body(row);
+    const int per_task = 8192 / (width + 1) + 1;
+    executor.pool.run((rows + per_task - 1) / per_task, [&](int task, int) {
+      for (int row = task * per_task; row < rows && row < (task + 1) * per_task; ++row) body(row);
     });
   }
 

@@ -14,34 +14,35 @@ enum class Format {
       kCount
 };
 
-constexpr int kPanel = 32;    // the most rows in one product: their activations should stay in L2
-constexpr int kQueries = 16;  // the most queries in one attention call
-// Some cores read memory up to half as fast again from several places in turn than from one. This is the most such
-// streams.
+constexpr int kMaxPanelRows = 32;  // in one product; their activations should stay in L2
+constexpr int kMaxQueries = 16;    // in one attention call
+// Some cores read memory up to 1.5 times as fast when they interleave several sequential reads (streams). This is the
+// maximum number of streams.
 constexpr int kStreams = 4;
 
 // Tiles of a matrix times a panel of rows.
-struct Product {
+struct TileProduct {
   const void* tiles[kStreams];
-  float* outs[kStreams];  // for each tile, kTile values a row
+  float* outs[kStreams];  // for each tile, kTile values per row
   int streams;            // how many tiles: 1, unless there are at most `stream_rows` rows
   int inputs;
   int rows;
-  const Activation* activations;  // [group][row], for quantised formats
-  const float* x;                 // for float formats
+  const QuantizedGroup* activations;  // [group][row], for quantised formats
+  const float* x;                     // for float formats
   size_t x_stride;
   size_t out_stride;
 };
 
 struct FormatKernels {
-  // Writes one row's groups, `stride` activations apart. Null for float formats.
-  void (*quantize_row)(const float* x, int inputs, Activation* out, int stride);
-  void (*multiply)(const Product&);
-  void (*read_row)(const void* tile, int lane, int inputs, float* out);
-  int stream_rows;
+  // Writes one row's groups, `stride` groups apart. Null for float formats.
+  void (*quantize_row)(const float* x, int inputs, QuantizedGroup* out, int stride);
+  void (*multiply)(const TileProduct&);
+  void (*read_row)(const void* tile, int lane, int inputs, float* out);  // dequantises one output's weights
+  int stream_rows;  // the maximum row count that `multiply` takes several tiles for
 };
 
-// A query sees the slots [first, dense), whose slot is their position, then `branch`, at positions dense, dense + 1...
+// A query attends to the slots [first, dense), where slot and position are equal, and then to the slots in `branch`
+// (its path through a draft tree), which hold the positions dense, dense + 1, ...
 struct Query {
   const float* q;
   float* out;
@@ -52,7 +53,7 @@ struct Query {
   float sink;  // a further logit with no value; -inf for none
 };
 
-// Up to kQueries queries against one head, whose visible slots all lie in [begin, end).
+// Up to kMaxQueries queries against one head, whose visible slots all lie in [begin, end).
 struct Attention {
   HeadCache cache;
   int head_dim;
@@ -67,7 +68,8 @@ struct Attention {
   float* sums;  // scratch: [count][cache.dim]
 };
 
-// One token of the gated delta rule, on sixteen columns of one head's state.
+// One token of the gated delta rule, on sixteen columns of one head's state:
+//   to = decay * from + outer(key, beta * (value - key . (decay * from)));  out = query . to
 struct DeltaStep {
   const float* from;  // [key_dim][kTile]
   float* to;          // may be `from`
@@ -80,7 +82,7 @@ struct DeltaStep {
   float* out;          // kTile values
 };
 
-enum class Curve { kSilu, kGelu, kSigmoid, kTanh };
+enum class ActivationKind { kSilu, kGelu, kSigmoid, kTanh };
 
 struct Kernels {
   const char* name;
@@ -89,11 +91,11 @@ struct Kernels {
   void (*attend)(const Attention&);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int n, float* out);
   void (*apply_rope)(const float* x, const float* cos_sin, int pairs, int head_dim, int heads, float* out);
-  void (*curve)(Curve, const float* x, const float* times, int n, float* out);  // `times` may be null
+  void (*activate)(ActivationKind, const float* x, const float* times, int n, float* out);  // `times` may be null
   void (*delta_step)(const DeltaStep&);
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)
-  // Only reads: n values from each of kStreams places that are `apart`, with or without prefetching.
-  float (*stream)(const float* x, size_t n, size_t apart, bool fetch);
+  // For measuring bandwidth: reads n values from each of kStreams places that are `apart`, prefetching if `fetch`.
+  float (*read_memory)(const float* x, size_t n, size_t apart, bool fetch);
 };
 
 }  // namespace tokenleap

@@ -19,7 +19,7 @@ struct Line {
   uint8_t bytes[kTile][4];
 };
 
-// The codes of one group. Step s has its low four bits in nibble s % 2 of low[s / 2].
+// The codes (quantised weights) of one group. Step s has its low four bits in nibble s % 2 of low[s / 2].
 struct Codes4 {
   Line low[4];
 };
@@ -45,11 +45,11 @@ struct CodesFP4 : Codes4 {  // twice the values of E2M1
   static constexpr int8_t kTable[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 };
 
-struct Brain {
+struct BFloat16 {
   uint16_t bits;
 };
 
-// weight = scale * (code - 2^(bits - 1)), or scale * table[code]
+// Q4_0, Q5_0, Q8_0, IQ4_NL and MXFP4: weight = scale * (code - 2^(bits - 1)), or scale * table[code]
 template <class Codes, class Scale = Half>
 struct ScaledBlock {
   static constexpr int kInputs = kGroup;
@@ -57,17 +57,17 @@ struct ScaledBlock {
   Codes codes;
 };
 
-// weight = scale * code + base
-struct ShiftedBlock {
+// Q4_1: weight = scale * code + base
+struct AffineBlock {
   static constexpr int kInputs = kGroup;
   Half scale[kTile];
   Half base[kTile];
   Codes4 codes;
 };
 
-// weight = scale * group.scale * code - base * group.base
+// Q4_K and Q5_K: weight = scale * group.scale * code - base * group.base
 template <class Codes>
-struct NestedBlock {
+struct SuperBlock {
   static constexpr int kInputs = 8 * kGroup;
   Half scale[kTile];
   Half base[kTile];
@@ -78,8 +78,8 @@ struct NestedBlock {
   } groups[8];
 };
 
-// weight = scale * group.scale[half of the group] * (code - 32)
-struct HalvedBlock {
+// Q6_K: weight = scale * group.scale[half of the group] * (code - 32)
+struct Q6SuperBlock {
   static constexpr int kInputs = 8 * kGroup;
   Half scale[kTile];
   struct {
@@ -88,8 +88,8 @@ struct HalvedBlock {
   } groups[8];
 };
 
-// weight = scale * group.scale * table[code]
-struct TabledBlock {
+// IQ4_XS: weight = scale * group.scale * table[code]
+struct IQ4SuperBlock {
   static constexpr int kInputs = 8 * kGroup;
   Half scale[kTile];
   struct {
@@ -98,7 +98,7 @@ struct TabledBlock {
   } groups[8];
 };
 
-using MicroscaledBlock = ScaledBlock<CodesFP4, Brain>;
+using MicroscaledBlock = ScaledBlock<CodesFP4, BFloat16>;
 
 // One input's weight for each output, unquantised.
 template <class Element>
@@ -108,46 +108,47 @@ struct FloatBlock {
 };
 
 static_assert(sizeof(ScaledBlock<Codes4>) == kTile * 18 && sizeof(ScaledBlock<Codes5>) == kTile * 22);
-static_assert(sizeof(ScaledBlock<Codes8>) == kTile * 34 && sizeof(ShiftedBlock) == kTile * 20);
-static_assert(sizeof(NestedBlock<Codes4>) == kTile * 148 && sizeof(NestedBlock<Codes5>) == kTile * 180);
-static_assert(sizeof(HalvedBlock) == kTile * 210 && sizeof(TabledBlock) == kTile * 138);
+static_assert(sizeof(ScaledBlock<Codes8>) == kTile * 34 && sizeof(AffineBlock) == kTile * 20);
+static_assert(sizeof(SuperBlock<Codes4>) == kTile * 148 && sizeof(SuperBlock<Codes5>) == kTile * 180);
+static_assert(sizeof(Q6SuperBlock) == kTile * 210 && sizeof(IQ4SuperBlock) == kTile * 138);
 
 // Every weight format: its GGUF name, the bytes of one row's block in a file, and its packed block.
 #define TOKENLEAP_FORMATS(X)           \
   X(F32, 4, FloatBlock<float>)         \
   X(F16, 2, FloatBlock<Half>)          \
-  X(BF16, 2, FloatBlock<Brain>)        \
+  X(BF16, 2, FloatBlock<BFloat16>)     \
   X(Q4_0, 18, ScaledBlock<Codes4>)     \
-  X(Q4_1, 20, ShiftedBlock)            \
+  X(Q4_1, 20, AffineBlock)             \
   X(Q5_0, 22, ScaledBlock<Codes5>)     \
   X(Q8_0, 34, ScaledBlock<Codes8>)     \
-  X(Q4_K, 144, NestedBlock<Codes4>)    \
-  X(Q5_K, 176, NestedBlock<Codes5>)    \
-  X(Q6_K, 210, HalvedBlock)            \
+  X(Q4_K, 144, SuperBlock<Codes4>)     \
+  X(Q5_K, 176, SuperBlock<Codes5>)     \
+  X(Q6_K, 210, Q6SuperBlock)           \
   X(IQ4_NL, 18, ScaledBlock<CodesIQ4>) \
-  X(IQ4_XS, 136, TabledBlock)          \
+  X(IQ4_XS, 136, IQ4SuperBlock)        \
   X(MXFP4, 17, MicroscaledBlock)
 
-// One row's group of inputs, as value = scale * code.
-struct Activation {
+// One group of a row's activations, quantised for a product: value = scale * code.
+struct QuantizedGroup {
   int8_t codes[kGroup];
   float scale;
-  union {
-    float total;         // the sum of the values, for formats with a base; for Q4_0, -8 times that
-    float second_scale;  // of the last 16 codes, where each half has its own
+  union {                // by the weights' Scaling, in kernels/unpack.h
+    float total;         // Scaling::kWithBase: the sum of the values
+    float offset_term;   // Scaling::kFloatOffset: -8 times that sum
+    float second_scale;  // Scaling::kTwoActivationScales: the scale of the last 16 codes
   };
   int32_t start[2];  // what each part's integer sum starts from, so that it cancels the weights' offset
 };
-static_assert(sizeof(Activation) == 48);
+static_assert(sizeof(QuantizedGroup) == 48);
 
 // A layer's cache is a ring of pages of kPage slots. A page of one head's keys is [dim][kPage], so that scores need no
 // horizontal sum, and a page of its values is [kPage][dim]. `dim` is padded to a multiple of 16. An element is a Half
 // or, in a quantised cache, an int8_t; there each page ends with a float scale for each slot.
 //
-// Pages are gathered in extents, which hold each head's keys and then its values: memory comes at full speed only in
-// long runs. Extents double in size, so that a short text touches little of it.
+// Pages are gathered in extents, which hold each head's keys and then its values: memory is read at full speed only
+// in long runs. Extents double in size, so that a short text touches little memory.
 constexpr int kPage = 64;
-constexpr int kSmallestExtent = 4, kLargestExtent = 32;  // in pages
+constexpr int kMinExtent = 4, kMaxExtent = 32;  // in pages
 
 struct HeadCache {
   uint8_t* layer;
@@ -169,8 +170,8 @@ struct Page {
 
 static inline Page page_of(const HeadCache& cache, int slot) {
   const int page = slot / kPage % cache.pages;
-  int size = kSmallestExtent;
-  while (2 * size <= page && size < kLargestExtent) size *= 2;
+  int size = kMinExtent;
+  while (2 * size <= page && size < kMaxExtent) size *= 2;
   const int first = page & -size;
   if (size > cache.pages - first) size = cache.pages - first;
   const size_t bytes = page_bytes(cache.dim, cache.quantized);

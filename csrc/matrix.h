@@ -1,4 +1,4 @@
-// Packed weight matrices, and the way into them from the layouts of checkpoint files.
+// Packed weight matrices, and conversion to them from the layouts of checkpoint files.
 #pragma once
 
 #include <string>

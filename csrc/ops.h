@@ -53,10 +53,10 @@ void choose(Frame&, int logits, int rules, int out);
 
 // What the operations share.
 
-Curve curve_named(const std::string& name);
+ActivationKind activation_named(const std::string& name);
 
 // The rows [first, end) of an input times a matrix, or some of its tiles, into the same rows of `out`.
-struct RowsTimes {
+struct MatmulWork {
   int num_tiles() const { return tiles ? int(tiles->size()) : matrix->shape.tiles(); }
 
   const Matrix* matrix;
@@ -67,6 +67,6 @@ struct RowsTimes {
 };
 
 // Runs the products as one job. They share a format, and their row ranges cover `x` and are equal or disjoint.
-void multiply_all(Frame&, const Register& x, const std::vector<RowsTimes>& work);
+void multiply_all(Frame&, const Register& x, const std::vector<MatmulWork>& work);
 
 }  // namespace tokenleap::ops

@@ -54,7 +54,7 @@ void place(MicroscaledBlock& block, int lane, const uint8_t* file) {
 }
 
 // IQ4_XS: scale, the top two bits of eight scales, their low nibbles, 16 bytes of nibbles a group
-void place(TabledBlock& block, int lane, const uint8_t* file) {
+void place(IQ4SuperBlock& block, int lane, const uint8_t* file) {
   block.scale[lane] = half_at(file);
   for (int g = 0; g < 8; ++g) {
     const int low = file[4 + g / 2] >> g % 2 * 4 & 15, high = half_at(file + 2) >> 2 * g & 3;
@@ -64,7 +64,7 @@ void place(TabledBlock& block, int lane, const uint8_t* file) {
 }
 
 // Q4_1: scale, base, 16 bytes of nibbles
-void place(ShiftedBlock& block, int lane, const uint8_t* file) {
+void place(AffineBlock& block, int lane, const uint8_t* file) {
   block.scale[lane] = half_at(file);
   block.base[lane] = half_at(file + 2);
   put(block.codes, lane, [&](int i) { return split_nibble(file + 4, i); });
@@ -84,7 +84,7 @@ void place(ScaledBlock<Codes8>& block, int lane, const uint8_t* file) {
 
 // Q4_K and Q5_K: scale, base, sixteen 6-bit numbers in 12 bytes, (Q5_K) 32 bytes of fifth bits, 128 bytes of nibbles
 template <class Codes>
-void place(NestedBlock<Codes>& block, int lane, const uint8_t* file) {
+void place(SuperBlock<Codes>& block, int lane, const uint8_t* file) {
   constexpr bool kFiveBits = sizeof(Codes) == sizeof(Codes5);
   const uint8_t *six = file + 4, *fifth = file + 16, *nibbles = file + (kFiveBits ? 48 : 16);
   block.scale[lane] = half_at(file);
@@ -104,7 +104,7 @@ void place(NestedBlock<Codes>& block, int lane, const uint8_t* file) {
 }
 
 // Q6_K: 128 bytes of nibbles, 64 bytes of bit pairs, 16 signed scales, scale
-void place(HalvedBlock& block, int lane, const uint8_t* file) {
+void place(Q6SuperBlock& block, int lane, const uint8_t* file) {
   block.scale[lane] = half_at(file + 208);
   for (int g = 0; g < 8; ++g) {
     for (int half = 0; half < 2; ++half) block.groups[g].scale[half][lane] = int8_t(file[192 + 2 * g + half]);
@@ -141,8 +141,8 @@ MatrixShape::MatrixShape(const std::string& format_name, int outputs, int inputs
     if (format_name == candidate.name) info = &candidate;
   }
   if (!info) throw std::invalid_argument("no kernel for the weight format " + format_name);
-  constexpr int kLargest = 1 << 24;
-  if (outputs < 1 || inputs < 1 || outputs > kLargest || inputs > kLargest || inputs % info->block_inputs) {
+  constexpr int kMaxSize = 1 << 24;
+  if (outputs < 1 || inputs < 1 || outputs > kMaxSize || inputs > kMaxSize || inputs % info->block_inputs) {
     throw std::invalid_argument("the shape does not fit the weight format " + format_name);
   }
 }

@@ -7,10 +7,10 @@
 namespace tokenleap {
 namespace {
 
-// Long enough to bridge the Python between two passes.
-constexpr auto kAwake = std::chrono::milliseconds(2);
+// How long an idle worker spins before it sleeps: longer than the Python between two passes takes.
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// Waits a moment. After many calls it offers the core to others, in case the awaited thread needs it.
+// One step of a spin wait. After 512 steps it yields the core, in case the awaited thread needs it, and returns true.
 bool relax(int& spins) {
   if (spins >= 512) {
     std::this_thread::yield();
@@ -49,7 +49,7 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::share_out(int count, const void* task, Call call) {
+void Pool::run_parallel(int count, const void* task, Call call) {
   task_ = task;
   call_ = call;
   const int n = std::min(count, threads());
@@ -83,14 +83,14 @@ void Pool::serve(int thread) {
   while (!stopping_) {
     const auto idle_since = std::chrono::steady_clock::now();
     for (int spins = 0; !wanted();) {
-      if (relax(spins) && std::chrono::steady_clock::now() - idle_since > kAwake) {
+      if (relax(spins) && std::chrono::steady_clock::now() - idle_since > kSpinTime) {
         std::unique_lock<std::mutex> lock(mutex_);
         ++sleepers_;
         wake_.wait(lock, wanted);
         --sleepers_;
       }
     }
-    // The caller waits for all who enter, so a worker that is late or not needed stays out.
+    // The caller waits for every worker that joins, so one that is late or not needed does not join.
     uint64_t gate = gate_;
     if (thread < shares_at(gate)) {
       gate = gate_++;

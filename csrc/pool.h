@@ -1,4 +1,4 @@
-// A persistent pool that shares out numbered tasks.
+// A persistent thread pool that runs numbered tasks, with work stealing.
 #pragma once
 
 #include <atomic>
@@ -10,9 +10,9 @@
 
 namespace tokenleap {
 
-// A job ends when its tasks are done, not when every thread has turned up, so a worker that is asleep or has lost its
-// core delays nobody. Each thread starts on its own contiguous share, which keeps its reads in one stream, and then
-// helps with the others'. One caller at a time.
+// Each thread starts on its own contiguous share of a job's tasks, which keeps its reads sequential, and then steals
+// tasks from the other shares. The caller waits only for workers that have joined the job, so a worker that is asleep
+// or descheduled before then delays nothing. One caller at a time.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -27,7 +27,7 @@ class Pool {
       for (int i = 0; i < count; ++i) task(i, 0);
       return;
     }
-    share_out(count, &task, [](const void* t, int i, int thread) { (*static_cast<const Task*>(t))(i, thread); });
+    run_parallel(count, &task, [](const void* t, int i, int thread) { (*static_cast<const Task*>(t))(i, thread); });
   }
 
  private:
@@ -38,12 +38,14 @@ class Pool {
     int end = 0;
   };
 
-  // From its low bits up, the gate counts the workers inside, the threads that the open job has shares for (0 once it
-  // has closed), and the jobs so far.
+  // `gate_` packs three counters, so that a worker reads and joins a job in one atomic operation:
+  //   bits 0-15   the workers that are in the current job
+  //   bits 16-31  the number of shares of that job, or 0 once it accepts no more workers
+  //   bits 32-63  the jobs started so far
   static constexpr uint64_t kShare = 1 << 16, kInside = kShare - 1, kJob = 1ull << 32;
   static int shares_at(uint64_t gate) { return int(gate % kJob / kShare); }
 
-  void share_out(int count, const void* task, Call call);
+  void run_parallel(int count, const void* task, Call call);
   void work(int thread, int shares);
   void serve(int thread);
   void stop();

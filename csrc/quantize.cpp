@@ -7,7 +7,7 @@
 namespace tokenleap {
 namespace {
 
-// The nearest whole number in [low, high]; `low` for what is not a number.
+// The nearest whole number in [low, high]; `low` for NaN.
 float nearest(float x, float low, float high) {
   x = x + 0x1.8p23f - 0x1.8p23f;
   x = x > low ? x : low;
@@ -40,8 +40,8 @@ float best_scale(const float* x) {
   const float extreme = extreme_of(x);
   float best = 0.f, best_fit = 0.f;
   if (std::fabs(extreme) < 1e-20f) return 0.f;
-  for (float reach : {8.f, 7.f, 7.33f, 7.67f, 8.33f, 8.67f, 9.f}) {
-    const float inverse = (kLowest + 8.f - reach) / extreme;
+  for (float limit : {8.f, 7.f, 7.33f, 7.67f, 8.33f, 8.67f, 9.f}) {
+    const float inverse = (kLowest + 8.f - limit) / extreme;
     float products[4] = {}, squares[4] = {};
     for (int i = 0; i < kGroup; i += 4) {
 #pragma GCC unroll 1

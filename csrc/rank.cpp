@@ -17,12 +17,14 @@ double gumbel(uint64_t key, int token) {
   return -std::log(-std::log((double(z >> 12) + 0.5) * 0x1p-52));
 }
 
-// The tokens that pass top-k, then top-p, then min-p, scored by tempered logit below the best.
-std::vector<Ranked> filtered(const Kernels& kernels, const float* logits, int n, const Filter& filter, float peak) {
+// The tokens that pass top-k, then top-p, then min-p, each scored (logit - peak) / temperature.
+std::vector<Ranked> filtered(const Kernels& kernels, const float* logits, int n, const SamplingFilter& filter,
+                             float peak) {
   const bool all = filter.top_k <= 0 || filter.top_k >= n;
-  // Tokens further down than this cannot win, or together hold less than top-p leaves out.
-  const float reach = all && filter.top_p < 1.f ? -std::log((1.f - filter.top_p) / float(n)) : 41.f;
-  const float floor = std::nextafter(peak - reach * filter.temperature, -INFINITY);
+  // Tokens that score below -max_gap can be left out: no noise makes up 41, and with top-p, all of them together
+  // have a probability below 1 - top_p.
+  const float max_gap = all && filter.top_p < 1.f ? -std::log((1.f - filter.top_p) / float(n)) : 41.f;
+  const float floor = std::nextafter(peak - max_gap * filter.temperature, -INFINITY);
   std::vector<Ranked> kept;
   if (all && !(filter.top_p < 1.f)) {  // nothing depends on their order, so the vocabulary need not be sorted
     for (int i = 0; i < n; ++i) {
@@ -51,7 +53,7 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
   std::vector<Ranked> best;
   for (int start = 0; start < n; start += 64) {
     const int end = std::min(n, start + 64);
-    int above = 0;  // a loop that vectorises rules out nearly every stretch
+    int above = 0;  // this loop vectorises, and rules out nearly every run of 64
     for (int i = start; i < end; ++i) above |= values[i] > floor;
     for (int i = start; above && i < end; ++i) {
       if (values[i] > floor) best.push_back({i, values[i]});
@@ -67,7 +69,7 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
   return best;
 }
 
-std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, const Filter& filter, uint64_t key,
+std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, const SamplingFilter& filter, uint64_t key,
                          int count) {
   const bool greedy = !(filter.temperature > 0.f);
   std::vector<Ranked> best = largest(logits, n, greedy ? std::max(count, 1) : 1, -INFINITY);

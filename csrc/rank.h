@@ -7,7 +7,7 @@
 
 namespace tokenleap {
 
-struct Filter {
+struct SamplingFilter {
   float temperature;  // 0: no noise, and no filters
   int top_k;          // 0: all
   float top_p;
@@ -23,8 +23,8 @@ struct Ranked {
 std::vector<Ranked> largest(const float* values, int n, size_t k, float floor);
 
 // The best `count` tokens by logit + temperature x Gumbel noise among those that pass the filter, ties to the lowest
-// id. The noise is a function of `key` and the token alone. Each score returned is the token's share of a softmax over
-// those sums. Empty if the best logit is not finite.
-std::vector<Ranked> rank(const Kernels&, const float* logits, int n, const Filter&, uint64_t key, int count);
+// id. The noise is a function of `key` and the token alone. Each score returned is the token's probability in a softmax
+// over those sums. Empty if the best logit is not finite.
+std::vector<Ranked> rank(const Kernels&, const float* logits, int n, const SamplingFilter&, uint64_t key, int count);
 
 }  // namespace tokenleap

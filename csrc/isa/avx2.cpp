@@ -1,24 +1,24 @@
-// The vocabulary of portable.cpp for AVX2 with FMA and F16C.
+// The vector primitives of portable.cpp for AVX2 with FMA and F16C.
 #include "pairs256.h"
 
 namespace tokenleap {
 namespace {
 
-constexpr int kFewRows = 6, kRowsAtOnce = 4, kSums = 4;
-constexpr size_t kFetchNear = 3072, kFetchFar = 0, kFetchStreams = 1280;  // measured on Zen 3
+constexpr int kMaxRegisterRows = 6, kRowsAtOnce = 4, kMaxAccumulators = 4;
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 1280;  // measured on Zen 3
 constexpr Dot kDot = Dot::kNarrow;
 
-// `Dots` has two 16-bit sums an output: of the first and the last two inputs of each step. They may wrap on the way,
+// `Dots` has two 16-bit sums per output: of the first and the last two inputs of each step. They may wrap on the way,
 // but with the offset taken off they end within 16 x 16 x 127 (or 8 x 32 x 127, or 255 x 128), so widening is needed
-// only once a part.
+// only once per part.
 ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) {
   const __m128 four = fold(codes.a + codes.b);
   const __m128i pairs = _mm_cvtps_epi32(_mm_hadd_ps(four, four));
   return _mm_cvtsi128_si32(_mm_mullo_epi16(_mm_packs_epi32(pairs, pairs), _mm_set1_epi16(short(-offset))));
 }
-// For weights of a whole byte, the magnitude that 16 inputs may round to 127. After rounding, a pair of one sign then
-// adds up to at most 128, so that its product does not saturate, and the magnitudes behind a sum to at most 255.
-ALWAYS_INLINE float byte_peak(Floats x) {
+// For 8-bit weights: the magnitude to map to 127 when quantising 16 inputs. After rounding, a pair of one sign then
+// adds up to at most 128, so that its product does not saturate, and the magnitudes that enter one sum to at most 255.
+ALWAYS_INLINE float overflow_safe_peak(Floats x) {
   const auto size = [](__m256 v) { return _mm256_andnot_ps(_mm256_set1_ps(-0.f), v); };
   const __m256 a = size(x.a), b = size(x.b), pairs = size(_mm256_hadd_ps(x.a, x.b));
   const __m128 four = fold(a + b), sums = _mm_hadd_ps(four, four) * _mm_set1_ps(127.f / 251);

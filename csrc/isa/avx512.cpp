@@ -1,12 +1,12 @@
-// The vocabulary of portable.cpp for AVX-512 with VNNI. Sixteen lanes are one register.
+// The vector primitives of portable.cpp for AVX-512 with VNNI. Sixteen lanes are one register.
 #include "x86.h"
 
 namespace tokenleap {
 namespace {
 
-constexpr int kFewRows = 8, kRowsAtOnce = 4, kSums = 16;
-constexpr size_t kFetchNear = 1024, kFetchFar = 8192;  // on Zen 4, a fifth faster at four rows than any one distance
-constexpr size_t kFetchStreams = 0;
+constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16;
+constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;  // on Zen 4, a fifth faster at four rows than any one distance
+constexpr size_t kPrefetchPerStream = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {
@@ -22,7 +22,7 @@ struct Dots {
 ALWAYS_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
 ALWAYS_INLINE Floats load(const float* p) { return {_mm512_loadu_ps(p)}; }
 ALWAYS_INLINE Floats load(const Half* p) { return {_mm512_cvtph_ps(load32(p))}; }
-ALWAYS_INLINE Floats load(const Brain* p) {
+ALWAYS_INLINE Floats load(const BFloat16* p) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load32(p)), 16))};
 }
 ALWAYS_INLINE Floats load(const int8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load16(p)))}; }

@@ -1,11 +1,11 @@
-// The vocabulary of portable.cpp for AVX2 with the 256-bit form of VNNI.
+// The vector primitives of portable.cpp for AVX2 with the 256-bit form of VNNI.
 #include "pairs256.h"
 
 namespace tokenleap {
 namespace {
 
-constexpr int kFewRows = 5, kRowsAtOnce = 4, kSums = 4;
-constexpr size_t kFetchNear = 3072, kFetchFar = 0, kFetchStreams = 0;
+constexpr int kMaxRegisterRows = 5, kRowsAtOnce = 4, kMaxAccumulators = 4;
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
 ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) { return nearest_int(sum_lanes(codes) * float(-offset)); }

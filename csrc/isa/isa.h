@@ -24,7 +24,7 @@ namespace tokenleap {
 
 // What a set's `dot_add` can take as weights.
 enum class Dot {
-  kNarrow,    // unsigned bytes, but its sums are 16 bits wide; such a set also defines `byte_peak`
+  kNarrow,    // unsigned bytes, but its sums are 16 bits wide; such a set also defines `overflow_safe_peak`
   kUnsigned,  // unsigned bytes
   kSigned,    // signed bytes
 };

@@ -1,4 +1,4 @@
-// The vocabulary of portable.cpp for 64-bit Arm with the dot-product extension. Sixteen lanes are four registers.
+// The vector primitives of portable.cpp for 64-bit Arm with the dot-product extension. 16 lanes are 4 registers.
 #include <arm_neon.h>
 
 #include "isa.h"
@@ -6,8 +6,8 @@
 namespace tokenleap {
 namespace {
 
-constexpr int kFewRows = 4, kRowsAtOnce = 4, kSums = 4;
-constexpr size_t kFetchNear = 3072, kFetchFar = 0, kFetchStreams = 0;
+constexpr int kMaxRegisterRows = 4, kRowsAtOnce = 4, kMaxAccumulators = 4;
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 0;
 constexpr Dot kDot = Dot::kSigned;
 
 template <class Register>
@@ -34,7 +34,7 @@ ALWAYS_INLINE Floats load(const Half* p) {
   return {vcvt_f32_f16(vget_low_f16(low)), vcvt_high_f32_f16(low), vcvt_f32_f16(vget_low_f16(high)),
           vcvt_high_f32_f16(high)};
 }
-ALWAYS_INLINE Floats load(const Brain* p) {
+ALWAYS_INLINE Floats load(const BFloat16* p) {
   return EACH((int i), vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&p[i].bits), 16)), kQuarters);
 }
 ALWAYS_INLINE Floats to_floats(Dots dots) { return EACH((int32x4_t x), vcvtq_f32_s32(x), dots); }
@@ -63,7 +63,7 @@ ALWAYS_INLINE Floats operator/(Floats x, Floats y) { return EACH((F a, F b), vdi
 ALWAYS_INLINE Floats multiply_add(Floats x, Floats y, Floats z) {
   return EACH((F a, F b, F c), vfmaq_f32(c, a, b), x, y, z);
 }
-// Arm's own maximum and minimum treat what is not a number otherwise.
+// Arm's own maximum and minimum treat NaN differently from portable.cpp.
 ALWAYS_INLINE Floats max(Floats x, Floats y) { return EACH((F a, F b), vbslq_f32(vcgtq_f32(a, b), a, b), x, y); }
 ALWAYS_INLINE Floats min(Floats x, Floats y) { return EACH((F a, F b), vbslq_f32(vcltq_f32(a, b), a, b), x, y); }
 ALWAYS_INLINE Floats round_nearest(Floats x) { return EACH((F a), vrndnq_f32(a), x); }

@@ -1,4 +1,4 @@
-// Sixteen lanes as two 256-bit registers: all of the vocabulary that AVX2 and AVX-VNNI share.
+// Sixteen lanes as two 256-bit registers: the primitives that AVX2 and AVX-VNNI share.
 #pragma once
 
 #include "x86.h"
@@ -29,8 +29,8 @@ ALWAYS_INLINE __m256i broadcast4(const void* p) {
 ALWAYS_INLINE Floats splat(float x) { return {_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 ALWAYS_INLINE Floats load(const float* p) { return {_mm256_loadu_ps(p), _mm256_loadu_ps(p + 8)}; }
 ALWAYS_INLINE Floats load(const Half* p) { return {_mm256_cvtph_ps(load16(p)), _mm256_cvtph_ps(load16(p + 8))}; }
-ALWAYS_INLINE Floats load(const Brain* p) {
-  const auto widen = [](const Brain* q) {
+ALWAYS_INLINE Floats load(const BFloat16* p) {
+  const auto widen = [](const BFloat16* q) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(q)), 16));
   };
   return {widen(p), widen(p + 8)};

@@ -1,4 +1,4 @@
-// The vocabulary of the kernels in plain C++: it runs anywhere, and defines what the other sets must compute.
+// The kernels' vector primitives in plain C++. They run anywhere, and define what the other sets must compute.
 #define PLAIN_LOOPS 1
 #include "../half.h"
 #include "isa.h"
@@ -6,12 +6,12 @@
 namespace tokenleap {
 namespace {
 
-// The most rows whose sums fit the registers, and the best number to take at a time when there are more.
-constexpr int kFewRows = 1, kRowsAtOnce = 1;
-constexpr int kSums = 4;  // how many `Floats` attention may keep in registers: 4 or 16
-// How far ahead weights are asked for: into the first level of cache and, unless 0, into the second.
-constexpr size_t kFetchNear = 3072, kFetchFar = 0;
-constexpr size_t kFetchStreams = 0;  // the same for each of several streams; 0 to read only one
+// How many rows' sums fit in registers, and how many rows to take at a time when there are more.
+constexpr int kMaxRegisterRows = 1, kRowsAtOnce = 1;
+constexpr int kMaxAccumulators = 4;  // how many `Floats` attention may keep in registers: 4 or 16
+// How many bytes ahead weights are prefetched: into L1 and, unless 0, into L2.
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;
+constexpr size_t kPrefetchPerStream = 0;  // the same for each of several streams; 0 to read only one
 constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {
@@ -38,7 +38,7 @@ inline Floats load(const float* p) {
 inline Floats load(const Half* p) {
   return each([&](int i) { return half_to_float(p[i]); });
 }
-inline Floats load(const Brain* p) {
+inline Floats load(const BFloat16* p) {
   return each([&](int i) { return bits_as<float>(uint32_t(p[i].bits) << 16); });
 }
 inline Floats load(const int8_t* p) {
@@ -48,9 +48,9 @@ inline void store(float* p, Floats x) { std::memcpy(p, x.lane, sizeof x); }
 inline void store(Half* p, Floats x) {
   for (int i = 0; i < kTile; ++i) p[i] = float_to_half(x.lane[i]);
 }
-inline int whole(float x) { return std::fabs(x) < 1e6f ? int(x) : 0; }
+inline int to_int(float x) { return std::fabs(x) < 1e6f ? int(x) : 0; }
 inline void store(int8_t* p, Floats x) {  // of whole numbers in range
-  for (int i = 0; i < kTile; ++i) p[i] = int8_t(whole(x.lane[i]));
+  for (int i = 0; i < kTile; ++i) p[i] = int8_t(to_int(x.lane[i]));
 }
 
 inline Floats operator+(Floats a, Floats b) {
@@ -75,7 +75,7 @@ inline Floats min(Floats a, Floats b) {
 }
 inline Floats round_nearest(Floats x) { return x + splat(0x1.8p23f) - splat(0x1.8p23f); }  // below 2^22
 inline Floats power_of_two(Floats n) {  // of whole numbers in [-127, 127]; zero for -127
-  return each([&](int i) { return bits_as<float>(uint32_t(whole(n.lane[i]) + 127) << 23); });
+  return each([&](int i) { return bits_as<float>(uint32_t(to_int(n.lane[i]) + 127) << 23); });
 }
 
 inline float sum_lanes(Floats x) {
@@ -108,15 +108,16 @@ inline Bytes operator|(Bytes a, Bytes b) {
   for (int i = 0; i < kTile * 4; ++i) a.bytes[i / 4][i % 4] |= b.bytes[i / 4][i % 4];
   return a;
 }
-inline Bytes whole_bytes(const Line& line) { return line; }  // less 128 if `kDot` is signed
+inline Bytes whole_bytes(const Line& line) { return line; }  // minus 128 if `kDot` is signed
 
-// The word that makes `dots_from` start at -offset * (sum of the codes). Lane i holds the inputs i and i + 16.
-inline int32_t dots_start(Floats codes, int offset) { return -offset * whole(sum_lanes(codes)); }
+// The value that makes `dots_from` start at -offset * (sum of the codes). Lane i holds the inputs i and i + 16.
+inline int32_t dots_start(Floats codes, int offset) { return -offset * to_int(sum_lanes(codes)); }
 inline Dots dots_from(const int32_t* start) {
   Dots dots;
   for (int32_t& lane : dots.lane) lane = *start;
   return dots;
 }
+// dots[output] += the dot product of that output's 4 weights and the 4 inputs
 inline Dots dot_add(Dots dots, Bytes weights, const int8_t* inputs) {
   for (int i = 0; i < kTile; ++i) {
     for (int j = 0; j < 4; ++j) dots.lane[i] += int16_t(weights.bytes[i][j] * inputs[j]);

@@ -1,10 +1,13 @@
 // Attention of a few queries over one head's cache, whose elements are E: Half or int8_t. Included through table.h.
 //
-// A query's result depends on what it sees and in which order, never on the slots that hold it:
-// a score is summed within one lane; the softmax runs over scores laid out by position; and values are added in slot
-// order, in which ancestors keep their order and every hidden slot adds an exact zero.
+//   out = softmax(scale * q . keys) . values, over the slots that the query attends to
+//
+// The result's bits depend on those keys and values and their order, but not on which slots hold them:
+// - a score is summed within one lane;
+// - the softmax runs over scores laid out by position;
+// - values are added in slot order, in which ancestors keep their order and every masked slot adds an exact zero.
 
-constexpr float kHidden = -__builtin_inff();
+constexpr float kMasked = -__builtin_inff();
 
 template <class E>
 constexpr bool kScaled = sizeof(E) == 1;
@@ -12,8 +15,8 @@ constexpr bool kScaled = sizeof(E) == 1;
 // Writes a key or a value, with its dimensions `step` apart.
 template <class E>
 void store_vector(const float* x, int n, E* out, int step, float* scale) {
-  // The cache stays finite, or a hidden slot's zero weight would not cancel it.
-  const auto finite = [&](int i) { return min(max(load_some(x + i, n - i), splat(-65504.f)), splat(65504.f)); };
+  // The cache stays finite, or a masked slot's zero weight would not cancel it.
+  const auto finite = [&](int i) { return min(max(load_partial(x + i, n - i), splat(-65504.f)), splat(65504.f)); };
   Floats peaks = splat(1e-30f);
   for (int i = 0; kScaled<E> && i < n; i += kTile) peaks = max(peaks, magnitude(finite(i)));
   const float peak = max_lanes(peaks);
@@ -33,20 +36,20 @@ void store_slot(const HeadCache& cache, int slot, const float* key, const float*
   cache.quantized ? write(slot_data<int8_t>(cache, slot)) : write(slot_data<Half>(cache, slot));
 }
 
-// How many runs of sixteen sums each of Q queries keeps in registers.
+// How many vectors of sums each of Q queries keeps in registers.
 template <int Q>
-constexpr int kRuns = kSums >= 8 * Q   ? 8
-                      : kSums >= 4 * Q ? 4
-                                       : kSums / Q;
+constexpr int kVectorsPerQuery = kMaxAccumulators >= 8 * Q   ? 8
+                                 : kMaxAccumulators >= 4 * Q ? 4
+                                                             : kMaxAccumulators / Q;
 
-// What to ask memory for while a page is in use: a stretch from each stream, together as long as the page.
-struct Ahead {
+// The addresses to prefetch from while a page is in use. Each stream fetches 1 / kStreams of a page's bytes.
+struct PrefetchTargets {
   uintptr_t streams[kStreams];
 };
 
-// Calls body(i) for i in [0, count). Each call uses `Size` bytes of a page, of which `used` went before.
+// Calls body(i) for i in [0, count). Each call uses `Size` bytes of a page, after the first `used` bytes.
 template <int Size, class Body>
-ALWAYS_INLINE void fetching(const Ahead ahead, size_t used, int count, const Body& body) {
+ALWAYS_INLINE void for_each_prefetching(const PrefetchTargets ahead, size_t used, int count, const Body& body) {
   int i = 0;
   for (used /= kStreams; i + kStreams <= count; i += kStreams, used += Size) {
     unrolled<kStreams>([&](auto s) LAMBDA_INLINE {
@@ -57,16 +60,17 @@ ALWAYS_INLINE void fetching(const Ahead ahead, size_t used, int count, const Bod
   for (; i < count; ++i) body(i);
 }
 
-// Scores of Q queries for a page of keys, B runs of sixteen at a time.
-template <class E, int Q, int B = smaller(kRuns<Q>, kPage / kTile)>
-NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, const Ahead& ahead, float* scores) {
+// Scores of Q queries for a page of keys, B vectors of sixteen slots at a time.
+template <class E, int Q, int B = smaller(kVectorsPerQuery<Q>, kPage / kTile)>
+NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, const PrefetchTargets& ahead,
+                             float* scores) {
   const float* q[Q];
   unrolled<Q>([&](auto i) { q[i] = a.queries[first_query + i].q; });
   const E* keys = reinterpret_cast<const E*>(page);
   for (int first = 0; first < kPage / kTile; first += B) {
     Floats sums[Q][B];
     unrolled<Q * B>([&](auto i) { sums[i / B][i % B] = splat(0.f); });
-    fetching<B * kTile * sizeof(E)>(
+    for_each_prefetching<B * kTile * sizeof(E)>(
         ahead, first * a.head_dim * kTile * sizeof(E), a.head_dim, [&](ptrdiff_t d) LAMBDA_INLINE {
           unrolled<B>([&](auto b) LAMBDA_INLINE {
             const Floats key = load(keys + d * kPage + (first + b) * kTile);
@@ -83,14 +87,14 @@ NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page,
 }
 
 // Turns one query's scores for the `span` slots from `begin` into unnormalised weights, and returns their sum.
-inline float soften(const Query& query, int begin, int span, float cap, float* scores) {
+inline float softmax_scores(const Query& query, int begin, int span, float cap, float* scores) {
   for (int i = 0; cap != 0.f && i < span; i += kTile) {
     store(scores + i, splat(cap) * hyperbolic_tangent(load(scores + i) / splat(cap)));
   }
   const int dense = query.dense - begin;
   for (int i = 0; i < query.branch_length; ++i) scores[dense + i] = scores[query.branch[i] - begin];
-  for (int i = 0; i < query.first - begin; ++i) scores[i] = kHidden;
-  for (int i = dense + query.branch_length; i < span; ++i) scores[i] = kHidden;
+  for (int i = 0; i < query.first - begin; ++i) scores[i] = kMasked;
+  for (int i = dense + query.branch_length; i < span; ++i) scores[i] = kMasked;
 
   Floats peaks = splat(query.sink), total = splat(0.f);
   for (int i = 0; i < span; i += kTile) peaks = max(peaks, load(scores + i));
@@ -109,15 +113,15 @@ inline float soften(const Query& query, int begin, int span, float cap, float* s
   return sum_lanes(total) + max_lanes(exponential(splat(query.sink) - peak));
 }
 
-// Adds a page's first `slots` values, D runs of sixteen dimensions of them, to the sums of Q queries.
+// Adds a page's first `slots` values, D vectors of sixteen dimensions of them, to the sums of Q queries.
 template <int Q, int D, class E>
-NEVER_INLINE void mix_values(const Attention& a, const E* values, const Ahead& ahead, size_t used, int slots,
-                             const float* weights, float* out) {
+NEVER_INLINE void add_weighted_values(const Attention& a, const E* values, const PrefetchTargets& ahead, size_t used,
+                                      int slots, const float* weights, float* out) {
   const int dim = a.cache.dim;
   const size_t stride = a.scores_stride;
   Floats sums[Q][D];
   unrolled<Q * D>([&](auto i) { sums[i / D][i % D] = load(out + i / D * dim + i % D * kTile); });
-  fetching<D * kTile * sizeof(E)>(ahead, used, slots, [&](ptrdiff_t s) LAMBDA_INLINE {
+  for_each_prefetching<D * kTile * sizeof(E)>(ahead, used, slots, [&](ptrdiff_t s) LAMBDA_INLINE {
     unrolled<D>([&](auto d) LAMBDA_INLINE {
       const Floats value = load(values + s * dim + d * kTile);
       unrolled<Q>([&](auto i)
@@ -128,7 +132,8 @@ NEVER_INLINE void mix_values(const Attention& a, const E* values, const Ahead& a
 }
 
 template <class E, int Q>
-void mix_page(const Attention& a, uint8_t* page, const Ahead& ahead, int slots, float* weights, float* out) {
+void add_weighted_page(const Attention& a, uint8_t* page, const PrefetchTargets& ahead, int slots, float* weights,
+                       float* out) {
   for (int s = 0; kScaled<E> && s < slots; s += kTile) {
     const Floats scales = load(scales_of(page, a.cache.dim) + s);
     for (int i = 0; i < Q; ++i)
@@ -136,34 +141,35 @@ void mix_page(const Attention& a, uint8_t* page, const Ahead& ahead, int slots, 
   }
   const E* values = reinterpret_cast<const E*>(page);
   int d = 0;
-  const auto mix = [&](auto runs) {
-    for (; d + runs * kTile <= a.cache.dim; d += runs * kTile) {
-      mix_values<Q, runs>(a, values + d, ahead, d * kPage * sizeof(E), slots, weights, out + d);
+  const auto mix = [&](auto vectors) {
+    for (; d + vectors * kTile <= a.cache.dim; d += vectors * kTile) {
+      add_weighted_values<Q, vectors>(a, values + d, ahead, d * kPage * sizeof(E), slots, weights, out + d);
     }
   };
-  mix(Index<kRuns<Q>>{});
-  if constexpr (kRuns<Q> > 4) mix(Index<4>{});
+  mix(Index<kVectorsPerQuery<Q>>{});
+  if constexpr (kVectorsPerQuery<Q> > 4) mix(Index<4>{});
   mix(Index<1>{});
 }
 
 template <class E>
-void attend_to(const Attention& a) {
+void attend_cache(const Attention& a) {
   const int dim = a.cache.dim;
   // The keys of each page are read, then the values of each, and most likely then the next head's keys.
+  // A *turn* counts pages in that order.
   const int pages = (a.end - a.begin + kPage - 1) / kPage;
   const auto address = [&](int turn) {
     const Page page = page_of(a.cache, a.begin + turn % pages * kPage);
     return uintptr_t(page.keys) + turn / pages * (page.values - page.keys);
   };
-  // While one batch of pages is in use, the next is asked for, as streams of `run` pages each.
+  // While one window of pages is in use, the next is prefetched, as streams of `run` pages each.
   const size_t share = page_bytes(dim, kScaled<E>) / kStreams;
-  const int run = dim > 64 ? 1 : 2, batch = run * kStreams;
-  Ahead ahead{};
+  const int run = dim > 64 ? 1 : 2, window = run * kStreams;
+  PrefetchTargets ahead{};
   const auto look_ahead = [&](int turn) {
-    const int within = turn & (batch - 1);
+    const int within = turn & (window - 1);
     for (int s = 0; s < kStreams; ++s) {
       uintptr_t& stream = ahead.streams[s];
-      stream = turn % kStreams ? stream + share : address(turn - within + batch + s * run + within / kStreams);
+      stream = turn % kStreams ? stream + share : address(turn - within + window + s * run + within / kStreams);
       if constexpr (kScaled<E>) prefetch<64, 2>(nullptr, stream + share - 64);  // the scales make a page longer
     }
   };
@@ -182,18 +188,20 @@ void attend_to(const Attention& a) {
   sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
     score_page<E, count>(a, first, keys, ahead, scores_at(first, slot));
   });
-  float totals[kQueries];
+  float totals[kMaxQueries];
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;
-  for (int i = 0; i < a.count; ++i) totals[i] = soften(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
+  for (int i = 0; i < a.count; ++i)
+    totals[i] = softmax_scores(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
   for (int i = 0; i < a.count * dim; ++i) a.sums[i] = 0.f;
   sweep(pages, [&](auto count, int first, uint8_t* values, int slot) {
-    mix_page<E, count>(a, values, ahead, smaller(kPage, a.end - slot), scores_at(first, slot), a.sums + first * dim);
+    add_weighted_page<E, count>(a, values, ahead, smaller(kPage, a.end - slot), scores_at(first, slot),
+                                a.sums + first * dim);
   });
   for (int i = 0; i < a.count; ++i) {
     for (int d = 0; d < dim; d += kTile) {
-      store_some(a.queries[i].out + d, load(a.sums + i * dim + d) / splat(totals[i]), a.head_dim - d);
+      store_partial(a.queries[i].out + d, load(a.sums + i * dim + d) / splat(totals[i]), a.head_dim - d);
     }
   }
 }
 
-void attend(const Attention& a) { a.cache.quantized ? attend_to<int8_t>(a) : attend_to<Half>(a); }
+void attend(const Attention& a) { a.cache.quantized ? attend_cache<int8_t>(a) : attend_cache<Half>(a); }

@@ -3,7 +3,7 @@
 void rms_norm(const float* x, const float* weight, float epsilon, int n, float* out) {
   Floats squares = splat(0.f);
   for (int i = 0; i < n; i += kTile) {
-    const Floats v = load_some(x + i, n - i);
+    const Floats v = load_partial(x + i, n - i);
     squares = multiply_add(v, v, squares);
   }
   const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / float(n) + epsilon);
@@ -21,22 +21,22 @@ void apply_rope(const float* __restrict x, const float* __restrict cos_sin, int 
   }
 }
 
-void curve(Curve kind, const float* x, const float* times, int n, float* out) {
+void activate(ActivationKind kind, const float* x, const float* times, int n, float* out) {
   const auto map = [&](const auto& function) {
     for (int i = 0; i < n; i += kTile) {
-      const Floats y = function(load_some(x + i, n - i));
-      store_some(out + i, times ? y * load_some(times + i, n - i) : y, n - i);
+      const Floats y = function(load_partial(x + i, n - i));
+      store_partial(out + i, times ? y * load_partial(times + i, n - i) : y, n - i);
     }
   };
   switch (kind) {
-    case Curve::kSilu:
+    case ActivationKind::kSilu:
       return map([](Floats v) { return times_sigmoid(v, v); });
-    case Curve::kGelu:  // the tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u)
+    case ActivationKind::kGelu:  // the tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u)
       return map(
           [](Floats v) { return times_sigmoid(v, v * multiply_add(v * v, splat(0.0713548163f), splat(1.59576912f))); });
-    case Curve::kSigmoid:
+    case ActivationKind::kSigmoid:
       return map([](Floats v) { return times_sigmoid(splat(1.f), v); });
-    case Curve::kTanh:
+    case ActivationKind::kTanh:
       return map([](Floats v) { return hyperbolic_tangent(v); });
   }
 }
@@ -66,12 +66,12 @@ void delta_step(const DeltaStep& s) {
 float exp_sum(const float* x, int n, float shift, float scale) {
   Floats total = splat(0.f);
   for (int i = 0; i < n; i += kTile) {
-    total = total + exponential((load_some(x + i, n - i, -__builtin_inff()) - splat(shift)) * splat(scale));
+    total = total + exponential((load_partial(x + i, n - i, -__builtin_inff()) - splat(shift)) * splat(scale));
   }
   return sum_lanes(total);
 }
 
-float stream(const float* x, size_t n, size_t apart, bool fetch) {
+float read_memory(const float* x, size_t n, size_t apart, bool fetch) {
   Floats peak = splat(0.f);
   for (size_t i = 0; i + kTile <= n; i += kTile) {
     Floats some = splat(0.f);

@@ -1,6 +1,6 @@
-// Builds the kernel table from an instruction set's vocabulary. Each file in isa/ defines that vocabulary in an unnamed
+// Builds the kernel table from an instruction set's vector primitives. Each file in isa/ defines them in an unnamed
 // namespace and includes this file there, so that code built with one set's flags is never linked into another's.
-// isa/portable.cpp states what each word means.
+// isa/portable.cpp defines what each primitive computes.
 
 #include "vector_math.h"
 
@@ -21,6 +21,7 @@ constexpr FormatKernels format_kernels() {
 
 constexpr Kernels make_table(const char* name) {
 #define X(name, file_bytes, Block) format_kernels<Block>(),
-  return {name, {TOKENLEAP_FORMATS(X)}, store_slot, attend, rms_norm, apply_rope, curve, delta_step, exp_sum, stream};
+  return {name,       {TOKENLEAP_FORMATS(X)}, store_slot, attend, rms_norm, apply_rope, activate, delta_step, exp_sum,
+          read_memory};
 #undef X
 }

@@ -16,25 +16,25 @@ ALWAYS_INLINE void unrolled(const Body& body) {
   call_each(body, std::make_integer_sequence<int, N>{});
 }
 
-// Calls body(Index<n>) for a run-time n in [1, Most].
-template <int Most, class Body>
+// Calls body(Index<n>) for a run-time n in [1, Max].
+template <int Max, class Body>
 ALWAYS_INLINE void with_constant(int n, const Body& body) {
-  if (n == Most) {
-    body(Index<Most>{});
-  } else if constexpr (Most > 1) {
-    with_constant<Most - 1>(n, body);
+  if (n == Max) {
+    body(Index<Max>{});
+  } else if constexpr (Max > 1) {
+    with_constant<Max - 1>(n, body);
   }
 }
 
 // The first n lanes from memory (all, if n >= 16), and `rest` in the others.
-inline Floats load_some(const float* x, int n, float rest = 0.f) {
+inline Floats load_partial(const float* x, int n, float rest = 0.f) {
   if (n >= kTile) return load(x);
   float lanes[kTile];
   for (int i = 0; i < kTile; ++i) lanes[i] = i < n ? x[i] : rest;
   return load(lanes);
 }
 
-inline void store_some(float* out, Floats x, int n) {
+inline void store_partial(float* out, Floats x, int n) {
   if (n >= kTile) return store(out, x);
   float lanes[kTile];
   store(lanes, x);
@@ -59,6 +59,7 @@ ALWAYS_INLINE Floats exponential(Floats x) {
   return series * power_of_two(n);
 }
 
+// factor * sigmoid(x)
 ALWAYS_INLINE Floats times_sigmoid(Floats factor, Floats x) {
   return factor / (splat(1.f) + exponential(splat(0.f) - x));
 }
@@ -66,8 +67,7 @@ ALWAYS_INLINE Floats times_sigmoid(Floats factor, Floats x) {
 // Absolute error under 3e-7.
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) { return times_sigmoid(splat(2.f), x + x) - splat(1.f); }
 
-// Asks for `Size` bytes that start `distance` past `here`, into the first or second level of cache. They need not
-// exist.
+// Prefetches `Size` bytes that start `distance` past `here`, into L1 or L2. The address need not be valid.
 template <int Size, int Level = 1>
 ALWAYS_INLINE void prefetch(const void* here, size_t distance) {
   for (int i = 0; i < Size; i += 64) {
@@ -75,9 +75,9 @@ ALWAYS_INLINE void prefetch(const void* here, size_t distance) {
   }
 }
 
-// Keeps a stream of weights arriving while the arithmetic runs. Call it for each `Size` bytes that are used.
+// Prefetches the weights that follow `here + offset`. Call it once for each `Size` bytes that are used.
 template <int Size>
-ALWAYS_INLINE void fetch_ahead(const void* here, size_t offset = 0) {
-  if constexpr (kFetchFar > 0) prefetch<Size, 2>(here, offset + kFetchFar);
-  prefetch<Size>(here, offset + kFetchNear);
+ALWAYS_INLINE void prefetch_weights(const void* here, size_t offset = 0) {
+  if constexpr (kPrefetchL2 > 0) prefetch<Size, 2>(here, offset + kPrefetchL2);
+  prefetch<Size>(here, offset + kPrefetchL1);
 }

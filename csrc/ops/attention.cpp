@@ -18,8 +18,8 @@ const AttentionShape& checked_shape(const Frame& frame, int layer, int rows) {
   return shape;
 }
 
-// What one row sees: a Query's fields, with `branch` as an index into a list that all rows share.
-struct View {
+// What one row attends to: a Query's fields, with `branch` as an index into a list that all rows share.
+struct VisibleSlots {
   int first;
   int dense;
   int branch;
@@ -27,8 +27,8 @@ struct View {
   int end;
 };
 
-void add_views(const Segment& segment, const AttentionMask& mask, std::vector<View>& views,
-               std::vector<int>& branches) {
+void add_visible_slots(const Segment& segment, const AttentionMask& mask, std::vector<VisibleSlots>& views,
+                       std::vector<int>& branches) {
   const int nodes = int(segment.parents.size());
   require(!mask.causal || segment.rows <= nodes, "attention: more rows than nodes");
   int trunk = 0;  // the leading nodes form a chain, so their slots are their positions
@@ -38,7 +38,8 @@ void add_views(const Segment& segment, const AttentionMask& mask, std::vector<Vi
     int at = last;
     for (; at >= trunk; at = segment.parents[at]) branches.push_back(segment.length + at);
     std::reverse(branches.begin() + start, branches.end());
-    View view{segment.first, segment.length + at + 1, start, int(branches.size()) - start, segment.length + last + 1};
+    VisibleSlots view{segment.first, segment.length + at + 1, start, int(branches.size()) - start,
+                      segment.length + last + 1};
 
     const int position = mask.causal ? view.dense + view.branch_length - 1 : segment.length + node;
     if (mask.window)
@@ -51,7 +52,7 @@ void add_views(const Segment& segment, const AttentionMask& mask, std::vector<Vi
   }
 }
 
-// Consecutive queries of one cached head. Query i is head i % group of the group, in row i / group.
+// Consecutive queries of one KV head. Query i is query head i % group of that KV head, in row i / group.
 struct Task {
   HeadCache cache;
   int head;
@@ -67,7 +68,7 @@ void write_kv(Frame& frame, int k_register, int v_register, int layer) {
   require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "write_kv: bad shape");
   for (const Segment& segment : frame.segments)
     require(segment.rows <= int(segment.parents.size()), "write_kv: more rows than nodes");
-  frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {  // a key is scattered
+  frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {  // strided writes are slow
     const int column = head * shape.head_dim;
     int row = 0;
     for (const Segment& segment : frame.segments) {
@@ -92,20 +93,20 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
   const Register& out = frame[out_register].resize(q.rows, q.width);
   Executor& executor = frame.executor;
 
-  std::vector<View> views;
+  std::vector<VisibleSlots> views;
   std::vector<int> branches;
   std::vector<Task> tasks;
   // Large tasks read the cache least often; smaller ones keep every thread busy.
-  const int per_task = std::clamp(q.rows * group * shape.heads / (2 * executor.pool.threads()) / 4 * 4, 4, kQueries);
-  int longest = 0;
+  const int per_task = std::clamp(q.rows * group * shape.heads / (2 * executor.pool.threads()) / 4 * 4, 4, kMaxQueries);
+  int max_span = 0;
   for (const Segment& segment : frame.segments) {
     const int first = int(views.size()) * group, end = first + segment.rows * group;
-    add_views(segment, mask, views, branches);
+    add_visible_slots(segment, mask, views, branches);
     const int written = segment.length + int(segment.parents.size());
     for (int row = first / group; row < end / group; ++row) {
       const int seen = written - views[row].first;
       require(seen <= segment.cache->layer<AttentionLayer>(layer).shape.pages * kPage, "attention: the cache is full");
-      longest = std::max(longest, seen + kPage);
+      max_span = std::max(max_span, seen + kPage);
     }
     for (int head = 0; head < shape.heads; ++head) {
       const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
@@ -113,16 +114,17 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
     }
   }
 
-  // The odd tile keeps the rows of scores out of each other's cache sets.
-  const size_t stride = (longest + kPage - 1) / kPage * kPage + kTile, scratch_floats = per_task * (stride + shape.dim);
+  // The extra tile puts the rows of scores in different cache sets.
+  const size_t stride = (max_span + kPage - 1) / kPage * kPage + kTile,
+               scratch_floats = per_task * (stride + shape.dim);
   for (Buffer& scratch : executor.scratch) scratch.reserve<float>(scratch_floats);
   executor.pool.run(int(tasks.size()), [&](int index, int thread) {
     const Task& task = tasks[index];
-    Query queries[kQueries];
+    Query queries[kMaxQueries];
     int begin = INT_MAX, end = 0;
     for (int i = 0; i < task.count; ++i) {
       const int row = (task.first + i) / group, head = task.head * group + (task.first + i) % group;
-      const View& view = views[row];
+      const VisibleSlots& view = views[row];
       queries[i] = {q.row(row) + head * shape.head_dim,
                     out.row(row) + head * shape.head_dim,
                     view.first,

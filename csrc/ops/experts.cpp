@@ -6,7 +6,7 @@
 
 namespace tokenleap::ops {
 
-// Rows are grouped by expert, so that an expert's weights are read once a pass. A row adds up its experts in its own
+// Rows are grouped by expert, so that an expert's weights are read once per pass. A row adds up its experts in its own
 // order of preference, whatever the other rows chose.
 void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, int preference_register,
              int weight_register, int scales_register, int count, bool normalise, const std::string& activation,
@@ -34,7 +34,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   grouped.resize(next[total], x.width), down.resize(next[total], x.width);
   gate.resize(next[total], width), up.resize(next[total], width);
   const auto products = [&](int kind, const Register& out) {
-    std::vector<RowsTimes> work;
+    std::vector<MatmulWork> work;
     for (int e = 0, first = 0; e < total; first = next[e++]) {
       if (next[e] > first) work.push_back({&matrices[3 * e + kind], first, next[e], &out});
     }
@@ -43,7 +43,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   for (int row = 0; row < x.rows; ++row) {
     float sum = 1e-20f;
     for (const Ranked& expert : chosen[row]) sum += weight.row(row)[expert.token];
-    for (Ranked& expert : chosen[row]) {  // from here on: its row in `grouped`, and its share of the result
+    for (Ranked& expert : chosen[row]) {  // from here on: its row in `grouped`, and its weight in the result
       const int e = expert.token;
       expert = {next[e]++, weight.row(row)[e] / (normalise ? sum : 1.f) * scales.data[e]};
       std::copy_n(x.row(row), x.width, grouped.row(expert.token));
@@ -52,10 +52,10 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
 
   multiply_all(frame, grouped, products(0, gate));
   multiply_all(frame, grouped, products(1, up));
-  const Curve curve = curve_named(activation);
+  const ActivationKind kind = activation_named(activation);
   const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
   frame.for_rows(gates.rows, width, [&](int row) {
-    frame.executor.kernels.curve(curve, gates.row(row), ups.row(row), width, gates.row(row));
+    frame.executor.kernels.activate(kind, gates.row(row), ups.row(row), width, gates.row(row));
   });
   multiply_all(frame, gate, products(2, down));
 

@@ -5,33 +5,35 @@
 
 namespace tokenleap::ops {
 
-constexpr int kFewestTasks = 4;               // for a thread, so that all end at about the same time
-constexpr size_t kShortestStream = 80 << 10;  // bytes; a stream takes a while to come up to speed
+constexpr int kMinTasksPerThread = 4;         // so that all threads end at about the same time
+constexpr size_t kMinStreamBytes = 80 << 10;  // shorter streams do not reach full speed
 
-void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>& work) {
-  struct Panel {
-    const RowsTimes* owner;
+void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work) {
+  struct Panel {  // consecutive rows that are multiplied together
+    const MatmulWork* owner;
     int first;
     int rows;
   };
   if (work.empty()) return;
   const FormatInfo* info = work[0].matrix->shape.info;
   const size_t groups = x.width / kGroup;
-  const int most = groups * kPanel * sizeof(Activation) > 256 << 10 ? kPanel / 2 : kPanel;  // half of a small L2
+  const int max_rows = groups * kMaxPanelRows * sizeof(QuantizedGroup) > 256 << 10
+                           ? kMaxPanelRows / 2
+                           : kMaxPanelRows;  // half of a small L2
   std::vector<Panel> panels;
   std::vector<Panel> panel_of(x.rows);
-  for (const RowsTimes& each : work) {
+  for (const MatmulWork& each : work) {
     require(each.matrix->shape.inputs == x.width && each.matrix->shape.info == info,
             "linear: widths or formats differ");
-    for (int first = each.first; first < each.end; first += most) {
-      panels.push_back({&each, first, std::min(most, each.end - first)});
+    for (int first = each.first; first < each.end; first += max_rows) {
+      panels.push_back({&each, first, std::min(max_rows, each.end - first)});
       std::fill_n(panel_of.begin() + first, panels.back().rows, panels.back());
     }
   }
 
   Executor& executor = frame.executor;
   const FormatKernels& kernels = executor.kernels.formats[int(info->format)];
-  Activation* activations = executor.activations.reserve<Activation>(x.rows * groups);
+  QuantizedGroup* activations = executor.activations.reserve<QuantizedGroup>(x.rows * groups);
   if (kernels.quantize_row) {
     // Four rows fill whole cache lines, so threads seldom share one.
     frame.for_rows((x.rows + 3) / 4, 4 * x.width, [&](int four) {
@@ -42,20 +44,22 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>&
     });
   }
 
-  // A task is a tile from each of a panel's streams, and the next task goes on where it ends.
+  // A task multiplies one tile from each of a panel's streams, and the next task takes the tiles that follow those.
+  // starts[i] is panel i's first task.
   std::vector<int> starts = {0};
   for (const Panel& panel : panels) {
     const int tiles = panel.owner->num_tiles(), share = tiles / executor.pool.threads();
-    const int most =
-        std::min<size_t>(share / kFewestTasks, share * panel.owner->matrix->shape.tile_bytes() / kShortestStream);
-    const int streams = panel.rows <= kernels.stream_rows ? std::clamp(most, 1, kStreams) : 1;
+    const int max_streams =
+        std::min<size_t>(share / kMinTasksPerThread, share * panel.owner->matrix->shape.tile_bytes() / kMinStreamBytes);
+    const int streams = panel.rows <= kernels.stream_rows ? std::clamp(max_streams, 1, kStreams) : 1;
     // An odd distance keeps the streams out of each other's cache sets and memory banks.
     starts.push_back(starts.back() + (streams > 1 ? (tiles + streams - 1) / streams | 1 : tiles));
   }
   executor.pool.run(starts.back(), [&](int task, int) {
     const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
     const auto& [owner, first, rows] = panels[index];
-    Product product{{}, {}, 0, x.width, rows, activations + first * groups, x.row(first), x.stride, owner->out->stride};
+    TileProduct product{
+        {}, {}, 0, x.width, rows, activations + first * groups, x.row(first), x.stride, owner->out->stride};
     for (int i = task - starts[index], end = owner->num_tiles(); i < end; i += starts[index + 1] - starts[index]) {
       const int tile = owner->tiles ? (*owner->tiles)[i] : i;
       product.tiles[product.streams] = owner->matrix->tile(tile);
@@ -66,9 +70,9 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<RowsTimes>&
 }
 
 void linear(Frame& frame, int x_register, const std::vector<Matrix>& matrices, const std::vector<int>& outs) {
-  require(matrices.size() == outs.size(), "linear: one output a matrix");
+  require(matrices.size() == outs.size(), "linear: needs one output per matrix");
   const Register& x = frame[x_register];
-  std::vector<RowsTimes> work;
+  std::vector<MatmulWork> work;
   for (size_t m = 0; m < matrices.size(); ++m) {
     work.push_back({&matrices[m], 0, x.rows, &frame[outs[m]].resize(x.rows, matrices[m].shape.outputs)});
   }

@@ -8,9 +8,9 @@ namespace tokenleap::ops {
 namespace {
 
 // The first node of the segment that is in this pass.
-int first_node(const Segment& segment, int room) {
+int first_node(const Segment& segment, int max_pending) {
   const int nodes = int(segment.parents.size());
-  require(segment.rows <= nodes && nodes <= room, "recurrent: the cache is full");
+  require(segment.rows <= nodes && nodes <= max_pending, "recurrent: the cache is full");
   return nodes - segment.rows;
 }
 
@@ -54,7 +54,7 @@ void convolve(Frame& frame, int x_register, int weight_register, int layer, int 
   int base = 0;
   for (const Segment& segment : frame.segments) {
     const HistoryLayer& history = segment.cache->layer<HistoryLayer>(layer);
-    const int taps = history.shape.kept + 1, first = first_node(segment, history.shape.room);
+    const int taps = history.shape.kept + 1, first = first_node(segment, history.shape.max_pending);
     require(history.shape.width == x.width && weight.rows == 1 && weight.width == taps * x.width,
             "convolve: bad shape");
     for (int row = 0; row < segment.rows; ++row) std::copy_n(x.row(base + row), x.width, history.row(first + row));
@@ -71,10 +71,10 @@ void convolve(Frame& frame, int x_register, int weight_register, int layer, int 
   }
 }
 
-void delta_rule(Frame& frame, int q_register, int k_register, int v_register, int decay_register, int strength_register,
+void delta_rule(Frame& frame, int q_register, int k_register, int v_register, int decay_register, int beta_register,
                 int layer, bool tiled, int out_register) {
   const Register &q = frame[q_register], &k = frame[k_register], &v = frame[v_register];
-  const Register &log_decay = frame[decay_register], &beta = frame[strength_register];
+  const Register &log_decay = frame[decay_register], &beta = frame[beta_register];
   frame.check_rows(q.rows);
   const Register& out = frame[out_register].resize(q.rows, v.width);
   Executor& executor = frame.executor;
@@ -82,7 +82,8 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
   for (const Segment& segment : frame.segments) {
     const DeltaLayer& cache = segment.cache->layer<DeltaLayer>(layer);
     const DeltaShape& shape = cache.shape;
-    const int key_heads = q.width / shape.key_dim, first = first_node(segment, shape.room), owed = cache.owed();
+    const int key_heads = q.width / shape.key_dim, first = first_node(segment, shape.max_pending),
+              deferred = cache.deferred();
     require(key_heads > 0 && q.width == key_heads * shape.key_dim && k.width == q.width &&
                 shape.heads % key_heads == 0 && v.width == shape.heads * shape.value_dim &&
                 log_decay.width == shape.heads && beta.width == shape.heads && k.rows == q.rows && v.rows == q.rows &&
@@ -99,10 +100,10 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
         executor.kernels.delta_step(
             {from, to, shape.key_dim, entry.key, entry.value + column, entry.gates[0], entry.gates[1], query, result});
       };
-      // The nodes kept since the last pass enter the state now, when it has to be read anyway.
+      // Apply the nodes that were committed after the last pass, now that the state has to be read anyway.
       for (int column = 0; column < shape.value_dim; column += kTile) {
         float* state = cache.state(head, column);
-        for (int node = 0; node < owed; ++node) step(node, column, state, state, nullptr, nullptr);
+        for (int node = 0; node < deferred; ++node) step(node, column, state, state, nullptr, nullptr);
       }
       for (int row = 0; row < segment.rows; ++row) {
         const DeltaLayer::Entry entry = cache.entry(first + row, head);
@@ -121,7 +122,7 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
         }
       }
     });
-    cache.set_owed(0);
+    cache.set_deferred(0);
     base += segment.rows;
   }
 }

@@ -37,12 +37,12 @@ void softmax(const float* x, int n, float* out) {
 
 }  // namespace
 
-Curve curve_named(const std::string& name) {
-  if (name == "silu") return Curve::kSilu;
-  if (name == "gelu") return Curve::kGelu;
-  if (name == "sigmoid") return Curve::kSigmoid;
+ActivationKind activation_named(const std::string& name) {
+  if (name == "silu") return ActivationKind::kSilu;
+  if (name == "gelu") return ActivationKind::kGelu;
+  if (name == "sigmoid") return ActivationKind::kSigmoid;
   require(name == "tanh", "no such activation");
-  return Curve::kTanh;
+  return ActivationKind::kTanh;
 }
 
 void rms_norm(Frame& frame, int x_register, int weight_register, float epsilon, int out_register) {
@@ -95,9 +95,9 @@ void activate(Frame& frame, int x_register, const std::string& name, int times_r
     for (int row = 0; row < x.rows; ++row) (name == "softplus" ? softplus : softmax)(x.row(row), x.width, out.row(row));
     return;
   }
-  const Curve curve = curve_named(name);
+  const ActivationKind kind = activation_named(name);
   frame.for_rows(x.rows, x.width, [&](int row) {
-    frame.executor.kernels.curve(curve, x.row(row), times ? times->row(row) : nullptr, x.width, out.row(row));
+    frame.executor.kernels.activate(kind, x.row(row), times ? times->row(row) : nullptr, x.width, out.row(row));
   });
 }
 

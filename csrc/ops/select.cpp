@@ -102,7 +102,7 @@ void choose(Frame& frame, int logits_register, int rules_register, int out_regis
   std::vector<int32_t>& tokens = frame[out_register].reset_ids();
   for (int row = 0; row < logits.rows; ++row) {
     const int32_t* rule = &rules[6 * row];
-    const Filter filter{bits_as<float>(rule[0]), rule[1], bits_as<float>(rule[2]), bits_as<float>(rule[3])};
+    const SamplingFilter filter{bits_as<float>(rule[0]), rule[1], bits_as<float>(rule[2]), bits_as<float>(rule[3])};
     const uint64_t key = uint32_t(rule[4]) | uint64_t(uint32_t(rule[5])) << 32;
     const std::vector<Ranked> best = rank(frame.executor.kernels, logits.row(row), logits.width, filter, key, 1);
     tokens.push_back(best.empty() ? 0 : best[0].token);

@@ -27,7 +27,7 @@ Floats normal(size_t count, float deviation = 1.f) {
   return values;
 }
 
-// `tolerance` is a share of the largest expected value. All zeros are no evidence, and fail.
+// `tolerance` is a fraction of the largest expected value. All zeros are no evidence, and fail.
 void expect(const std::string& what, const Floats& got, const Floats& expected, float tolerance) {
   float peak = 0.f;
   for (float value : expected) peak = std::max(peak, std::fabs(value));
@@ -63,35 +63,36 @@ std::vector<uint8_t> random_tile(const MatrixShape& shape) {
 void check_products(const FormatInfo& info) {
   constexpr int kInputs = 512;
   const std::vector<uint8_t> tile = random_tile(MatrixShape(info.name, kTile, kInputs));
-  Floats x = normal(kPanel * kInputs);
+  Floats x = normal(kMaxPanelRows * kInputs);
   std::fill_n(x.begin(), kGroup, 1.f);  // the largest integer sums
   const auto multiply = [&](const Kernels& kernels, int first, int rows, float* out) {
     const FormatKernels& format = kernels.formats[int(info.format)];
-    std::vector<Activation> activations(rows * kInputs / kGroup);
+    std::vector<QuantizedGroup> activations(rows * kInputs / kGroup);
     for (int row = 0; format.quantize_row && row < rows; ++row) {
       format.quantize_row(&x[(first + row) * kInputs], kInputs, &activations[row], rows);
     }
     format.multiply({{tile.data()}, {out}, 1, kInputs, rows, activations.data(), &x[first * kInputs], kInputs, kTile});
   };
   const std::string name = info.name;
-  compare(name + " product", kPanel * kTile, [&](const Kernels& k, float* out) { multiply(k, 0, kPanel, out); });
+  compare(name + " product", kMaxPanelRows * kTile,
+          [&](const Kernels& k, float* out) { multiply(k, 0, kMaxPanelRows, out); });
   compare(name + " row", kTile * kInputs, [&](const Kernels& k, float* out) {
     for (int i = 0; i < kTile; ++i) k.formats[int(info.format)].read_row(tile.data(), i, kInputs, out + i * kInputs);
   });
-  Floats alone(kPanel * kTile);
-  for (int row = 0; row < kPanel; ++row) multiply(tested, row, 1, &alone[row * kTile]);
-  for (int rows = 2; rows <= kPanel; ++rows) {
+  Floats alone(kMaxPanelRows * kTile);
+  for (int row = 0; row < kMaxPanelRows; ++row) multiply(tested, row, 1, &alone[row * kTile]);
+  for (int rows = 2; rows <= kMaxPanelRows; ++rows) {
     Floats together(rows * kTile);
-    multiply(tested, kPanel - rows, rows, together.data());
+    multiply(tested, kMaxPanelRows - rows, rows, together.data());
     expect(name + " in " + std::to_string(rows) + " rows", together, {alone.end() - rows * kTile, alone.end()}, 0.f);
   }
 }
 
 // After kDense committed slots come siblings, each of which sees those and itself.
 void check_attention(int head_dim, bool quantized) {
-  constexpr int kDense = 5 * kPage - 7, kSlots = kDense + kQueries, kStride = 6 * kPage;
+  constexpr int kDense = 5 * kPage - 7, kSlots = kDense + kMaxQueries, kStride = 6 * kPage;
   const AttentionShape shape(2, head_dim, kSlots, quantized);
-  const Floats q = normal(kQueries * head_dim), k = normal(kSlots * head_dim), v = normal(kSlots * head_dim);
+  const Floats q = normal(kMaxQueries * head_dim), k = normal(kSlots * head_dim), v = normal(kSlots * head_dim);
   const auto attend = [&](const Kernels& kernels, int first, int count, float* out) {
     std::vector<uint8_t> memory(shape.bytes());
     const HeadCache cache = AttentionLayer{shape, memory.data()}.head(1);
@@ -99,8 +100,8 @@ void check_attention(int head_dim, bool quantized) {
       const int at = (slot < kDense ? slot : slot + first) * head_dim;
       kernels.store(cache, slot, &k[at], &v[at], head_dim);
     }
-    int slots[kQueries];
-    std::iota(slots, slots + kQueries, kDense);
+    int slots[kMaxQueries];
+    std::iota(slots, slots + kMaxQueries, kDense);
     std::vector<Query> queries;
     for (int i = 0; i < count; ++i) {
       queries.push_back({&q[(first + i) * head_dim], out + i * head_dim, 3, kDense, &slots[i], 1, 0.5f});
@@ -110,10 +111,11 @@ void check_attention(int head_dim, bool quantized) {
         {cache, head_dim, 0.2f, 8.f, queries.data(), count, 0, kDense + count, scores.data(), kStride, sums.data()});
   };
   const std::string name = (quantized ? "8-bit attention of " : "attention of ") + std::to_string(head_dim);
-  compare(name, kQueries * head_dim, [&](const Kernels& kernels, float* out) { attend(kernels, 0, kQueries, out); });
-  Floats alone(kQueries * head_dim);
-  for (int i = 0; i < kQueries; ++i) attend(tested, i, 1, &alone[i * head_dim]);
-  for (int count : {2, 3, 4, 7, kQueries}) {
+  compare(name, kMaxQueries * head_dim,
+          [&](const Kernels& kernels, float* out) { attend(kernels, 0, kMaxQueries, out); });
+  Floats alone(kMaxQueries * head_dim);
+  for (int i = 0; i < kMaxQueries; ++i) attend(tested, i, 1, &alone[i * head_dim]);
+  for (int count : {2, 3, 4, 7, kMaxQueries}) {
     Floats together(count * head_dim);
     attend(tested, 0, count, together.data());
     expect(name + " in a tree", together, {alone.begin(), alone.begin() + together.size()}, 0.f);
@@ -124,15 +126,16 @@ void check_rowwise() {
   constexpr int n = 100, kKeys = 12;
   const Floats x = normal(n, 8.f), y = normal(n), state = normal(kKeys * kTile);
   compare("norm", n, [&](const Kernels& k, float* out) { k.rms_norm(x.data(), y.data(), 1e-6f, n, out); });
-  compare("rotation", n, [&](const Kernels& k, float* out) { k.apply_rope(x.data(), y.data(), 21, n / 2, 2, out); });
+  compare("rope", n, [&](const Kernels& k, float* out) { k.apply_rope(x.data(), y.data(), 21, n / 2, 2, out); });
   compare("exp_sum", 1, [&](const Kernels& k, float* out) { *out = k.exp_sum(x.data(), n, 30.f, 0.5f); });
-  for (Curve curve : {Curve::kSilu, Curve::kGelu, Curve::kSigmoid, Curve::kTanh}) {
-    compare("activation", n, [&](const Kernels& k, float* out) { k.curve(curve, x.data(), y.data(), n, out); });
+  for (ActivationKind kind :
+       {ActivationKind::kSilu, ActivationKind::kGelu, ActivationKind::kSigmoid, ActivationKind::kTanh}) {
+    compare("activation", n, [&](const Kernels& k, float* out) { k.activate(kind, x.data(), y.data(), n, out); });
   }
   compare("delta rule", (kKeys + 1) * kTile, [&](const Kernels& k, float* out) {
     k.delta_step({state.data(), out + kTile, kKeys, y.data(), x.data(), 0.9f, 0.4f, &y[kKeys], out});
   });
-  // What is not a number must not reach the cache, where it would spoil the rows that it is hidden from.
+  // NaN must not reach the cache: a masked slot has weight 0, and 0 * NaN is NaN.
   compare("clamping", kTile, [&](const Kernels& k, float* out) {
     const AttentionShape shape(1, kTile, 1, false);
     std::vector<uint8_t> memory(shape.bytes());
