@@ -1,5 +1,6 @@
 """Block drafts in the engine: trees, confidence, reuse, batches and failure."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,9 @@ from tokenleap import DraftError, Engine, Sampling, load_draft, load_model
 
 MODEL = tiny.llama()
 PROMPT = tiny.some_tokens(30)
+# The half-precision cache moves the engine's scores away from the naive draft's, differently on each processor. Where
+# two choices are closer than this, a test accepts either.
+ROUNDING = 0.005
 DSPARK = {"anchor_predicts": True, "markov": "rnn", "confidence": HIDDEN + RANK}
 
 
@@ -57,7 +61,14 @@ def test_a_tree_holds_the_likeliest_paths(exact, tmp_path, markov, width, temper
         if len(path) <= 3:
             probabilities, tokens = (scores(path)[0] / temperature).softmax(0).topk(width)
             paths += [(survival * s, [*path, t]) for s, t in zip(probabilities.tolist(), tokens.tolist(), strict=True)]
-    assert sorted(verified(steps)[0]) == sorted(path for _, path in sorted(paths, reverse=True)[: budget + 1])
+
+    def survival_of(path):
+        ends = range(1, len(path))
+        return math.prod((scores(path[:end])[0] / temperature).softmax(0)[path[end]].item() for end in ends)
+
+    best = sorted((survival for survival, _ in paths), reverse=True)[: budget + 1]
+    found = sorted(map(survival_of, set(map(tuple, verified(steps)[0]))), reverse=True)
+    assert found == pytest.approx(best, rel=ROUNDING)
 
 
 def test_a_chain_is_cut_before_the_first_proposal_with_too_little_confidence(exact, tmp_path):
@@ -69,8 +80,10 @@ def test_a_chain_is_cut_before_the_first_proposal_with_too_little_confidence(exa
     lengths = []
     for (text, _, _), paths, kept in zip(whole, verified(whole), verified(gated), strict=True):
         scores = scores_of(naive)(text)
-        lengths.append(next((depth for depth, path in enumerate(paths[:-1]) if scores(path)[1] < 0.4), 5))
-        assert kept == paths[: lengths[-1] + 1]
+        lengths.append(len(kept) - 1)
+        assert kept == paths[: len(kept)]
+        assert all(scores(path)[1] > 0.4 - ROUNDING for path in kept[:-1])
+        assert kept == paths or scores(kept[-1])[1] < 0.4 + ROUNDING
     assert len(set(lengths)) > 2
 
 
@@ -94,7 +107,8 @@ def test_a_sampled_chain_is_picked_with_the_targets_noise(exact, tmp_path):
         for node in nodes[1:]:
             path = tokens_to(tree, node)
             rule = tree.request.sampler.sampling_rule(text, path[1:-1])
-            assert engine._loop.ctx.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, rule, 1)[0][0] == path[-1]
+            best = dict(engine._loop.ctx.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, rule, 2))
+            assert best.get(path[-1]) == pytest.approx(max(best.values()), rel=ROUNDING)
 
 
 def test_a_prefix_hit_gives_the_proposals_of_a_cold_start(target, tmp_path):
@@ -123,7 +137,8 @@ def test_two_drafts_of_one_kind_are_counted_apart(exact, tmp_path):
     assert {name for name, own in result.stats.by_drafter.items() if own.drafted} == set(naives)
     text, tree, _ = steps[0]
     for name, naive in naives.items():
-        assert list(tree.offers[0][name]) == scores_of(naive)(text)(text[-1:])[0].topk(2).indices.tolist()
+        logits = scores_of(naive)(text)(text[-1:])[0]
+        np.testing.assert_allclose(logits[list(tree.offers[0][name])], logits.topk(2).values, atol=ROUNDING)
 
 
 def test_a_draft_that_is_hardly_ever_right_is_dropped_with_one_warning(target, tmp_path, caplog):

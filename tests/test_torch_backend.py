@@ -20,6 +20,7 @@ from tokenleap.backends.interface import SamplingFilter, SamplingRule
 from tokenleap.backends.pytorch import program
 from tokenleap.backends.pytorch.runtime import TorchRuntime
 from tokenleap.backends.pytorch.sampling import choose
+from tokenleap.engine.sampling import Sampler
 
 TEXT = tiny.some_tokens(300)
 on_cpu = pytest.mark.skipif(TORCH_DEVICE != "torch-cpu", reason="stands in for a GPU")
@@ -114,8 +115,17 @@ def test_the_least_recently_used_graph_makes_room(llama_folder, graphs, monkeypa
 @on_cpu
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(seed=3), Sampling(seed=3, top_k=0, repeat_penalty=1.2)])
 def test_an_engine_with_graphs_writes_what_the_native_one_does(llama_folder, sibling_folder, graphs, sampling):
-    expected = plain(load_model(llama_folder, quant="none"), TEXT[:9], 40, sampling).tokens
-    drafts = [Scripted(TEXT[:9] + expected, lambda position: position % 4 == 0, decoy=True), sibling_folder]
+    native = load_model(llama_folder, quant="none")
+    expected = plain(native, TEXT[:9], 40, sampling).tokens
+    # The backends' logits differ by up to 0.0003, so equal text is only owed if every token wins by more than that.
+    text, sampler, runtime = TEXT[:9] + expected, Sampler(sampling, 9), native.backend.runtime(1)
+    handicapped = logits_of(native, text[:-1]) - 0.002 * np.eye(tiny.VOCAB, dtype=np.float32)[text[1:]]
+    picks = [
+        runtime.rank(handicapped, n - 1, sampler.sampling_rule(text[:n], []), 1)[0][0] for n in range(9, len(text))
+    ]
+    assert picks == expected, "a near tie; use another prompt or seed"
+
+    drafts = [Scripted(text, lambda position: position % 4 == 0, decoy=True), sibling_folder]
     engine = Engine.load(llama_folder, drafts, device="torch-cpu", schedule="tree", max_draft=5, threads=1)
     result = engine.generate(TEXT[:9], max_tokens=40, sampling=sampling)
     assert (result.tokens, result.stats.accepted > 10, len(graphs()) > 1) == (expected, True, True)
