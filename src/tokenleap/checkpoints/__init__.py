@@ -1,1 +1,1 @@
-"""Finds checkpoints and reads what they hold: settings, named tensors, the tokenizer and the chat template."""
+"""Finds checkpoints and reads what they hold: the config, named tensors, the tokenizer and the chat template."""

@@ -18,13 +18,15 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
+    """`named_tokens` holds the template variables for special tokens, such as `bos_token`."""
+
     def __init__(self, source: str, tokenizer: Tokenizer, named_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._tokenizer = tokenizer
         self._named_tokens = named_tokens
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
-        """The conversation, up to the start of the assistant's answer."""
+        """The prompt's text, by default up to the start of the assistant's answer. `variables` go to the template."""
         try:
             defaults = {"messages": messages, "add_generation_prompt": True, **self._named_tokens}
             return self._template.render(defaults | variables)
@@ -32,18 +34,21 @@ class ChatTemplate:
             raise PromptError(f"the model's chat template rejected the messages: {first_line(error)}") from None
 
     def encode(self, messages: Sequence[Message], **variables: Any) -> list[int]:
-        """Only the template's own special tokens are parsed: in a message, such text stays text."""
+        """Renders and tokenises. Special tokens that the template writes are parsed; those in a message are not.
+
+        To tell them apart, a random mark is put inside each special token of the input, and removed after rendering.
+        """
         tokenizer = self._tokenizer
         mark = secrets.token_hex(8)
 
-        def hide(text: str) -> str:
+        def mark_special(text: str) -> str:
             return tokenizer.special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], text)
 
-        rendered = self.render(_map_strings(messages, hide), **_map_strings(variables, hide))
+        rendered = self.render(_map_strings(messages, mark_special), **_map_strings(variables, mark_special))
         if mark not in rendered:
             return tokenizer.encode(rendered)
         tokens = []
-        for index, part in enumerate(tokenizer.special_pattern.split(rendered)):
+        for index, part in enumerate(tokenizer.special_pattern.split(rendered)):  # odd parts are special tokens
             tokens += tokenizer.encode(part) if index % 2 else tokenizer.encode_literal(part.replace(mark, ""))
         return tokens
 
@@ -70,7 +75,7 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys; models are trained on neither."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys, unlike the text that models are trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

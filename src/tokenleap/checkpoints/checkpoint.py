@@ -19,7 +19,7 @@ Source: TypeAlias = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    name: str
+    name: str  # the hub name, or the name of the file or folder
     is_gguf: bool
     config: Config  # config.json, or the GGUF metadata
     tensors: Mapping[str, StoredTensor]
@@ -30,7 +30,7 @@ class Checkpoint:
 
     @property
     def aliases(self) -> list[str]:
-        """Everything that says which model this is."""
+        """The names that this model goes by, for finding its drafts."""
         get = self.config.get
         parts = [get(f"general.{key}", "") for key in ("basename", "size_label", "finetune")]
         names = [get("general.name"), "-".join(map(str, parts)), get("_name_or_path"), self.name]
@@ -46,7 +46,7 @@ class Checkpoint:
 
 
 def open_checkpoint(source: Source, vet: Callable[[Config], object] | None = None) -> Checkpoint:
-    """`vet` sees a hub model's config before its weights are downloaded."""
+    """Downloads it if needed. `vet` gets a hub model's config first, and may raise to avoid downloading the weights."""
     if not isinstance(source, str | os.PathLike) or not str(source):
         raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {source!r:.80}")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)

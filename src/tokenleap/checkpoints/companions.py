@@ -12,32 +12,35 @@ _QUANT = re.compile(r"([-_.]ud)?[-_.]([it]?q\d\w*|b?f16|f32|mxfp4\w*)$")
 
 
 class Companion(NamedTuple):
-    kind: str
+    kind: str  # mtp, dspark or dflash
     path: Path
-    repo_file: tuple[str, str] | None  # where the hub has it
+    repo_file: tuple[str, str] | None  # the repo and the file in it, if it has yet to be downloaded
 
     def fetch(self) -> Path:
         return hub.fetch_file(*self.repo_file) if self.repo_file else self.path
 
 
 def companions(checkpoint: Checkpoint) -> list[Companion]:
-    """The best file of each kind, without asking the network. A folder may hold several models, so names must agree."""
+    """The best file of each kind, found without using the network.
+
+    A local folder may hold several models, so there a draft's file name must match the model's.
+    """
     repo, folder, files = hub.repo_listing(checkpoint.path) or (None, *_local_listing(checkpoint))
     names = [normalise_name(name) for name in (*checkpoint.aliases, checkpoint.path.name)]
     found: dict[str, Companion] = {}
-    # A draft is read at every step, so it should be small; and what is at hand saves a download.
+    # Prefer a file that is already on disk, then 4 bits, then 8: a draft's weights are read at every step.
     for file in sorted(
         files, key=lambda f: (not (folder / f).exists(), "q4" not in f.lower(), "q8" not in f.lower(), f)
     ):
         kind, _, model = _QUANT.sub("", Path(file).stem.lower()).partition("-")
         if kind in _KINDS and file.endswith(".gguf") and (repo or any(normalise_name(model) in name for name in names)):
-            at_hand = (folder / file).exists()
-            found.setdefault(kind, Companion(kind, folder / file, (repo, file) if repo and not at_hand else None))
+            on_disk = (folder / file).exists()
+            found.setdefault(kind, Companion(kind, folder / file, (repo, file) if repo and not on_disk else None))
     return [found[kind] for kind in _KINDS if kind in found]
 
 
 def normalise_name(name: str) -> str:
-    """For comparing names, whatever their case and punctuation."""
+    """Keeps only letters and digits, in lower case, for comparing names."""
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 

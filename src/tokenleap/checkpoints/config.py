@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 from tokenleap.errors import CheckpointError
 from tokenleap.files import decode_text
 
-_LARGEST = 1 << 24
+_MAX_COUNT = 1 << 24
 
 
 class Config:
-    """A key whose value is null counts as absent. A getter without a default requires its key."""
+    """A key whose value is null counts as absent. A getter without a default requires its key.
+
+    `origin` names the file in errors.
+    """
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
@@ -24,14 +27,15 @@ class Config:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
 
-    def count(self, key: str, default: int | None = None, *, low: int = 1, high: int = _LARGEST) -> int:
+    def count(self, key: str, default: int | None = None, *, low: int = 1, high: int = _MAX_COUNT) -> int:
+        """A whole number from `low` to `high`."""
         value = self._required(key, default)
         if type(value) is not int or not low <= value <= high:
             self.refuse(key, f"expected a whole number from {low} to {high}")
         return value
 
-    def counts(self, key: str, default: list[int] | None = None, *, low: int = 0, high: int = _LARGEST) -> list[int]:
-        """A list of whole numbers, or a single one."""
+    def counts(self, key: str, default: list[int] | None = None, *, low: int = 0, high: int = _MAX_COUNT) -> list[int]:
+        """A list of whole numbers. A single number is read as a list of one."""
         value = self._required(key, default)
         values = value if isinstance(value, list) else [value]
         if not all(type(item) is int and low <= item <= high for item in values):
@@ -39,6 +43,7 @@ class Config:
         return values
 
     def number(self, key: str, default: float | None = None) -> float:
+        """A positive number, or the default, which may be 0."""
         value = self._required(key, default)
         if type(value) not in (int, float) or not (0 < value < 1e30 or value == default):
             self.refuse(key, "expected a positive number")
@@ -65,13 +70,15 @@ class Config:
         return value
 
     def overlaid(self, values: Mapping[str, Any]) -> "Config":
-        """With these values on top. None changes nothing."""
+        """A copy in which these values replace its own. A value of None is ignored."""
         return Config(self.values | Config(values, "").values, self.origin)
 
     def with_defaults(self, values: Mapping[str, Any]) -> "Config":
+        """A copy in which these values fill in the absent keys."""
         return Config(values, self.origin).overlaid(self.values)
 
     def section(self, key: str) -> "Config":
+        """A nested object, which is empty if the key is absent."""
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "expected an object")
@@ -94,7 +101,7 @@ class Config:
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        check_not_pointer(path, data)
+        check_not_lfs_pointer(path, data)
         return decode_text(data)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
@@ -114,6 +121,6 @@ def read_config(path: Path, *, optional: bool = False) -> Config:
     return Config(values, str(path))
 
 
-def check_not_pointer(path: Path, start: bytes) -> None:
+def check_not_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints.config import Config, check_not_pointer
+from tokenleap.checkpoints.config import Config, check_not_lfs_pointer
 from tokenleap.errors import CheckpointError
 
+# GGUF's value types, as formats for `struct`.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_ITEMS = 1 << 22
@@ -26,20 +27,22 @@ def read_gguf(path: Path) -> tuple[Config, dict[str, StoredTensor]]:
     try:
         with path.open("rb") as file:
             start = file.read(64)
-            check_not_pointer(path, start)
+            check_not_lfs_pointer(path, start)
             if not start.startswith(b"GGUF"):
                 raise CheckpointError(f"{path} is not a GGUF file; give a .gguf file, a model folder or a hub repo")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Header(path, data).read()
+                return _HeaderParser(path, data).read()
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except struct.error:
         raise CheckpointError(f"{path} is truncated; download it again") from None
 
 
-class _Header:
+class _HeaderParser:
+    """Reads the file in order: the version, two counts, the metadata, then each tensor's name, shape and place."""
+
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+        self._path, self._data, self._offset = path, data, 4
 
     def read(self) -> tuple[Config, dict[str, StoredTensor]]:
         (version,) = self._unpack("I")
@@ -49,23 +52,27 @@ class _Header:
         metadata = Config({self._strings(1)[0]: self._value() for _ in range(num_keys)}, str(self._path))
         entries = [self._tensor_entry() for _ in range(num_tensors)]
         alignment = metadata.count("general.alignment", 32)
-        base = -(-self._at // alignment) * alignment
-        return metadata, {name: self._tensor(name, shape, kind, base + offset) for name, shape, kind, offset in entries}
+        base = -(-self._offset // alignment) * alignment
+        return metadata, {
+            name: self._tensor(name, shape, type_id, base + offset) for name, shape, type_id, offset in entries
+        }
 
     def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         (name,), (rank,) = self._strings(1), self._unpack("I")
         if not 1 <= rank <= 4:
             raise self._damaged(f"tensor {name!r:.80} has {rank} dimensions")
-        shape = self._unpack(f"{rank}Q")[::-1]
-        kind, offset = self._unpack("IQ")
-        return name, shape, kind, offset
+        shape = self._unpack(f"{rank}Q")[::-1]  # GGUF lists the innermost dimension first
+        type_id, offset = self._unpack("IQ")
+        return name, shape, type_id, offset
 
-    def _tensor(self, name: str, shape: tuple[int, ...], kind: int, offset: int) -> StoredTensor:
+    def _tensor(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> StoredTensor:
         from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-        if kind not in GGML_QUANT_SIZES:
-            raise CheckpointError(f"{self._path}: {name} has the unknown weight type {kind}; use another quantisation")
-        weight_type = GGMLQuantizationType(kind)
+        if type_id not in GGML_QUANT_SIZES:
+            raise CheckpointError(
+                f"{self._path}: {name} has the unknown weight type {type_id}; use another quantisation"
+            )
+        weight_type = GGMLQuantizationType(type_id)
         block_values, block_bytes = GGML_QUANT_SIZES[weight_type]
         if 0 in shape or shape[-1] % block_values:
             raise self._damaged(f"{name} has the shape {shape}, which {weight_type.name} cannot hold")
@@ -75,29 +82,29 @@ class _Header:
         return StoredTensor(self._path, offset, num_bytes, weight_type.name, shape)
 
     def _value(self) -> Any:
-        (kind,) = self._unpack("I")
-        if kind != _ARRAY:
-            return self._items(kind, 1)[0]
-        (kind,) = self._unpack("I")
-        return self._items(kind, self._count())
+        (type_id,) = self._unpack("I")
+        if type_id != _ARRAY:
+            return self._items(type_id, 1)[0]
+        (type_id,) = self._unpack("I")
+        return self._items(type_id, self._count())
 
-    def _items(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
+    def _items(self, type_id: int, count: int) -> list[Any]:
+        if type_id == _STRING:
             return self._strings(count)
-        if kind not in _SCALARS:
-            raise self._damaged(f"a setting has the unknown type {kind}")
-        return list(self._unpack(f"{count}{_SCALARS[kind]}"))
+        if type_id not in _SCALARS:
+            raise self._damaged(f"a metadata value has the unknown type {type_id}")
+        return list(self._unpack(f"{count}{_SCALARS[type_id]}"))
 
     def _strings(self, count: int) -> list[str]:
-        data, at, strings = self._data, self._at, []
+        data, offset, strings = self._data, self._offset, []
         for _ in range(count):
-            (length,) = _LENGTH.unpack_from(data, at)
+            (length,) = _LENGTH.unpack_from(data, offset)
             if length > _MAX_STRING:
                 raise self._damaged(f"a string claims to be {length:,} bytes long")
-            at += 8 + length
-            strings.append(data[at - length : at].decode(errors="replace"))
-        self._at = at
-        self._unpack("")  # the last string must have ended inside the file
+            offset += 8 + length
+            strings.append(data[offset - length : offset].decode(errors="replace"))
+        self._offset = offset
+        self._unpack("")  # raises if the last string ran past the end of the file
         return strings
 
     def _count(self) -> int:
@@ -107,8 +114,8 @@ class _Header:
         return int(count)
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from("<" + layout, self._data, self._at)
-        self._at += struct.calcsize("<" + layout)
+        values = struct.unpack_from("<" + layout, self._data, self._offset)
+        self._offset += struct.calcsize("<" + layout)
         return values
 
     def _damaged(self, what: str) -> CheckpointError:

@@ -1,4 +1,7 @@
-"""Rebuilds a tokenizer from GGUF metadata, which names the way that text is split without spelling it out."""
+"""Builds a `tokenizers.Tokenizer` from GGUF metadata.
+
+The file holds the vocabulary and the merges, but only the name of the pre-tokenizer. The patterns are therefore here.
+"""
 
 from typing import NamedTuple
 
@@ -6,80 +9,86 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tokenleap.checkpoints.config import Config
 
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # values of `token_type`
 
 
-class _Splitting(NamedTuple):
-    pattern: str | None = None  # None: GPT-2's
-    lone_digits: bool = False
-    composed: bool = False  # text is put in Unicode's NFC form first
-    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+class _PreTokenizer(NamedTuple):
+    pattern: str | None = None  # splits text into words; None stands for GPT-2's pattern
+    individual_digits: bool = False
+    nfc: bool = False  # text is put in Unicode's NFC form first
+    ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
 
 
-def _words(letters: str, digits: str) -> str:
+def _word_pattern(letters: str, digits: str) -> str:
     return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
-_LLAMA3 = _words(r"\p{L}", r"\p{N}{1,3}")
+_LLAMA3 = _word_pattern(r"\p{L}", r"\p{N}{1,3}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_SPLITTINGS = {
-    "gpt-2": _Splitting(),
-    **dict.fromkeys(["smollm", "starcoder", "refact"], _Splitting(lone_digits=True)),
-    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "glm4", "smaug-bpe"], _Splitting(_LLAMA3, whole_words=True)),
-    "dbrx": _Splitting(_LLAMA3),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting(_words(r"\p{L}", r"\p{N}"), composed=True)),
-    "qwen35": _Splitting(_words(r"\p{L}\p{M}", r"\p{N}"), composed=True),
-    **dict.fromkeys(["tekken", "pixtral"], _Splitting(_TEKKEN, whole_words=True)),
+# By the value of `tokenizer.ggml.pre`.
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer(),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], _PreTokenizer(individual_digits=True)),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3", "glm4", "smaug-bpe"], _PreTokenizer(_LLAMA3, ignore_merges=True)
+    ),
+    "dbrx": _PreTokenizer(_LLAMA3),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _PreTokenizer(_word_pattern(r"\p{L}", r"\p{N}"), nfc=True)),
+    "qwen35": _PreTokenizer(_word_pattern(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
+    **dict.fromkeys(["tekken", "pixtral"], _PreTokenizer(_TEKKEN, ignore_merges=True)),
 }
 
 
-def build_core(metadata: Config) -> Tokenizer:
+def build_tokenizer(metadata: Config) -> Tokenizer:
     """`metadata` holds the keys under `tokenizer.ggml.`."""
     builders = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma}
     build = builders[metadata.text("model", among=builders)]
     tokens = metadata.texts("tokens")
-    kinds = metadata.counts("token_type", [1] * len(tokens))
-    if len(kinds) != len(tokens):
+    token_types = metadata.counts("token_type", [1] * len(tokens))
+    if len(token_types) != len(tokens):
         metadata.refuse("token_type", "expected one for each token")
-    entries = list(zip(tokens, kinds, strict=True))
-    # Converters fill the embedding's spare rows with tokens that the original vocabulary lacks.
+    entries = list(zip(tokens, token_types, strict=True))
+    # Converters pad the vocabulary to the embedding's size with tokens that the original lacks.
     while entries and entries[-1][1] == _UNUSED and entries[-1][0].startswith("[PAD"):
         entries.pop()
     core = build(metadata, {token: index for index, (token, _) in reversed(list(enumerate(entries)))})
-    core.add_special_tokens([AddedToken(t, normalized=False) for t, kind in entries if kind in (_UNKNOWN, _CONTROL)])
-    core.add_tokens([AddedToken(t, normalized=False) for t, kind in entries if kind == _USER_DEFINED])
+    core.add_special_tokens(
+        [AddedToken(t, normalized=False) for t, token_type in entries if token_type in (_UNKNOWN, _CONTROL)]
+    )
+    core.add_tokens([AddedToken(t, normalized=False) for t, token_type in entries if token_type == _USER_DEFINED])
     return core
 
 
 def _listed_merges(metadata: Config) -> list[tuple[str, str]]:
+    """Each merge is two tokens with a space between them. The first token may itself be a space."""
     return [(merge[:cut], merge[cut + 1 :]) for merge in metadata.texts("merges", []) for cut in [merge.find(" ", 1)]]
 
 
 def _byte_level(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
-    splitting = _SPLITTINGS[metadata.text("pre", "gpt-2", among=_SPLITTINGS)]
-    core = Tokenizer(models.BPE(vocabulary, _listed_merges(metadata), ignore_merges=splitting.whole_words))
+    pre = _PRE_TOKENIZERS[metadata.text("pre", "gpt-2", among=_PRE_TOKENIZERS)]
+    core = Tokenizer(models.BPE(vocabulary, _listed_merges(metadata), ignore_merges=pre.ignore_merges))
     steps: list[pre_tokenizers.PreTokenizer] = (
-        [pre_tokenizers.Digits(individual_digits=True)] if splitting.lone_digits else []
+        [pre_tokenizers.Digits(individual_digits=True)] if pre.individual_digits else []
     )
-    if splitting.pattern:
-        steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=splitting.pattern is None))
+    if pre.pattern:
+        steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pre.pattern is None))
     core.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if splitting.composed:
+    if pre.nfc:
         core.normalizer = normalizers.NFC()
     core.decoder = decoders.ByteLevel()
     return core
 
 
 def _sentence_piece(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
-    # SentencePiece joins the pair whose union scores highest, so every way to cut a token in two is a merge.
+    # SentencePiece merges the pair whose result scores highest, so every split of a token into two tokens is a merge.
     scores = metadata.get("scores", [])
     merges = [
         (token[:cut], token[cut:])
@@ -87,15 +96,18 @@ def _sentence_piece(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
-    return _with_marked_spaces(vocabulary, merges, metadata.flag("add_space_prefix", True))
+    return _metaspace_bpe(vocabulary, merges, metadata.flag("add_space_prefix", True))
 
 
 def _gemma(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
-    return _with_marked_spaces(vocabulary, _listed_merges(metadata), metadata.flag("add_space_prefix", False))
+    return _metaspace_bpe(vocabulary, _listed_merges(metadata), metadata.flag("add_space_prefix", False))
 
 
-def _with_marked_spaces(vocabulary: dict[str, int], merges: list[tuple[str, str]], space_first: bool) -> Tokenizer:
+def _metaspace_bpe(vocabulary: dict[str, int], merges: list[tuple[str, str]], add_space_prefix: bool) -> Tokenizer:
+    """BPE in SentencePiece's style: a space is written as ▁, and unknown characters fall back to their bytes."""
     unknown = "<unk>" if "<unk>" in vocabulary else None
     core = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * space_first + [normalizers.Replace(" ", "▁")])
+    core.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * add_space_prefix + [normalizers.Replace(" ", "▁")]
+    )
     return core

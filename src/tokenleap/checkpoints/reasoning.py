@@ -1,4 +1,4 @@
-"""How a model sets its reasoning apart from its answer."""
+"""Finds the tags that a model puts around its reasoning."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class Reasoning(NamedTuple):
 
 
 def reasoning_after(template_source: str, prompt_end: str) -> Reasoning | None:
-    """None if the template knows no reasoning, or has closed it for this answer."""
+    """The tags for the answer that follows `prompt_end`. None if the template has none, or the prompt closed them."""
     prompt_end = prompt_end.rstrip()
     for opener, closer in _MARKERS:
         if prompt_end.endswith(opener):

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints.config import check_not_pointer, read_config
+from tokenleap.checkpoints.config import check_not_lfs_pointer, read_config
 from tokenleap.errors import CheckpointError, first_line
 
 INDEX = "model.safetensors.index.json"
@@ -34,8 +34,8 @@ def read_folder(folder: Path) -> dict[str, StoredTensor]:
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
-            check_not_pointer(path, file.read(64))
-            # The library checks the header against the file. It gives no offsets, and numpy has no bfloat16.
+            check_not_lfs_pointer(path, file.read(64))
+            # The library only validates the file. It gives no offsets, and cannot return bfloat16 through numpy.
             with safe_open(path, "numpy"):
                 file.seek(0)
                 length = int.from_bytes(file.read(8), "little")

@@ -13,7 +13,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 on."""
+    """The byte that each character stands for in a byte-level vocabulary.
+
+    A printable byte is written as itself, and the others, in order, as the characters from U+0100 on.
+    """
     printable = [byte for byte in range(256) if byte > 32 and chr(byte).isprintable()]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
@@ -23,13 +26,13 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Wraps a `tokenizers.Tokenizer`, the `core`, and turns off its truncation and padding. It is thread-safe."""
 
     def __init__(self, core: tokenizers.Tokenizer, start_token: int | None, end_tokens: Iterable[int]) -> None:
         core.no_truncation()
         core.no_padding()
         self.core = core
-        self.start_token = start_token  # None if the model wants none before raw text
+        self.start_token = start_token  # BOS, or None if the model expects none before raw text
         self.end_tokens = frozenset(end_tokens)
         added = core.get_added_tokens_decoder()
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
@@ -39,20 +42,20 @@ class Tokenizer:
         )
 
     def encode(self, text: str) -> list[int]:
-        """Special tokens in the text are parsed. None is added."""
+        """Parses special tokens in the text, and adds none."""
         return _encode(self.core, text)
 
     def encode_raw(self, text: str) -> list[int]:
-        """With the model's start token in front, once."""
+        """Like `encode`, with the model's start token in front unless the text begins with it."""
         tokens = self.encode(text)
         return tokens if self.start_token is None or tokens[:1] == [self.start_token] else [self.start_token, *tokens]
 
     def encode_literal(self, text: str) -> list[int]:
-        """Special tokens in the text are spelt out like any other words."""
+        """Treats special tokens in the text as ordinary text."""
         return _encode(self._literal_core, text)
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes, which may be part of a character. Rows that only pad the embedding have none."""
+        """A token's bytes, which may be part of a character. An id that only pads the embedding has none."""
         if token in self._added:
             return self._added[token].encode()
         spelling: str = self.core.id_to_token(token) or ""

@@ -1,1 +1,1 @@
-"""The networks, each written once against `Ops`, and what loads and runs them."""
+"""Target and draft networks, written against the backends' `Ops`, and the code that loads and runs them."""

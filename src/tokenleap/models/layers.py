@@ -1,4 +1,8 @@
-"""The parts that networks share. Each takes its weights when it is built, and is then called with `Ops`."""
+"""The layers that networks share. Each takes its weights when it is built, and is then called with `Ops`.
+
+Activations are always two-dimensional: `x` is [rows, hidden], with one row per token of the pass, whichever sequence it
+belongs to. Heads lie side by side in a row, so queries are [rows, heads * head_dim]. `cos_sin` comes from `Rope`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,29 +16,29 @@ from tokenleap.checkpoints.config import Config
 from tokenleap.models.parameters import Parameters
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
-_EVERYTHING = AttentionMask()
+_CAUSAL = AttentionMask()
 
 FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
 
 
 class Mixer(Protocol):
-    """The part of a layer that looks at other tokens."""
+    """Attention or a recurrent layer: the part of a layer that reads other tokens. [rows, hidden] in and out."""
 
     def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """The settings that every transformer here has."""
+    """The config values that every network has."""
 
     hidden: int
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    epsilon: float
+    epsilon: float  # of the RMS norms
     activation: str
-    centred_norms: bool  # a norm multiplies by 1 + its stored weight
+    centred_norms: bool  # norms multiply by 1 + their stored weight
 
     @classmethod
     def of(cls, config: Config) -> "Sizes":
@@ -56,15 +60,15 @@ class Sizes:
 
 
 def read_layer_types(config: Config, default: list[str], *allowed: str) -> list[str]:
-    """`layer_types`, each of which is `full_attention` or one of `allowed`."""
-    kinds = config.texts("layer_types", default)
-    if len(kinds) != len(default) or not set(kinds) <= {"full_attention", *allowed}:
+    """The config's `layer_types`, which must be as many as `default`, each `full_attention` or one of `allowed`."""
+    types = config.texts("layer_types", default)
+    if len(types) != len(default) or not set(types) <= {"full_attention", *allowed}:
         config.refuse("layer_types", f"expected {len(default)} of {', '.join(['full_attention', *allowed])}")
-    return kinds
+    return types
 
 
 class Linear:
-    """With a bias if the checkpoint has one."""
+    """x @ weight.T + bias: [rows, inputs] -> [rows, outputs]. There is a bias if the checkpoint has one."""
 
     def __init__(self, params: Parameters, outputs: int, inputs: int) -> None:
         self.weight = params.matrix("weight", outputs, inputs)
@@ -75,7 +79,10 @@ class Linear:
 
 
 class Norm:
-    """Over the hidden size unless `size` says otherwise. With a `gain`, that takes the place of stored weights."""
+    """RMS norm, x / sqrt(mean(x^2) + epsilon) * weight, over each run of `size` columns.
+
+    By default that is the whole row; with `size=head_dim`, each head. A constant `gain` replaces the stored weight.
+    """
 
     def __init__(self, params: Parameters, sizes: Sizes, size: int | None = None, gain: float | None = None) -> None:
         size = size or sizes.hidden
@@ -90,6 +97,8 @@ class Norm:
 
 
 class GatedMlp:
+    """down(activation(gate(x)) * up(x)): [rows, hidden] -> [rows, width] -> [rows, hidden]."""
+
     def __init__(self, params: Parameters, sizes: Sizes, width: int) -> None:
         self.gate = Linear(params / "gate_proj", width, sizes.hidden)
         self.up = Linear(params / "up_proj", width, sizes.hidden)
@@ -102,19 +111,30 @@ class GatedMlp:
 
 @dataclass(frozen=True)
 class AttentionStyle:
-    mask: AttentionMask = _EVERYTHING
-    scale: float | None = None  # by default 1 / sqrt(head_dim)
-    cap: float = 0.0
+    """How one family's attention differs from Llama's."""
+
+    mask: AttentionMask = _CAUSAL
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    cap: float = 0.0  # unless 0, scores become cap * tanh(score / cap)
     rope: bool = True  # False: queries and keys carry no position (NoPE)
-    qk_norm: bool = False  # on queries and keys
-    value_norm: bool = False
+    qk_norm: bool = False  # an RMS norm on each query head and key head, before the rotary embedding
+    value_norm: bool = False  # an RMS norm without weights on each value head
     value_scale: float = 1.0
-    k_eq_v: bool = False  # there is no value projection
-    gated: bool = False  # each head's query is followed by a gate for its output
+    k_eq_v: bool = False  # there is no v_proj: values start from the output of k_proj
+    gated: bool = False  # q_proj gives [rows, heads, 2, head_dim]: a query, and a gate for the head's output
 
 
 class Attention:
-    """Adds its layer to `specs`, or with `shared_kv_layer` has no keys of its own and attends to that layer's."""
+    """Grouped-query attention: [rows, hidden] -> [rows, hidden].
+
+        q = rope(q_norm(q_proj(x)))                     [rows, heads * head_dim]
+        k = rope(k_norm(k_proj(x))),  v = v_proj(x)     [rows, kv_heads * head_dim], written to the cache
+        out = softmax(scale * q @ K.T) @ V              per head, over the cached K and V that the mask allows
+        result = o_proj(out), or o_proj(out * sigmoid(gate))
+
+    Building it appends its cache layer to `specs`. With `shared_kv_layer`, it has no keys or values of its own, and
+    attends to those of that cache layer.
+    """
 
     def __init__(
         self,
@@ -131,9 +151,9 @@ class Attention:
             columns = np.arange(2 * width, dtype=np.float32).reshape(sizes.heads, 2, -1)
             self.query_columns, self.gate_columns = (params.weights.vector(columns[:, half]) for half in (0, 1))
         self.q_norm = Norm(params / "q_norm", sizes, sizes.head_dim) if style.qk_norm else None
-        self.own_keys = shared_kv_layer is None
+        self.has_own_kv = shared_kv_layer is None
         self.cache_layer = len(specs) if shared_kv_layer is None else shared_kv_layer
-        if self.own_keys:
+        if self.has_own_kv:
             specs.append(AttentionSpec(sizes.kv_heads, sizes.head_dim, style.mask.window))
             self.k = Linear(params / "k_proj", kv_width, sizes.hidden)
             self.v = None if style.k_eq_v else Linear(params / "v_proj", kv_width, sizes.hidden)
@@ -143,6 +163,7 @@ class Attention:
         self.o = Linear(params / "o_proj", sizes.hidden, width)
 
     def write_kv(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> None:
+        """Writes the rows' keys and values to the cache, without attending."""
         k = self.k(ops, x)
         v = self.v(ops, x) if self.v else k
         v = self.v_norm(ops, v) if self.v_norm else v
@@ -153,7 +174,7 @@ class Attention:
     def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
         style = self.style
         q = projected = self.q(ops, x)
-        if self.own_keys:
+        if self.has_own_kv:
             self.write_kv(ops, context, x, cos_sin)
         q = ops.pick_columns(q, self.query_columns) if style.gated else q
         q = self._rotate(ops, self.q_norm(ops, q) if self.q_norm else q, cos_sin)
@@ -169,7 +190,7 @@ class Attention:
 
 
 class Layer:
-    """The usual layer, with a norm before each of its two parts."""
+    """A pre-norm decoder layer: x += mixer(norm(x)), then x += mlp(norm(x))."""
 
     def __init__(self, params: Parameters, sizes: Sizes, mixer: Mixer, mlp: FeedForward) -> None:
         self.mixer_norm = Norm(params / "input_layernorm", sizes)
@@ -182,4 +203,5 @@ class Layer:
 
 
 def soft_cap(ops: Ops, x: Tensor, cap: float) -> Tensor:
+    """cap * tanh(x / cap), or x if `cap` is 0."""
     return ops.multiply(ops.activate(ops.multiply(x, 1 / cap), "tanh"), cap) if cap else x

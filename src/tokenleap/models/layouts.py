@@ -1,6 +1,7 @@
-"""Restates checkpoints in the one layout that networks read: transformers' keys and names for a bare text model.
+"""Converts checkpoints to the standard layout: transformers' config keys and tensor names for a text-only model.
 
-A multi-token prediction head goes under `mtp.`, with Qwen's names.
+Networks read only this layout. A multi-token prediction (MTP) head goes under `mtp.`, with Qwen's names. Tensors are
+renamed, split and reordered lazily, so nothing here reads any weights.
 """
 
 import re
@@ -14,6 +15,7 @@ from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 
+# GGUF's metadata keys, under the architecture's prefix, and transformers' config keys for them.
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -40,8 +42,8 @@ _ROPE_KEYS = {
     "scaling.yarn_truncate": "truncate",
 }
 # Keys that would change the arithmetic, with the only value that is supported. None: the key must be absent.
-_FIXED: dict[str, Any] = {"is_causal": True, **dict.fromkeys(["attn_logit_softcapping", "quantization"])}
-_FIXED_IN_GGUF: dict[str, Any] = {
+_REQUIRED_VALUES: dict[str, Any] = {"is_causal": True, **dict.fromkeys(["attn_logit_softcapping", "quantization"])}
+_REQUIRED_GGUF_VALUES: dict[str, Any] = {
     "attention.causal": True,
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
@@ -50,6 +52,7 @@ _FIXED_IN_GGUF: dict[str, Any] = {
     **dict.fromkeys(["attention.rope_pattern", "attention.scale", "attn_logit_softcapping"]),
     **dict.fromkeys(["embedding_scale", "residual_scale", "logit_scale"]),
 }
+# GGUF's tensor names and the standard ones: outside the layers, then within a layer.
 _NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -69,7 +72,7 @@ _LAYER_NAMES = {
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
 }
-# The parts of a head that is stored as a further layer, by GLM's names and by GGUF's.
+# The parts of an MTP head that is stored as an extra layer, by GLM's names and by GGUF's.
 _MTP_NAMES = {
     **dict.fromkeys(["eh_proj", "nextn.eh_proj"], "mtp.fc"),
     **dict.fromkeys(["enorm", "nextn.enorm"], "mtp.pre_fc_norm_embedding"),
@@ -78,18 +81,20 @@ _MTP_NAMES = {
     **dict.fromkeys(["shared_head.head", "nextn.shared_head_head"], "mtp.lm_head"),
     **dict.fromkeys(["embed_tokens", "nextn.embed_tokens"], "mtp.embed_tokens"),
 }
-_OTHER_SENSES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\."
+)
 
 Tensors: TypeAlias = Mapping[str, StoredTensor]
 
 
 def architecture_config(checkpoint: Checkpoint) -> Config:
-    """The metadata under the file's architecture."""
+    """A GGUF file's metadata under its architecture's prefix: `llama.block_count` becomes `block_count`."""
     return checkpoint.config.under(checkpoint.architecture + ".")
 
 
 def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
-    """For a safetensors checkpoint, multimodal or not."""
+    """Standardises a safetensors checkpoint, dropping any vision or audio parts. `defaults` fill in absent keys."""
     outer = checkpoint.config
     config = outer.section("text_config") if "text_config" in outer else outer
     config = config.overlaid({"tie_word_embeddings": outer.get("tie_word_embeddings")})
@@ -97,63 +102,64 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     tensors = {
         name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1): tensor
         for name, tensor in checkpoint.tensors.items()
-        if not _OTHER_SENSES.match(name)
+        if not _OTHER_MODALITIES.match(name)
     }
     if "num_nextn_predict_layers" in config or "num_mtp_layers" in config:
-        tensors = _with_mtp_apart(tensors, config.count("num_hidden_layers"))
+        tensors = _rename_mtp_layers(tensors, config.count("num_hidden_layers"))
     return replace(checkpoint, config=config, tensors=tensors)
 
 
 def check_supported(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
-    """Refuses the settings that some variants of a language model have, and that no network here reads."""
+    """Refuses config keys that would change the arithmetic but are not implemented, apart from the `allowed` ones."""
     outer = checkpoint.config
     if checkpoint.is_gguf:
-        checks = [(architecture_config(checkpoint), _FIXED_IN_GGUF), (outer, {"prism.hadamard.version": None})]
+        checks = [(architecture_config(checkpoint), _REQUIRED_GGUF_VALUES), (outer, {"prism.hadamard.version": None})]
     else:
-        checks = [(outer, _FIXED), (outer.section("text_config"), _FIXED)]
-    for config, fixed in checks:
-        for key, value in fixed.items():
+        checks = [(outer, _REQUIRED_VALUES), (outer.section("text_config"), _REQUIRED_VALUES)]
+    for config, required in checks:
+        for key, value in required.items():
             if key not in allowed and config.get(key, value) != value:
                 config.refuse(key, "it is not supported" if value is None else f"only {value} is supported")
 
 
-def split_fused(tensors: Tensors, joined: str, parts: Mapping[str, int]) -> dict[str, StoredTensor]:
-    """Replaces each tensor that has `joined` in its name by `parts`, which share its rows in these proportions."""
-    apart = dict(tensors)
+def split_fused(tensors: Tensors, fused: str, parts: Mapping[str, int]) -> dict[str, StoredTensor]:
+    """Splits each tensor with `fused` in its name into `parts`, which take its rows in order and in proportion.
+
+    A tensor that cannot be split in this way is left as it is, and is reported when the network is built.
+    """
+    split = dict(tensors)
     for name, tensor in tensors.items():
-        unit, rest = divmod(tensor.shape[0], sum(parts.values()))
-        if (
-            f".{joined}." not in name
-            or rest
-            or not unit
-            or not (len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS)
-        ):
+        unit, remainder = divmod(tensor.shape[0], sum(parts.values()))
+        if f".{fused}." not in name or remainder or not unit or not _has_separable_rows(tensor):
             continue
-        del apart[name]
+        del split[name]
         start, matrix = 0, tensor if len(tensor.shape) > 1 else replace(tensor, shape=(tensor.shape[0], 1))
-        for part, share in parts.items():
-            apart[name.replace(f".{joined}.", f".{part}.")] = matrix.rows(start, start := start + share * unit)
-    return apart
+        for part, units in parts.items():
+            split[name.replace(f".{fused}.", f".{part}.")] = matrix.rows(start, start + units * unit)
+            start += units * unit
+    return split
 
 
-def layer_types_from_flags(own: Config, key: str, kind: str) -> list[str] | None:
-    """`layer_types`, from a GGUF key that has a flag for each layer."""
-    if key not in own:
+def layer_types_from_flags(metadata: Config, key: str, layer_type: str) -> list[str] | None:
+    """`layer_types` from a GGUF key with one flag per layer: `layer_type` where it is set, else `full_attention`."""
+    if key not in metadata:
         return None
-    if not isinstance(own.get(key), list):
-        own.refuse(key, "expected a flag for each layer")
-    return [kind if marked else "full_attention" for marked in own.get(key)[: _target_layers(own)]]
+    if not isinstance(metadata.get(key), list):
+        metadata.refuse(key, "expected a flag for each layer")
+    return [layer_type if flag else "full_attention" for flag in metadata.get(key)[: _num_target_layers(metadata)]]
 
 
 def deinterleave_rope(tensors: Tensors, head_dim: int, rotary_dims: int) -> dict[str, StoredTensor]:
-    """Reorders queries and keys whose rotary pairs are neighbours, so that they are half of `rotary_dims` apart."""
+    """Reorders each query head's and key head's rows from interleaved rotary pairs to the NeoX order.
+
+    Dimensions (2i, 2i + 1) move to (i, i + rotary_dims / 2), which is the pairing that `Ops.apply_rope` uses.
+    """
     head = np.concatenate(
         [np.arange(0, rotary_dims, 2), np.arange(1, rotary_dims, 2), np.arange(rotary_dims, head_dim)]
     )
     reordered = dict(tensors)
     for name, tensor in tensors.items():
-        movable = len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS
-        if re.search(r"\.[qk]_(proj|norm)\.", name) and tensor.shape[0] % head_dim == 0 and movable:
+        if re.search(r"\.[qk]_(proj|norm)\.", name) and tensor.shape[0] % head_dim == 0 and _has_separable_rows(tensor):
             reordered[name] = tensor.reordered((np.arange(0, tensor.shape[0], head_dim)[:, None] + head).reshape(-1))
     return reordered
 
@@ -165,9 +171,9 @@ def from_gguf(
     names: Mapping[str, str] | None = None,
     layer_names: Mapping[str, str] | None = None,
 ) -> Checkpoint:
-    """The arguments add to, or override, what all architectures share.
+    """Standardises a GGUF checkpoint. The arguments add to, or override, the tables above.
 
-    A key of `names` or `layer_names` is a whole name, or one without its `.weight` or `.bias`.
+    A key of `names` or `layer_names` is a whole GGUF name, or one without its `.weight` or `.bias`.
     """
     names, layer_names = {**_NAMES, **(names or {})}, {**_LAYER_NAMES, **(layer_names or {})}
     tensors = {}
@@ -175,16 +181,16 @@ def from_gguf(
         layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         tensors[f"model.layers.{layer[1]}.{_rename(layer[2], layer_names)}" if layer else _rename(name, names)] = tensor
 
-    own = architecture_config(checkpoint)
-    values = {theirs: own.get(key) for key, theirs in _KEYS.items()}
-    values["num_hidden_layers"] = _target_layers(own)
-    if _target_layers(own) < own.count("block_count"):
-        tensors = _with_mtp_apart(tensors, _target_layers(own))
+    metadata = architecture_config(checkpoint)
+    values = {name: metadata.get(key) for key, name in _KEYS.items()}
+    values["num_hidden_layers"] = _num_target_layers(metadata)
+    if _num_target_layers(metadata) < metadata.count("block_count"):
+        tensors = _rename_mtp_layers(tensors, _num_target_layers(metadata))
     values["tie_word_embeddings"] = "lm_head.weight" not in tensors
     if embedding := tensors.get("model.embed_tokens.weight"):
         values["vocab_size"] = embedding.shape[0]
-    values["rope_parameters"] = _rope(own)
-    standard = Config(values, own.origin).overlaid(config or {})
+    values["rope_parameters"] = _rope_parameters(metadata)
+    standard = Config(values, metadata.origin).overlaid(config or {})
     if any(".qkv_proj." in name for name in tensors):
         heads = standard.count("num_attention_heads")
         kv_heads, gated = standard.count("num_key_value_heads", heads), standard.flag("attn_output_gate", False)
@@ -195,20 +201,26 @@ def from_gguf(
 
 
 def gguf_name(name: str, names: Mapping[str, str], layer_names: Mapping[str, str]) -> str:
-    """The reverse of `from_gguf`'s renaming, for a name without `model.`. Of several that would do, it is the first."""
+    """The GGUF name for a standard name without `model.`. If several map to it, the first in the tables wins."""
     layer = re.fullmatch(r"layers\.(\d+)\.(.+)", name)
     table = {**_LAYER_NAMES, **layer_names} if layer else {**_NAMES, **names}
-    reverse = {ours.removeprefix("model."): theirs for theirs, ours in reversed(table.items())}
+    reverse = {standard.removeprefix("model."): gguf for gguf, standard in reversed(table.items())}
     return f"blk.{layer[1]}.{_rename(layer[2], reverse)}" if layer else _rename(name, reverse)
 
 
-def _target_layers(own: Config) -> int:
-    """GGUF counts a head's layers among the blocks. In Gemma's assistant they are all there is."""
-    blocks = own.count("block_count")
-    return blocks - own.count("nextn_predict_layers", 0, low=0, high=blocks) or blocks
+def _has_separable_rows(tensor: StoredTensor) -> bool:
+    """False for a quantised vector, whose values share blocks."""
+    return len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS
 
 
-def _with_mtp_apart(tensors: Tensors, layers: int) -> dict[str, StoredTensor]:
+def _num_target_layers(metadata: Config) -> int:
+    """`block_count` without the MTP layers that it includes. Gemma's assistant has only those, so there they count."""
+    blocks = metadata.count("block_count")
+    return blocks - metadata.count("nextn_predict_layers", 0, low=0, high=blocks) or blocks
+
+
+def _rename_mtp_layers(tensors: Tensors, layers: int) -> dict[str, StoredTensor]:
+    """Moves the layers after the target's `layers` under `mtp.`."""
     renamed = {}
     for name, tensor in tensors.items():
         if (layer := re.fullmatch(r"model\.layers\.(\d{1,9})\.(.+)", name)) and (extra := int(layer[1]) - layers) >= 0:
@@ -220,19 +232,21 @@ def _with_mtp_apart(tensors: Tensors, layers: int) -> dict[str, StoredTensor]:
 
 
 def _rename(name: str, table: Mapping[str, str]) -> str:
-    stem, _, kind = name.rpartition(".")
-    return table.get(name) or (f"{table[stem]}.{kind}" if stem in table else name)
+    stem, _, suffix = name.rpartition(".")
+    return table.get(name) or (f"{table[stem]}.{suffix}" if stem in table else name)
 
 
-def _rope(own: Config) -> dict[str, Any]:
-    rope = own.under("rope.")
-    values = {theirs: rope.get(key) for key, theirs in _ROPE_KEYS.items() if key in rope}
-    kind = rope.text("scaling.type", "linear" if rope.get("scaling.factor") else "none")
-    values["rope_type"] = "default" if kind == "none" else kind
+def _rope_parameters(metadata: Config) -> dict[str, Any]:
+    rope = metadata.under("rope.")
+    values = {name: rope.get(key) for key, name in _ROPE_KEYS.items() if key in rope}
+    scaling = rope.text("scaling.type", "linear" if rope.get("scaling.factor") else "none")
+    values["rope_type"] = "default" if scaling == "none" else scaling
     if "dimension_count" in rope:
-        head_dim = own.get("attention.key_length") or own.count("embedding_length") // own.count("attention.head_count")
-        # The half guards against rounding down when the count is worked out again.
-        values["partial_rotary_factor"] = (rope.count("dimension_count") + 0.5) / own.count(
-            "attention.key_length", head_dim
-        )
+        if "attention.key_length" in metadata:
+            head_dim = metadata.count("attention.key_length")
+        else:
+            default = metadata.count("embedding_length") // metadata.count("attention.head_count")
+            head_dim = metadata.count("attention.key_length", default)  # which refuses 0
+        # `Rope` computes int(head_dim * factor). The 0.5 keeps a rounding error from losing a dimension there.
+        values["partial_rotary_factor"] = (rope.count("dimension_count") + 0.5) / head_dim
     return values

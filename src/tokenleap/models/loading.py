@@ -44,8 +44,9 @@ def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Mo
 
 
 def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
-    precision = Precision(quant, "none" if quant == "none" else "q8_0")  # a 4-bit head would move every logit
-    network, params = _wire(checkpoint, backend.weights(precision))
+    """Reads an open checkpoint's weights onto the backend."""
+    precision = Precision(quant, "none" if quant == "none" else "q8_0")  # a 4-bit LM head costs too much accuracy
+    network, params = _build_network(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)
     return Model(
@@ -54,16 +55,16 @@ def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
 
 
 def outline(checkpoint: Checkpoint) -> Network:
-    """The network with its shapes checked and its matrices unread. It cannot run."""
-    return _wire(checkpoint, unread_weights())[0]
+    """Builds the network and checks its shapes without reading its matrices. It can be inspected, but not run."""
+    return _build_network(checkpoint, unread_weights())[0]
 
 
 def unread_weights() -> Weights:
-    """For checking a network's shapes: they are never finished."""
+    """Weights for checking a network's shapes. No matrix is read, as long as `finish` is not called."""
     return backend_for("cpu").weights(Precision("none", "none"))
 
 
-def _wire(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
+def _build_network(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
     family = family_of(checkpoint.config)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")

@@ -1,4 +1,4 @@
-"""Hands a network its weights by name, checking each shape, and notices those that nobody asked for."""
+"""Loads a network's weights by name, checks each shape, and reports the tensors that were never used."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,14 +12,14 @@ from tokenleap.errors import CheckpointError
 
 
 class Parameters:
-    """A view of a checkpoint's tensors under a prefix. `params / "mlp"` goes one level down."""
+    """A checkpoint's tensors under a name prefix. `params / "mlp"` extends the prefix and shares all other state."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor], weights: Weights, origin: str) -> None:
         self.weights = weights
         self.origin = origin
-        self.usage: dict[Matrix, float] = {}  # the share of each matrix that a one-row pass reads
+        self.usage: dict[Matrix, float] = {}  # the fraction of each matrix that a one-row pass reads
         self.tensors = tensors
-        self.named: dict[str, Matrix | Vector] = {}  # those that were handed over whole, for training
+        self.named: dict[str, Matrix | Vector] = {}  # what `matrix` and `vector` returned, by name, for training
         self._unused = set(tensors)
         self._prefix = ""
 
@@ -40,12 +40,13 @@ class Parameters:
         return self.tensors[name].shape
 
     def take(self, name: str, *shape: int) -> StoredTensor:
-        """Dimensions of size 1 do not count."""
+        """Marks a tensor as used and returns it unread. It must have this shape, apart from dimensions of size 1."""
         found = self.shape(name)
         name = self._prefix + name
         tensor = self.tensors[name]
-        uneven = found[-1] != shape[-1] and tensor.format not in (*FLOAT_FORMATS, "I32", "I64")
-        if uneven or [n for n in found if n != 1] != [n for n in shape if n != 1]:
+        # Quantised blocks run along the last dimension, so such a tensor cannot be reshaped there.
+        breaks_blocks = found[-1] != shape[-1] and tensor.format not in (*FLOAT_FORMATS, "I32", "I64")
+        if breaks_blocks or [n for n in found if n != 1] != [n for n in shape if n != 1]:
             raise CheckpointError(
                 f"{self.origin}: {name} has the shape {list(found)}, but the config implies {list(shape)}"
             )
@@ -54,15 +55,16 @@ class Parameters:
 
     @property
     def bytes_per_pass(self) -> int:
-        return round(sum(matrix.nbytes * share for matrix, share in self.usage.items()))
+        """The bytes of weights that a one-row pass reads."""
+        return round(sum(matrix.nbytes * fraction for matrix, fraction in self.usage.items()))
 
     def matrix(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Matrix:
         self.named[self._prefix + name] = matrix = self.adopt(self.take(name, outputs, inputs), role)
         return matrix
 
     def adopt(self, tensor: StoredTensor, role: Role = "body") -> Matrix:
-        """For a part of a tensor that has been taken."""
-        if tensor.format not in FLOAT_FORMATS and tensor.shape[-1] % 32:  # so it is no type of block either
+        """Makes a backend matrix of a tensor that `take` returned, or of some of its rows."""
+        if tensor.format not in FLOAT_FORMATS and tensor.shape[-1] % 32:  # every quantised type has blocks of 32 * n
             raise CheckpointError(f"{self.origin} has a matrix of type {tensor.format}, which is not supported")
         matrix = self.weights.matrix(tensor, role)
         self.usage[matrix] = 1
@@ -76,14 +78,14 @@ class Parameters:
         return vector
 
     def skip(self, *patterns: str) -> None:
-        """Declares that the tensors that match these shell patterns play no part."""
+        """Lets the tensors that match these glob patterns stay unused."""
         self._unused -= {name for name in self._unused for p in patterns if fnmatchcase(name, self._prefix + p)}
 
     def check_all_used(self) -> None:
         if self._unused:
-            raise CheckpointError(f"{self.origin} has tensors that are not supported: {_some(self._unused)}")
+            raise CheckpointError(f"{self.origin} has tensors that are not supported: {_first_few(self._unused)}")
 
 
-def _some(names: Iterable[str]) -> str:
+def _first_few(names: Iterable[str]) -> str:
     listed = sorted(names)
     return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")

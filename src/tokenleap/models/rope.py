@@ -1,4 +1,8 @@
-"""Rotary position frequencies, plain or stretched for a longer context."""
+"""Rotary position embeddings (RoPE), and the scalings that extend a model's context.
+
+Pair i of a head's dimensions is rotated by the angle position * inv_freq[i], where inv_freq[i] = theta^(-2i / dims). A
+scaling maps `inv_freq` to new frequencies and a gain, which multiplies the cosines and sines.
+"""
 
 import math
 from collections.abc import Callable
@@ -26,65 +30,69 @@ class Rope:
         for key, value in rope.values.items():
             if isinstance(value, dict):
                 rope.refuse(key, "this architecture has one set of rope_parameters for all its layers")
-        kind = rope.text("rope_type" if "rope_type" in rope else "type", "default", among=_SCALINGS)
-        share = 1.0 if kind == "proportional" else rope.number("partial_rotary_factor", 1.0)
-        dims = int(head_dim * share) // 2 * 2
+        rope_type = rope.text("rope_type" if "rope_type" in rope else "type", "default", among=_SCALINGS)
+        fraction = 1.0 if rope_type == "proportional" else rope.number("partial_rotary_factor", 1.0)
+        dims = int(head_dim * fraction) // 2 * 2
         if not 0 < dims <= head_dim:
             rope.refuse("partial_rotary_factor", f"a head has {head_dim} dimensions")
-        plain = rope.number("rope_theta", 10000.0) ** -(np.arange(0, dims, 2) / dims)
-        frequencies, self._gain = _SCALINGS[kind](plain, rope)
+        inv_freq = rope.number("rope_theta", 10000.0) ** -(np.arange(0, dims, 2) / dims)
+        frequencies, self._gain = _SCALINGS[rope_type](inv_freq, rope)
         if "rope_freqs.weight" in params:  # GGUF stores some scalings as a divisor for each frequency
             frequencies = frequencies / params.floats("rope_freqs.weight", dims // 2)
         self._frequencies = params.weights.vector(frequencies.astype(np.float32))
 
     def __call__(self, ops: Ops, positions: Tensor) -> Tensor:
+        """[rows] -> [rows, dims]: the cosines of the dims / 2 angles, then their sines."""
         return ops.rope_cos_sin(positions, self._frequencies, self._gain)
 
 
-def _blend(plain: _Frequencies, factor: float, kept: _Frequencies) -> _Frequencies:
-    """Each frequency between itself (kept = 1) and itself slowed by `factor` (kept = 0)."""
+def _interpolate(inv_freq: _Frequencies, factor: float, kept: _Frequencies) -> _Frequencies:
+    """Interpolates each frequency between inv_freq (where `kept` is 1) and inv_freq / factor (where it is 0)."""
     kept = np.clip(kept, 0, 1)
-    return plain * (kept + (1 - kept) / factor)
+    return inv_freq * (kept + (1 - kept) / factor)
 
 
-def _llama3(plain: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
-    turns = plain * rope.count("original_max_position_embeddings") / (2 * math.pi)
+def _llama3(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
+    """Llama 3.1 keeps the pairs that rotate often within the original context, and slows those that seldom do."""
+    rotations = inv_freq * rope.count("original_max_position_embeddings") / (2 * math.pi)
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    return _blend(plain, rope.number("factor"), (turns - low) / max(high - low, 1e-9)), 1.0
+    return _interpolate(inv_freq, rope.number("factor"), (rotations - low) / max(high - low, 1e-9)), 1.0
 
 
-def _yarn(plain: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
-    longest = rope.count("max_position_embeddings", 1)
-    trained = rope.count("original_max_position_embeddings", longest)
-    factor = rope.number("factor", longest / trained)
+def _yarn(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
+    """YaRN keeps pairs with over `beta_fast` rotations in the original context, and slows those under `beta_slow`."""
+    extended = rope.count("max_position_embeddings", 1)
+    original = rope.count("original_max_position_embeddings", extended)
+    factor = rope.number("factor", extended / original)
 
-    def pair_that_turns(times: float) -> float:
+    def pair_index(rotations: float) -> float:
+        """The (fractional) pair that makes this many full rotations within the original context."""
         base = max(rope.number("rope_theta", 10000.0), 1.001)
-        return len(plain) * math.log(trained / (2 * math.pi * times)) / math.log(base)
+        return len(inv_freq) * math.log(original / (2 * math.pi * rotations)) / math.log(base)
 
-    def magnitude(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    first, last = pair_index(rope.number("beta_fast", 32)), pair_index(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    gain = magnitude(1)
+    first, last = max(first, 0), min(last, 2 * len(inv_freq) - 1)
+    gain = mscale(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
-    kept = 1 - (np.arange(len(plain), dtype=np.float64) - first) / max(last - first, 1e-3)
-    return _blend(plain, factor, kept), rope.number("attention_factor", gain)
+        gain = mscale(rope.number("mscale")) / mscale(rope.number("mscale_all_dim"))
+    kept = 1 - (np.arange(len(inv_freq), dtype=np.float64) - first) / max(last - first, 1e-3)
+    return _interpolate(inv_freq, factor, kept), rope.number("attention_factor", gain)
 
 
-def _proportional(plain: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
-    """Pairs span the whole head, and the slow ones stand still."""
-    turning = np.arange(len(plain)) < int(len(plain) * rope.number("partial_rotary_factor", 1.0))
-    return plain * turning / rope.number("factor", 1.0), 1.0
+def _proportional(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
+    """Gemma 4 computes frequencies for the whole head, and zeroes all but the first `partial_rotary_factor` of them."""
+    rotated = np.arange(len(inv_freq)) < int(len(inv_freq) * rope.number("partial_rotary_factor", 1.0))
+    return inv_freq * rotated / rope.number("factor", 1.0), 1.0
 
 
 _SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]]] = {
-    "default": lambda plain, rope: (plain, 1.0),
-    "linear": lambda plain, rope: (plain / rope.number("factor"), 1.0),
+    "default": lambda inv_freq, rope: (inv_freq, 1.0),
+    "linear": lambda inv_freq, rope: (inv_freq / rope.number("factor"), 1.0),
     "llama3": _llama3,
     "proportional": _proportional,
     "yarn": _yarn,

@@ -1,4 +1,4 @@
-"""Runs a network's passes over any number of sequences."""
+"""Runs a network's forward passes. One pass takes rows from any number of sequences."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,37 +7,41 @@ from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Array, Context, Floats, Ops, Program, Runtime, Tensor
 from tokenleap.models.decoder import Network
 
-NORMED = -1  # names the last state after the final norm, where an index into what `Network.forward` returns is wanted
+# Hidden states are named by their index in what `Network.forward` returns. This is the last, after the final norm.
+NORMED = -1
 
 
 class SequenceInput(NamedTuple):
-    """One sequence's rows, which become pending nodes of its cache."""
+    """One sequence's rows in a pass. They stay pending in its cache until `Cache.keep` commits or drops them."""
 
     cache: Cache
     tokens: list[int]
-    parents: list[int]  # among all the cache's pending nodes
+    parents: list[int]  # per token: an index among all the cache's pending nodes, or -1 for the last committed token
     num_logits: int  # how many of the last rows need logits
 
     @classmethod
     def chain(cls, cache: Cache, tokens: list[int], num_logits: int = 0) -> "SequenceInput":
+        """Tokens that follow each other, after the cache's last pending node or else its committed tokens."""
         last = cache.num_pending - 1
         return cls(cache, tokens, list(range(last, last + len(tokens))), num_logits)
 
 
 class PassOutput(NamedTuple):
-    """Valid until the runner's next pass. Rows follow the order of the feeds."""
+    """Valid until the runner's next pass. Rows follow the order of the `SequenceInput`s."""
 
-    logits: Array  # for the rows that asked
-    states: dict[int, Array]  # for all rows, by index into what `Network.forward` returns
+    logits: Array  # [sum of num_logits, vocab_size]
+    states: dict[int, Array]  # [rows, hidden] for each captured hidden state
 
 
 class ModelRunner:
+    """Compiles a network's pass for a runtime. `capture` lists the hidden states to return beside the logits."""
+
     def __init__(self, network: Network, runtime: Runtime, capture: Sequence[int] = ()) -> None:
         self.network = network
         self.runtime = runtime
         self._capture = sorted(set(capture))
 
-        def one_pass(
+        def forward(
             ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, mask: Tensor | None = None
         ) -> dict[str, Tensor]:
             states = network.forward(ops, context, tokens, positions)
@@ -45,25 +49,33 @@ class ModelRunner:
             logits = network.logits(ops, ops.gather(states[NORMED], wanted), mask)
             return {"logits": logits} | {str(index): states[index] for index in capture}
 
-        self._program = runtime.compile(one_pass)
+        self._program = runtime.compile(forward)
 
     def new_cache(self, slots: int, max_pending: int | None = None) -> Cache:
+        """A cache for `slots` tokens in all, of which up to `max_pending` may be pending at once."""
         return self.runtime.new_cache(self.network.cache_specs, slots, max_pending)
 
     def run(self, sequences: Sequence[SequenceInput], **mask: Floats) -> PassOutput:
-        """A runner is given a `mask` for the head always or never."""
+        """Runs one pass, which adds each sequence's rows to its cache as pending nodes.
+
+        `mask` goes to `Network.logits`. The pass is compiled once, so give a mask in every call or in none.
+        """
         out = run_sequences(self._program, sequences, **mask)
         return PassOutput(out["logits"], {index: out[str(index)] for index in self._capture})
 
 
 def run_sequences(program: Program, sequences: Sequence[SequenceInput], **others: Array) -> Mapping[str, Array]:
-    """Calls a program that takes `tokens`, `positions` and the rows `wanted`."""
+    """Joins the sequences' rows and runs `program` on them. If it fails, all their pending nodes are dropped.
+
+    The program's inputs are `tokens` [rows], `positions` [rows], `wanted` (the indices of the rows that need logits),
+    and `others`.
+    """
     segments, tokens, positions, wanted = [], [], [], []
     for sequence in sequences:
-        segment, own_positions = sequence.cache.extend(sequence.tokens, sequence.parents)
+        segment, new_positions = sequence.cache.extend(sequence.tokens, sequence.parents)
         segments.append(segment)
         tokens += sequence.tokens
-        positions += own_positions
+        positions += new_positions
         wanted += list(range(len(tokens) - sequence.num_logits, len(tokens)))
     try:
         return program(segments, tokens=tokens, positions=positions, wanted=wanted, **others)

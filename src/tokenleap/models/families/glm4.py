@@ -1,4 +1,4 @@
-"""GLM-4.5 and its successors: a few dense layers, then experts chosen by a biased sigmoid."""
+"""GLM-4.5 and its successors: a few dense layers, then mixture-of-experts layers with sigmoid routing."""
 
 from tokenleap.backends.cache import CacheSpec
 from tokenleap.checkpoints.checkpoint import Checkpoint
@@ -16,9 +16,9 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
     attention = Attention(params / "self_attn", sizes, AttentionStyle(qk_norm=config.flag("use_qk_norm", False)), specs)
     if index < config.count("first_k_dense_replace", 1, low=0):
         return Layer(params, sizes, attention, GatedMlp(params / "mlp", sizes, config.count("intermediate_size")))
-    shared = config.count("moe_intermediate_size") * config.count("n_shared_experts", 1, low=0)
+    shared_width = config.count("moe_intermediate_size") * config.count("n_shared_experts", 1, low=0)
     routing = config.overlaid(
-        {"num_experts": config.get("n_routed_experts"), "shared_expert_intermediate_size": shared}
+        {"num_experts": config.get("n_routed_experts"), "shared_expert_intermediate_size": shared_width}
     )
     return Layer(params, sizes, attention, RoutedMlp(params / "mlp", sizes, routing, sigmoid=True))
 
@@ -26,16 +26,16 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
         return layouts.text_model(checkpoint, partial_rotary_factor=0.5, norm_topk_prob=True, rms_norm_eps=1e-5)
-    own = layouts.architecture_config(checkpoint)
-    if own.get("expert_gating_func", 2) != 2:
-        own.refuse("expert_gating_func", "only 2, the sigmoid, is supported")
+    metadata = layouts.architecture_config(checkpoint)
+    if metadata.get("expert_gating_func", 2) != 2:
+        metadata.refuse("expert_gating_func", "only 2, the sigmoid, is supported")
     config = {
-        "first_k_dense_replace": own.get("leading_dense_block_count", 0),
-        "n_shared_experts": own.get("expert_shared_count", 0),
-        "n_group": own.get("expert_group_count") or 1,
-        "topk_group": own.get("expert_group_used_count") or 1,
-        "routed_scaling_factor": own.get("expert_weights_scale"),
-        "norm_topk_prob": own.get("expert_weights_norm"),
+        "first_k_dense_replace": metadata.get("leading_dense_block_count", 0),
+        "n_shared_experts": metadata.get("expert_shared_count", 0),
+        "n_group": metadata.get("expert_group_count") or 1,
+        "topk_group": metadata.get("expert_group_used_count") or 1,
+        "routed_scaling_factor": metadata.get("expert_weights_scale"),
+        "norm_topk_prob": metadata.get("expert_weights_norm"),
         "use_qk_norm": any(name.endswith("attn_q_norm.weight") for name in checkpoint.tensors),
     }
     names = {"post_attention_norm": "post_attention_layernorm", "exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}

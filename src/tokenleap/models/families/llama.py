@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it by a setting: Mistral, Qwen2, Qwen3 and Qwen3's mixture of experts."""
+"""Llama, and the families that differ from it only in their config: Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
 
@@ -16,9 +16,8 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
     sizes = Sizes.of(config)
     style = AttentionStyle(AttentionMask(_window(config, index)), qk_norm=config.text("model_type").startswith("qwen3"))
     attention = Attention(params / "self_attn", sizes, style, specs)
-    sparse = (index + 1) % config.count("decoder_sparse_step", 1) == 0 and index not in config.counts(
-        "mlp_only_layers", []
-    )
+    sparse_step = config.count("decoder_sparse_step", 1)
+    sparse = (index + 1) % sparse_step == 0 and index not in config.counts("mlp_only_layers", [])
     mlp: FeedForward
     if config.get("num_experts") and sparse:
         mlp = RoutedMlp(params / "mlp", sizes, config)
@@ -28,13 +27,14 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
 
 
 def _window(config: Config, index: int) -> int:
+    """The layer's sliding window, or 0 for full attention."""
     family, layers = config.text("model_type"), config.count("num_hidden_layers")
-    if index == layers:  # a multi-token prediction head's
+    if index == layers:  # an MTP head's layer
         return 0
     window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window", family == "mistral") else 0
     first = config.count("max_window_layers", 28, low=0) if family in ("qwen2", "qwen3") else 0
-    usual = ["sliding_attention" if window and i >= first else "full_attention" for i in range(layers)]
-    return window if read_layer_types(config, usual, "sliding_attention")[index] == "sliding_attention" else 0
+    default = ["sliding_attention" if window and i >= first else "full_attention" for i in range(layers)]
+    return window if read_layer_types(config, default, "sliding_attention")[index] == "sliding_attention" else 0
 
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
@@ -46,5 +46,6 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     checkpoint = layouts.from_gguf(checkpoint, config=config)
     if family != "llama":
         return checkpoint
+    # llama.cpp's converter interleaves the rotary pairs of Llama, but not those of Qwen.
     head_dim = Sizes.of(checkpoint.config).head_dim
     return replace(checkpoint, tensors=layouts.deinterleave_rope(checkpoint.tensors, head_dim, head_dim))

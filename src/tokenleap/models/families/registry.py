@@ -14,10 +14,10 @@ from tokenleap.models.parameters import Parameters
 
 class Family(NamedTuple):
     model_types: str  # separated by spaces
-    gguf_architectures: str
-    standardise: Callable[[Checkpoint], Checkpoint]  # to transformers' keys and names, for the text model alone
+    gguf_architectures: str  # likewise
+    standardise: Callable[[Checkpoint], Checkpoint]  # converts to the standard layout: see `layouts`
     build: Callable[[Config, Parameters], Network]
-    mtp_layer: LayerBuilder | None = None  # if it can have a multi-token prediction head
+    mtp_layer: LayerBuilder | None = None  # builds an MTP head's layer, if the family can have one
     extra_keys: tuple[str, ...] = ()  # config keys that it reads and other families refuse
 
 
@@ -50,25 +50,27 @@ FAMILIES = [
 
 
 def architecture_of(config: Config) -> str:
-    """`config` is a config.json or a GGUF file's metadata."""
+    """The `model_type` of a config.json, or the `general.architecture` of a GGUF file's metadata."""
     return config.text("general.architecture" if "general.architecture" in config else "model_type", "")
 
 
 def is_draft(config: Config) -> bool:
-    """Whether the checkpoint says that it is of no use without a target."""
-    said = f"{architecture_of(config)} {config.get('architectures')} {config.get('speculators_model_type')}"
+    """Whether the config describes a network that can only draft for a target."""
+    names = f"{architecture_of(config)} {config.get('architectures')} {config.get('speculators_model_type')}"
     return "dflash_config" in config or any(
-        word in said.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp", "mtpdraft")
+        word in names.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp", "mtpdraft")
     )
 
 
 def family_of(config: Config) -> Family:
+    """A target's family. A draft is refused."""
     if is_draft(config):
         raise CheckpointError(f"{config.origin} belongs to a draft, not a model; give it as the draft of its target")
     return family_by_name(config)
 
 
 def family_by_name(config: Config) -> Family:
+    """The family of a target, or of an MTP head whose layers are of that family."""
     is_gguf, name = "general.architecture" in config, architecture_of(config)
     known = {each: f for f in FAMILIES for each in (f.gguf_architectures if is_gguf else f.model_types).split()}
     if name not in known:
