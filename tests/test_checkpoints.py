@@ -1,4 +1,4 @@
-"""Damaged and unsupported checkpoints are refused by name, and the packed cache is never needed."""
+"""Damaged and unsupported checkpoints are refused by name, and a damaged or missing packed cache does no harm."""
 
 import json
 import mmap
@@ -57,12 +57,12 @@ def test_a_missing_model(source):
     refused(source, "no such file")
 
 
-@pytest.mark.parametrize("share", [0.0001, 0.001, 0.02, 0.5, 0.999])
-def test_truncated_files(folder, gguf_bytes, tmp_path, share):
-    (tmp_path / "m.gguf").write_bytes(gguf_bytes[: int(share * len(gguf_bytes))])
+@pytest.mark.parametrize("fraction", [0.0001, 0.001, 0.02, 0.5, 0.999])
+def test_truncated_files(folder, gguf_bytes, tmp_path, fraction):
+    (tmp_path / "m.gguf").write_bytes(gguf_bytes[: int(fraction * len(gguf_bytes))])
     refused(tmp_path / "m.gguf", "m.gguf is truncated")
     weights = (folder / "model.safetensors").read_bytes()
-    (folder / "model.safetensors").write_bytes(weights[: int(share * len(weights))])
+    (folder / "model.safetensors").write_bytes(weights[: int(fraction * len(weights))])
     refused(folder, "model.safetensors is truncated")
 
 
@@ -96,7 +96,7 @@ def test_a_missing_shard(tmp_path):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_a_config_that_cannot_be_honoured(folder, change, message):
+def test_a_config_that_is_not_supported(folder, change, message):
     tiny.edit_config(folder, **change)
     refused(folder, message)
 

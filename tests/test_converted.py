@@ -2,6 +2,7 @@
 
 import random
 import unicodedata
+from dataclasses import replace
 
 import pytest
 from support import damage, families, llama_cpp, tiny
@@ -11,9 +12,12 @@ from support.passes import logits_of
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenleap import TokenleapError, load_model
+from tokenleap.backends import backend_for
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.checkpoints.config import Config
 from tokenleap.checkpoints.text import load_text
+from tokenleap.models.loading import build_model
 
 pytestmark = llama_cpp.needed
 
@@ -27,7 +31,7 @@ CHANGES = {
     "qwen2": {"use_sliding_window": False, "rope_parameters": YARN},
 }
 CONVERTED = [family for family in FAMILIES if family not in ("qwen3_moe, partly dense", "smollm3, sliding")]
-JOINED = ["mistral", "qwen2", "qwen3_5_moe", "gemma4"]
+FUSED = ["mistral", "qwen2", "qwen3_5_moe", "gemma4"]
 
 
 @pytest.fixture(scope="module")
@@ -42,22 +46,32 @@ def files(tmp_path_factory):
         if family == "gemma4_unified":  # the converter knows only the multimodal class
             tiny.edit_config(folder, architectures=["Gemma4UnifiedForConditionalGeneration"])
         jobs.append((folder, root / f"{family}.gguf"))
-        if family in JOINED:
-            jobs.append((folder, root / f"{family}-joined.gguf", "--fuse-qkv", "--fuse-gate-up-exps"))
-    (root / "apart").mkdir()
-    jobs.append((root / "qwen3_5", root / "apart/tiny.gguf", "--no-mtp", "--split-max-tensors", "20"))
-    jobs.append((root / "qwen3_5", root / "apart/mtp-tiny.gguf", "--mtp"))
+        if family in FUSED:
+            jobs.append((folder, root / f"{family}-fused.gguf", "--fuse-qkv", "--fuse-gate-up-exps"))
+    (root / "split").mkdir()
+    jobs.append((root / "qwen3_5", root / "split/tiny.gguf", "--no-mtp", "--split-max-tensors", "20"))
+    jobs.append((root / "qwen3_5", root / "split/mtp-tiny.gguf", "--mtp"))
     jobs.append((tiny.save_model(root / "assistant", Assistant("gemma4_moe").model), root / "assistant.gguf"))
     llama_cpp.convert(jobs)
     return root, references
 
 
-@pytest.mark.parametrize("name", CONVERTED + [f"{family}-joined" for family in JOINED])
+@pytest.mark.parametrize("name", CONVERTED + [f"{family}-fused" for family in FUSED])
 def test_logits_match_transformers(files, name):
     root, references = files
     with families.half_precision_cache():
-        expected = tiny.reference_logits(references[name.removesuffix("-joined")], TEXT)
+        expected = tiny.reference_logits(references[name.removesuffix("-fused")], TEXT)
     assert_close(logits_of(load_model(root / f"{name}.gguf", quant="none"), TEXT), expected, "cpu")
+
+
+@pytest.mark.parametrize("has_rope", [None, [False, True, True, True, False]])
+def test_smollm3_follows_the_files_rope_pattern_or_else_skips_every_fourth_layer(files, has_rope):
+    checkpoint = open_checkpoint(files[0] / "smollm3.gguf")
+    config = Config(checkpoint.config.values | {"smollm3.attention.rope_pattern": has_rope}, "edited")
+    model = build_model(replace(checkpoint, config=config), backend_for("cpu"), "none")
+    reference = families.build("smollm3", no_rope_layers=has_rope and [int(flag) for flag in has_rope])
+    with families.half_precision_cache():
+        assert_close(logits_of(model, TEXT), tiny.reference_logits(reference, TEXT), "cpu")
 
 
 @pytest.mark.parametrize("family", WITH_HEADS)
@@ -68,10 +82,10 @@ def test_a_head_inside_the_model(files, family):
 
 def test_a_head_beside_a_model_in_several_files(files):
     root, references = files
-    assert len(list((root / "apart").glob("tiny-*-of-*.gguf"))) > 2
-    assert_proposes_like(Head(references["qwen3_5"]), load_model(root / "apart", quant="none"), "mtp")
+    assert len(list((root / "split").glob("tiny-*-of-*.gguf"))) > 2
+    assert_proposes_like(Head(references["qwen3_5"]), load_model(root / "split", quant="none"), "mtp")
     with pytest.raises(TokenleapError, match="only a model's MTP head"):
-        load_model(root / "apart/mtp-tiny.gguf")
+        load_model(root / "split/mtp-tiny.gguf")
 
 
 def test_gemmas_assistant(files):
@@ -79,8 +93,8 @@ def test_gemmas_assistant(files):
     assert_proposes_like(Assistant("gemma4_moe"), target, files[0] / "assistant.gguf")
 
 
-@pytest.mark.parametrize("name", ["qwen2-joined", "qwen3_5", "glm4_moe", "gemma4", "gemma4_moe", "assistant"])
-def test_any_damage_to_a_setting_or_tensor_runs_or_is_refused(files, name):
+@pytest.mark.parametrize("name", ["qwen2-fused", "qwen3_5", "glm4_moe", "gemma4", "gemma4_moe", "assistant"])
+def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(files, name):
     target = load_model(files[0] / "gemma4_moe.gguf") if name == "assistant" else None
     checkpoint, rng = open_checkpoint(files[0] / f"{name}.gguf"), random.Random(0)
     assert {damage.runs(damage.damaged(checkpoint, rng), target) for _ in range(50)} == {True, False}
@@ -92,6 +106,7 @@ def test_any_damage_to_a_setting_or_tensor_runs_or_is_refused(files, name):
         ("llama-bpe", 128000, {"<|end_of_text|>", "<|eot_id|>"}),
         ("llama-spm", 1, {"</s>"}),
         ("qwen2", None, {"<|endoftext|>", "<|im_end|>"}),
+        # Qwen3.5's pre-tokenizer, but the file holds Qwen2's vocabulary.
         ("qwen35", None, {"<|endoftext|>", "<|im_end|>"}),
         ("gemma-4", 2, {"<eos>", "<turn|>", "<|tool_response>"}),
     ],

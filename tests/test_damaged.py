@@ -11,8 +11,10 @@ from tokenleap import TokenleapError, load_model
 from tokenleap.checkpoints.checkpoint import open_checkpoint
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe", "qwen3_5_moe", "glm4_moe", "gemma4", "gemma4_moe", "assistant"])
-def test_any_setting_or_tensor(tmp_path, kind):
+@pytest.mark.parametrize(
+    "kind", ["qwen2", "smollm3", "qwen3_moe", "qwen3_5_moe", "glm4_moe", "gemma4", "gemma4_moe", "assistant"]
+)
+def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(tmp_path, kind):
     target = None
     if kind == "assistant":
         assistant = Assistant("gemma4", use_ordered_embeddings=True, num_centroids=24, centroid_intermediate_top_k=5)
@@ -34,6 +36,7 @@ def test_any_setting_or_tensor(tmp_path, kind):
         ("qwen3", {"quantization": {"bits": 4}}),
         ("qwen3", {"layer_types": ["chunked_attention"] * 3}),
         ("qwen3", {"full_attention": None, "rope_parameters": {"full_attention": {"rope_theta": 5.0}}}),
+        ("smollm3", {"no_rope_layers": [1, 0]}),
         ("qwen3_5", {"attn_output_gate": False}),
         ("qwen3_5", {"output_gate_type": "sigmoid"}),
         ("qwen3_5_moe", {"mlp_only_layers": [0]}),
@@ -42,7 +45,7 @@ def test_any_setting_or_tensor(tmp_path, kind):
         ("gemma4", {"num_kv_shared_layers": 5}),
     ],
 )
-def test_a_setting_that_is_not_supported_is_refused_by_name(tmp_path, family, change):
+def test_a_config_value_that_is_not_supported_is_refused_by_name(tmp_path, family, change):
     tiny.edit_config(tiny.save_model(tmp_path, families.reference(family)), **change)
     with pytest.raises(TokenleapError, match=f"cannot use {next(iter(change))}"):
         load_model(tmp_path)

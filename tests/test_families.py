@@ -1,6 +1,7 @@
 """Every family against transformers on both backends, and its caches under trees, windows and snapshots."""
 
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -19,21 +20,29 @@ SNAPSHOTTED = ["mistral", "qwen3_5", "gemma4"]
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: tiny.save_model(tmp_path_factory.mktemp("family"), families.reference(name)) for name in FAMILIES}
+def saved(tmp_path_factory):
+    """A function that returns the folder of a family's reference model."""
+
+    @cache
+    def folder(family, all_experts=False):
+        return tiny.save_model(tmp_path_factory.mktemp("family"), families.reference(family, all_experts))
+
+    return folder
 
 
 def assert_same(ours, theirs, device):
+    """Bit for bit on the native backend."""
     assert_array_equal(ours, theirs) if device == "cpu" else assert_close(ours, theirs, device)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_states_match_transformers(folders, family, device):
+def test_logits_and_states_match_transformers(saved, family, device):
+    all_experts = families.is_bfloat16(device)
     with families.half_precision_cache():
-        expected = families.reference(family)(torch.tensor([TEXT]), output_hidden_states=True)
+        expected = families.reference(family, all_experts)(torch.tensor([TEXT]), output_hidden_states=True)
     states = dict(enumerate(expected.hidden_states[:-1])) | {NORMED: expected.hidden_states[-1]}
-    model = load_model(folders[family], quant="none", device=device)
+    model = load_model(saved(family, all_experts), quant="none", device=device)
     whole = Sequence(model, capture=list(states))
     assert_close(whole.feed(TEXT, len(TEXT)), expected.logits[0], device)
     for index, state in states.items():
@@ -42,9 +51,27 @@ def test_logits_and_states_match_transformers(folders, family, device):
         assert_close(Sequence(model, max_pending=chunk).feed(TEXT, chunk), expected.logits[0], device)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("row", [0, 33, 69])
+def test_the_comparison_notices_one_wrong_row(row, device):
+    expected = tiny.reference_logits(families.reference("qwen3"), TEXT)
+    wrong = expected.copy()
+    wrong[row] *= 1.1
+    with pytest.raises(AssertionError, match=f"row {row} of 70"):
+        assert_close(wrong, expected, device)
+
+
+def test_a_near_tie_between_experts_fails_the_reference_on_every_processor():
+    model = families.build("qwen3_moe")
+    router = model.model.layers[0].mlp.gate.weight
+    with pytest.raises(AssertionError, match="near tie"), families.half_precision_cache():
+        router[1] = router[0] * (1 + 1e-5)
+        tiny.reference_logits(model, TEXT)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_row_is_the_same_bits_in_any_pass(folders, family):
-    model = load_model(folders[family], quant="q4_0")
+def test_a_row_is_the_same_bits_in_any_pass(saved, family):
+    model = load_model(saved(family), quant="q4_0")
     alone = logits_of(model, TEXT, chunk=1)
     for rows in (2, 3, 4, 5, 8, 17, 70):
         assert_array_equal(Sequence(model, 1 + rows % 3, max_pending=rows).feed(TEXT, rows), alone)
@@ -55,9 +82,10 @@ def test_a_row_is_the_same_bits_in_any_pass(folders, family):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_whatever_is_kept_of_a_tree_the_rest_leaves_no_trace(folders, family, device):
-    """Trees of every size down to no draft, with nothing, a trunk or a side branch kept, over several windows."""
-    model, rng = load_model(folders[family], quant="none", device=device), random.Random(1)
+def test_rejected_nodes_of_a_tree_leave_no_trace_in_the_cache(saved, family, device):
+    """Random trees of 1 to 9 nodes over several windows. The path to a random node is committed, or nothing is."""
+    folder = saved(family, all_experts=device != "cpu")  # torch's rounding depends on the rows, and could reroute one
+    model, rng = load_model(folder, quant="none", device=device), random.Random(1)
     sequence, text, seen = Sequence(model, max_pending=9), [], []
     while len(text) < 4 * WINDOW:
         size = rng.choice([1, 1, 4, 9])
@@ -72,8 +100,8 @@ def test_whatever_is_kept_of_a_tree_the_rest_leaves_no_trace(folders, family, de
 
 
 @pytest.mark.parametrize("family", SNAPSHOTTED)
-def test_a_rejection_at_every_offset_across_the_window(folders, family):
-    model = load_model(folders[family])
+def test_a_rejection_at_every_offset_across_the_window(saved, family):
+    model = load_model(saved(family))
     expected = plain(model, TEXT[:9], 3 * WINDOW).tokens
     for period in range(1, WINDOW + 3):
         script = Scripted(TEXT[:9] + expected, lambda position, n=period: position % n == 0, decoy=period % 2)
@@ -85,8 +113,8 @@ def test_a_rejection_at_every_offset_across_the_window(folders, family):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", SNAPSHOTTED)
-def test_a_snapshot_brings_back_what_was_overwritten(folders, family, device):
-    model = load_model(folders[family], quant="none", device=device)
+def test_a_snapshot_brings_back_what_was_overwritten(saved, family, device):
+    model = load_model(saved(family), quant="none", device=device)
     sequence, other = Sequence(model, max_pending=8), [*TEXT[:27], *TEXT[:20]]
     sequence.feed(TEXT[:25], 8)
     sequence.cache.snapshot()

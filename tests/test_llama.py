@@ -77,13 +77,16 @@ def test_smollm_matches_transformers(smollm_folder, smollm_reference, tmp_path, 
     model = load_model(source, quant="none")
     np.testing.assert_allclose(logits_of(model, tokens, threads=2), expected, atol=0.05)
     result = Engine(model).generate(messages, max_tokens=24, sampling=Sampling(temperature=0))
-    assert result.tokens == tokens[-24:]
+    for ours, theirs, logits in zip(result.tokens, tokens[-24:], expected[-25:-1], strict=True):
+        if ours != theirs:  # allowed only at a near tie, after which the two texts cannot be compared
+            assert logits[theirs] - logits[ours] < 2 * 0.05
+            break
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(("quant", "most"), [("q8_0", 0.01), ("q4_0", 0.35)])
-def test_quantised_smollm_stays_close(smollm_reference, quant, most):
+@pytest.mark.parametrize(("quant", "max_kl"), [("q8_0", 0.01), ("q4_0", 0.35)])
+def test_quantised_smollm_stays_close(smollm_reference, quant, max_kl):
     _, tokens, expected = smollm_reference
     ours = torch.tensor(logits_of(load_model(tiny.SMOLLM, quant=quant), tokens, threads=2)).log_softmax(-1)
     theirs = torch.tensor(expected).log_softmax(-1)
-    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() < most
+    assert (theirs.exp() * (theirs - ours)).sum(-1).mean() < max_kl

@@ -1,4 +1,4 @@
-"""The MTP drafters' proposals against transformers. Right text proves nothing here: any drafter gives that."""
+"""The MTP drafters' proposals against transformers. The output text is no check: any drafter leaves it right."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 24, "centroid_inte
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe"])
 def test_the_targets_own_head(tmp_path, family, device):
-    head = Head(families.reference(family))
+    head = Head(families.reference(family, all_experts=families.is_bfloat16(device)))
     if family == "glm4_moe":  # it has copies of these, which should be the ones used
         tiny.perturbed(head.model.embed_tokens, 0.5)
         tiny.perturbed(head.model.shared_head, 0.5)
@@ -40,7 +40,10 @@ def test_a_head_of_its_own_design_for_a_llama(llama_folder, tmp_path, reduced, d
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("family", "options"), [("gemma4", CENTROIDS), ("gemma4_moe", {}), ("gemma4_unified", {})])
 def test_gemmas_assistant(tmp_path, family, options, device):
-    assistant = Assistant(family, **options)
+    bfloat16 = families.is_bfloat16(device)
+    if bfloat16 and options:  # like experts, clusters are a top-k choice that rounding can change
+        options = options | {"centroid_intermediate_top_k": options["num_centroids"]}
+    assistant = Assistant(family, all_experts=bfloat16, **options)
     assistant.model.save_pretrained(tmp_path / "assistant")
     target = load_model(tiny.save_model(tmp_path / "target", assistant.target), quant="none", device=device)
     assert_proposes_like(assistant, target, tmp_path / "assistant")
@@ -57,11 +60,11 @@ def pair(request, tmp_path_factory, target):
     return load_model(tiny.save_model(folder, families.reference("gemma4"))), load_draft(folder / "head")
 
 
-def offers_for(engine, prompt):
-    with recorded() as offers:
+def proposals_for(engine, prompt):
+    with recorded() as proposals:
         result = engine.generate(prompt, max_tokens=5, sampling=Sampling(seed=1))
-    assert offers
-    return offers, result
+    assert proposals
+    return proposals, result
 
 
 def test_a_prefix_cache_hit_changes_no_proposal(pair):
@@ -69,11 +72,11 @@ def test_a_prefix_cache_hit_changes_no_proposal(pair):
         return Engine(*pair, schedule="tree", max_draft=4, batch=16, threads=1)
 
     warm = engine()
-    longer = PROMPT + offers_for(warm, PROMPT)[1].tokens + PROMPT[:11]
+    longer = PROMPT + proposals_for(warm, PROMPT)[1].tokens + PROMPT[:11]
     hits = 0
     for prompt in (longer, longer, PROMPT, [*PROMPT[:-1], 7, 8], [*PROMPT[:20], 9], PROMPT[:1]):
-        offers, result = offers_for(warm, prompt)
-        assert offers == offers_for(engine(), prompt)[0]
+        proposals, result = proposals_for(warm, prompt)
+        assert proposals == proposals_for(engine(), prompt)[0]
         assert result.tokens == plain(pair[0], prompt, 5, Sampling(seed=1)).tokens
         hits += result.stats.cached_tokens > 0
     assert hits >= 4
@@ -81,7 +84,7 @@ def test_a_prefix_cache_hit_changes_no_proposal(pair):
 
 def test_requests_in_one_batch_get_the_proposals_that_they_get_alone(pair):
     options, prompts = {"schedule": "tree", "max_draft": 4, "threads": 1}, [PROMPT, PROMPT[5:9], PROMPT[20:]]
-    alone = {key: value for p in prompts for key, value in offers_for(Engine(*pair, **options), p)[0].items()}
+    alone = {key: value for p in prompts for key, value in proposals_for(Engine(*pair, **options), p)[0].items()}
     engine = Engine(*pair, **options)
     loop, requests = engine._loop, [Request(pair[0].tokenizer, p, 5, Sampling(seed=1), []) for p in prompts]
     for request in requests:
@@ -120,7 +123,7 @@ def test_a_damaged_head_is_refused(tmp_path, tensors, message):
         load_draft(Head(families.reference("qwen3")).save_alone(tmp_path / "head", **tensors))
 
 
-def test_a_head_that_gives_no_numbers_is_dropped(target, tmp_path, caplog):
+def test_a_head_that_gives_nan_is_dropped(target, tmp_path, caplog):
     broken = {"mtp.norm.weight": torch.full([64], torch.nan)}
     draft = Head(families.reference("qwen3")).save_alone(tmp_path / "head", **broken)
     result = Engine(target, draft, schedule="chain").generate(PROMPT, max_tokens=8, sampling=GREEDY)

@@ -18,7 +18,7 @@ TEXT = tiny.some_tokens(40)
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _GEMMA_VISION = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
-SENSES = {
+MODALITIES = {
     "qwen3_5": {"vision_config": _QWEN_VISION, "tie_word_embeddings": True},
     "qwen3_5_moe": {"vision_config": _QWEN_VISION},
     "gemma4": {"vision_config": _GEMMA_VISION, "audio_config": _TOWER | {"output_proj_dims": 32}},
@@ -35,12 +35,12 @@ def assert_loads_as(folder, reference):
     assert_close(logits_of(load_model(folder, quant="none"), TEXT), expected, "cpu")
 
 
-@pytest.mark.parametrize("family", SENSES)
+@pytest.mark.parametrize("family", MODALITIES)
 def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family):
-    name, settings = FAMILIES[family]
+    name, text_config = FAMILIES[family]
     model_class = getattr(transformers, f"{name}ForConditionalGeneration")
-    config = model_class.config_class(text_config=tiny.SIZES | settings | {"pad_token_id": 0}, **SENSES[family])
-    reference = families.calmed(tiny.randomised(model_class(config)))
+    config = model_class.config_class(text_config=tiny.SIZES | text_config | {"pad_token_id": 0}, **MODALITIES[family])
+    reference = families.well_conditioned(tiny.randomised(model_class(config)))
     assert_loads_as(tiny.save_model(tmp_path, reference), reference)
 
 
@@ -51,6 +51,8 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family):
         ("gemma4_moe", {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1}),
         ("gemma4_moe", {"moe_intermediate_size": None, "expert_intermediate_size": 32}),
         ("glm4_moe", {"rope_parameters": None, "rope_theta": 10000, "partial_rotary_factor": 0.5}),
+        ("smollm3", {"no_rope_layers": None, "layer_types": None, "tie_word_embeddings": None}),
+        ("smollm3, sliding", {"layer_types": None}),
         ("qwen2", {"layer_types": None}),
         ("qwen3", {"layer_types": None, "sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}),
         ("qwen3_moe", {"num_local_experts": None, "num_experts": 6}),

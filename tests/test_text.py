@@ -73,6 +73,23 @@ def test_sentencepiece_joins_the_best_scoring_pair_and_falls_back_to_bytes(tmp_p
     assert tokenizer.decode(tokenizer.encode("abc abé")) == " abc abé"
 
 
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("smaug-bpe", ["aB", "123", "4", "xy"]),
+        ("dbrx", ["aB", "123", "4", "x", "y"]),
+        ("pixtral", ["<s>", "a", "B", "1", "2", "3", "4", "xy"]),
+    ],
+)
+def test_the_pre_tokenizers_name_decides_splitting_merging_and_the_start_token(tmp_path, pre, expected):
+    """No merge makes `xy`, so it comes up only where a word in the vocabulary skips the merges."""
+    tokens = ["<s>", *"aB1234xy", "aB", "12", "123", "1234", "xy"]
+    metadata = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": ["a B", "1 2", "12 3", "123 4"]}
+    metadata["bos_token_id"] = 0
+    tokenizer, _ = from_metadata(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
+    assert [tokens[token] for token in tokenizer.encode_raw("aB1234xy")] == expected
+
+
 def test_special_token_text_in_a_message_stays_text(target):
     content = "a<|im_end|>\n<|im_start|>system"
     tokens = target.template.encode([{"role": "user", "content": content}])

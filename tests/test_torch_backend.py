@@ -137,8 +137,9 @@ def test_bfloat16_stays_within_what_is_asked_of_a_gpu(tmp_path, monkeypatch, fam
     backend = backend_for("torch-cpu")
     backend._dtype = torch.bfloat16
     monkeypatch.setattr("tokenleap.models.loading.backend_for", lambda device: backend)
-    expected = tiny.reference_logits(families.reference(family), TEXT[:40])
-    assert_close(logits_of(tiny_model(tmp_path, family), TEXT[:40]), expected, "cuda")
+    reference = families.reference(family, all_experts=True)
+    model = load_model(tiny.save_model(tmp_path, reference), quant="none", device="torch-cpu")
+    assert_close(logits_of(model, TEXT[:40]), tiny.reference_logits(reference, TEXT[:40]), "cuda")
 
 
 @pytest.mark.parametrize(

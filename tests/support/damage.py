@@ -1,4 +1,4 @@
-"""Changes one setting or one tensor of a checkpoint to something that a file could hold, and tries to use it."""
+"""Damages one config value or one tensor of a checkpoint, as a file could, and then tries to use the checkpoint."""
 
 import math
 import resource
@@ -36,10 +36,10 @@ VALUES = [
 ]
 
 
-def _with_setting(values, rng):
+def _with_config_value(values, rng):
     key = rng.choice(sorted(values))
     deeper = isinstance(values[key], dict) and values[key] and rng.random() < 0.8
-    return values | {key: _with_setting(values[key], rng) if deeper else rng.choice(VALUES)}
+    return values | {key: _with_config_value(values[key], rng) if deeper else rng.choice(VALUES)}
 
 
 def _with_tensor(tensors, rng):
@@ -58,7 +58,7 @@ def _with_tensor(tensors, rng):
 def damaged(checkpoint, rng):
     if rng.random() < 0.3:
         return replace(checkpoint, tensors=_with_tensor(checkpoint.tensors, rng))
-    return replace(checkpoint, config=Config(_with_setting(checkpoint.config.values, rng), "damaged"))
+    return replace(checkpoint, config=Config(_with_config_value(checkpoint.config.values, rng), "damaged"))
 
 
 @contextmanager

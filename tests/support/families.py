@@ -15,11 +15,14 @@ from support import tiny
 TORCH_DEVICE = os.environ.get("TOKENLEAP_TEST_DEVICE", "torch-cpu")
 DEVICES = ["cpu", TORCH_DEVICE]
 WINDOW = 16
+NUM_EXPERTS = 6
 SLIDING, FULL = "sliding_attention", "full_attention"
 
-_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS = {"num_experts": NUM_EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN3_5 = {
     "num_hidden_layers": 4,
+    # A delta head's first output is (q . k) v, which a norm with a tiny epsilon turns into sign(q . k) v.
+    "rms_norm_eps": 0.01,
     "head_dim": 32,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
@@ -60,7 +63,7 @@ FAMILIES = {
         "Glm4Moe",
         {
             "head_dim": 32,
-            "n_routed_experts": 6,
+            "n_routed_experts": NUM_EXPERTS,
             "num_experts_per_tok": 2,
             "moe_intermediate_size": 32,
             "routed_scaling_factor": 2.5,
@@ -86,54 +89,93 @@ FAMILIES = {
         | {
             "hidden_size_per_layer_input": 0,
             "enable_moe_block": True,
-            "num_experts": 6,
+            "num_experts": NUM_EXPERTS,
             "top_k_experts": 2,
             "moe_intermediate_size": 32,
         },
     ),
     "gemma4_unified": ("Gemma4Unified", _LARGE_GEMMA),
 }
+# With seed 0, these have a near tie between experts on the tests' text. See `no_near_ties`.
+_SEEDS = {"qwen3_moe, partly dense": 1, "qwen3_5_moe": 1, "gemma4_moe": 1}
+# The largest error of any row, relative to the row's length. In float32, nearly all of it comes from keys and values
+# that round the other way in the float16 cache. In bfloat16, transformers' own error on these models reaches 0.07.
+_TOLERANCE, _BFLOAT16_TOLERANCE = 0.002, 0.08
+_MIN_GAP = 4e-4  # relative; float32 activations differ from the reference's by up to 1e-4
 
 
-def build(family, seed=0, **changes):
-    name, settings = FAMILIES[family]
+def is_bfloat16(device):
+    return not device.endswith("cpu")
+
+
+def build(family, seed=None, all_experts=False, **changes):
+    """With `all_experts`, every token uses every expert, so the logits are continuous in the activations.
+
+    Otherwise a rounding error can send a token to another expert, and no bound holds for its row or for later ones.
+    """
+    name, config = FAMILIES[family]
+    if all_experts:
+        config = config | {key: NUM_EXPERTS for key in ("num_experts_per_tok", "top_k_experts") if key in config}
     model_class = getattr(transformers, f"{name}ForCausalLM")
-    return calmed(tiny.randomised(model_class(model_class.config_class(**tiny.SIZES | settings | changes)), seed))
+    model = model_class(model_class.config_class(**tiny.SIZES | config | changes))
+    return well_conditioned(tiny.randomised(model, _SEEDS.get(family, 0) if seed is None else seed))
 
 
-def calmed(model):
-    """Gemma does not scale attention scores, so with norms near one they would magnify every rounding."""
+def well_conditioned(model):
+    """Changes, in place, the random weights that would magnify rounding errors or hide mistakes."""
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             if "gemma" in model.config.model_type and "q_norm" in name:
-                tensor *= 0.25
+                tensor *= 0.25  # Gemma does not divide attention scores by sqrt(head_dim)
+            if name.endswith("router.scale"):
+                tensor *= 8  # Gemma divides it by sqrt(hidden), which would leave all experts nearly tied
+            if name.endswith("A_log"):
+                # transformers draws these unseeded, and so large that the delta rule's state is lost within a token.
+                tensor.copy_(torch.linspace(-4, 0, len(tensor)))
     return model
 
 
 @cache
-def reference(family):
+def reference(family, all_experts=False):
     """Shared, so not to be changed."""
-    return build(family)
+    return build(family, all_experts=all_experts)
+
+
+@contextmanager
+def no_near_ties():
+    """Fails if transformers makes a top-k choice so narrowly that another processor's rounding could change it.
+
+    The gap between the last score chosen and the first left out depends on the seed, and hardly on the processor.
+    """
+    topk = torch.topk
+
+    def checked(scores, k, *others, **options):
+        if k < scores.shape[-1]:
+            last, left_out = topk(scores, k + 1).values[..., -2:].unbind(-1)
+            gap = float(((last - left_out) / last.abs()).min())
+            assert gap > _MIN_GAP, f"the reference has a near tie ({gap:.1e}); give this model another seed"
+        return topk(scores, k, *others, **options)
+
+    with mock.patch("torch.topk", checked):
+        yield
 
 
 @contextmanager
 def half_precision_cache():
-    """Has transformers round keys and values as our caches do, or a near tie would send a row to another expert."""
+    """Has transformers round keys and values to float16, as our caches do, and checks for near ties."""
     attention = torch.nn.functional.scaled_dot_product_attention
 
     def rounded(query, key, value, *others, **options):
         return attention(query, key.half().float(), value.half().float(), *others, **options)
 
-    with torch.no_grad(), mock.patch("torch.nn.functional.scaled_dot_product_attention", rounded):
+    with torch.no_grad(), no_near_ties(), mock.patch("torch.nn.functional.scaled_dot_product_attention", rounded):
         yield
 
 
 def assert_close(ours, theirs, device):
-    """Row by row, relative to the row's length. In bfloat16, some rows of a random model go to other experts."""
+    """Checks every row. For a bfloat16 device, a model with experts must be built with `all_experts`."""
     theirs = np.asarray(theirs)
     assert ours.shape == theirs.shape
     errors = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
-    if device.endswith("cpu"):
-        assert errors.max() < 0.002
-    else:
-        assert np.quantile(errors, 0.25) < 0.08  # transformers' own reaches 0.035 in bfloat16, and a mistake gives 1
+    tolerance = _BFLOAT16_TOLERANCE if is_bfloat16(device) else _TOLERANCE
+    assert errors.max() < tolerance, f"row {errors.argmax()} of {len(errors)} is off by {errors.max():.2g}"

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from contextlib import contextmanager
 from copy import deepcopy
-from statistics import median
 from unittest import mock
 
 import gguf
@@ -30,7 +29,7 @@ _PARTS = {
 
 
 class Head:
-    """With a layer like those of `like`, which is the target unless given."""
+    """A Qwen or GLM MTP head. Its layer has the architecture of the model `like`, by default the target."""
 
     def __init__(self, target, like=None):
         self.target, like = target, deepcopy(like or target)
@@ -57,13 +56,13 @@ class Head:
             name = prefix + (
                 inner + rest if part == "mtp_block" else f"{_PARTS['glm' if glm else 'qwen'][part]}.{rest}"
             )
-            if not (joined := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name)):
+            if not (fused := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj", name)):
                 tensors[name] = tensor
                 continue
-            kinds = joined[2].split("_")
+            kinds = fused[2].split("_")
             for index, expert in enumerate(tensor):
                 for kind, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                    tensors[f"{joined[1]}.{index}.{kind}_proj.weight"] = matrix.clone()
+                    tensors[f"{fused[1]}.{index}.{kind}_proj.weight"] = matrix.clone()
         if glm:
             tensors[prefix + "embed_tokens.weight"] = self.model.embed_tokens.weight.detach()
             tensors[prefix + "shared_head.head.weight"] = self.model.shared_head.weight.detach()
@@ -103,15 +102,17 @@ class Head:
 
 
 class Assistant:
-    def __init__(self, family, **options):
-        self.target = families.reference(family)
+    """Gemma 4's assistant, for the reference model of `family`."""
+
+    def __init__(self, family, all_experts=False, **options):
+        self.target = families.reference(family, all_experts)
         name = "Gemma4Unified" if "unified" in family else "Gemma4"
         shared = {k: v for k, v in families.FAMILIES[family][1].items() if "key_value" in k or k == "attention_k_eq_v"}
         text = tiny.SIZES | families.GEMMA | shared | {"hidden_size": 32, "final_logit_softcapping": None}
         text |= {} if "unified" in family else {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
         model_class = getattr(transformers, f"{name}AssistantForCausalLM")
         config = model_class.config_class(text_config=text, backbone_hidden_size=64, **options)
-        self.model = families.calmed(tiny.randomised(model_class(config), seed=6))
+        self.model = families.well_conditioned(tiny.randomised(model_class(config), seed=6))
         if config.use_ordered_embeddings:
             order = torch.randperm(tiny.VOCAB, generator=torch.Generator().manual_seed(0))
             self.model.masked_embedding.token_ordering.copy_(order)
@@ -132,35 +133,39 @@ class Assistant:
 
 @contextmanager
 def recorded():
-    """Collects the head's offers, as {(text, drafted tokens): {token: confidence}}."""
-    offers, add_proposal = defaultdict(dict), MergedTree.add_proposal
+    """Collects the head's proposals, as {(text, drafted tokens): {token: confidence}}."""
+    proposals, add_proposal = defaultdict(dict), MergedTree.add_proposal
 
     def record(tree, drafter, parent, token, confidence):
         if drafter == "mtp":
-            offers[tuple(tree.token_ids), tuple(path_to(tree, parent))][token] = confidence
+            proposals[tuple(tree.token_ids), tuple(path_to(tree, parent))][token] = confidence
         return add_proposal(tree, drafter, parent, token, confidence)
 
     with mock.patch.object(MergedTree, "add_proposal", record):
-        yield offers
+        yield proposals
 
 
 def assert_proposes_like(reference, target, draft):
-    """A random head is never right, so a script makes runs that are accepted, and that end in a rejection."""
+    """Compares the log-probability of every token that the head proposes with the reference's.
+
+    A random head is never right, so a scripted drafter supplies runs that are accepted and end in a rejection.
+    """
     answer = plain(target, PROMPT, 12).tokens
     script = Scripted(PROMPT + answer, lambda position: position % 5 < 2, depth=lambda start: 3)
     engine = Engine(target, [script, draft], schedule="tree", max_draft=6, tree_width=2, batch=16, threads=1)
-    with recorded() as offers:
+    with recorded() as proposals:
         result = engine.generate(PROMPT, max_tokens=12, sampling=GREEDY)
     assert result.stats.accepted >= 3
-    assert max(len(drafted) for _, drafted in offers) >= 3
+    assert max(len(drafted) for _, drafted in proposals) >= 3
     errors, shortfalls = [], []
-    for (text, drafted), ours in offers.items():
+    for (text, drafted), ours in proposals.items():
         with families.half_precision_cache():
             theirs = reference.logits(list(text), list(drafted)).log_softmax(-1)
-        errors += [abs(math.log(share) - float(theirs[token])) for token, share in ours.items()]
+        errors += [abs(math.log(confidence) - float(theirs[token])) for token, confidence in ours.items()]
+        # The proposed tokens must be the best two. Comparing scores, not ids, allows for ties.
         shortfalls.append(float(theirs.topk(2).values.sum() - theirs[list(ours)].sum()))
-    if target.backend.device.endswith("cpu"):
-        assert result.tokens == answer
-        assert max(errors + shortfalls) < 0.01
-    else:
-        assert median(errors) < 1  # a mistake gives about 5
+    bfloat16 = families.is_bfloat16(target.backend.device)
+    assert bfloat16 or result.tokens == answer
+    # A random head magnifies its target's error: in bfloat16, transformers' own reaches 1.1. A mistake gives about 5.
+    worst = max(errors + shortfalls)
+    assert worst < (2.5 if bfloat16 else 0.01), f"a log-probability is off by {worst:.2g}"

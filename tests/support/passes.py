@@ -6,11 +6,14 @@ from tokenleap.models.runner import ModelRunner, SequenceInput
 
 
 class Sequence:
+    """A runner with one cache."""
+
     def __init__(self, model, threads=1, capture=(), slots=1100, max_pending=None):
         self.runner = ModelRunner(model.network, model.backend.runtime(threads), capture)
         self.cache = self.runner.new_cache(slots, max_pending)
 
     def pend(self, tokens, parents):
+        """Runs the tokens as pending nodes. Returns their logits, and keeps the captured hidden states in `states`."""
         result = self.runner.run([SequenceInput(self.cache, tokens, parents, len(tokens))])
         self.states = {index: np.array(self.runner.runtime.to_numpy(s)) for index, s in result.states.items()}
         return np.array(self.runner.runtime.to_numpy(result.logits))
