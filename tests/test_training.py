@@ -24,6 +24,7 @@ from tokenleap.drafters.protocol import ROOT
 from tokenleap.training.data.dataset import Dataset
 from tokenleap.training.distillation import trainer
 from tokenleap.training.distillation.objective import Objective
+from tokenleap.training.distillation.ops import TrainingOps
 
 SMALL = {"tokens": 5000, "quant": "none", "threads": 1, "minutes": 10}
 PROMPT = tiny.some_tokens(21)
@@ -151,7 +152,7 @@ def count_passes(chains, answer):
 
 # The engine's logits differ from the trainer's by rounding: the draft is saved in bfloat16, and the trainer reads
 # hidden states in bfloat16. Tokens this close in logit may swap places; the median gap of the top two is 0.9.
-NEAR_TIE = 0.1
+NEAR_TIE = 0.1  # a change of this much in one logit moves a probability by at most a quarter of it
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,13 @@ def test_the_engine_accepts_as_much_as_training_measured(folder, output, monkeyp
         assert not torch.is_autocast_enabled("cpu")
         logits = draft_logits(objective, sample)
         by_token = torch.full((*logits.shape[:2], tiny.VOCAB), -torch.inf).index_copy(2, objective._ids, logits)
-        measured[sample.tokens.tobytes()] = by_token  # the last evaluation is the reported one
+        anchors = list(range(sample.answer_start, len(sample.tokens) - 1))
+        with torch.no_grad():
+            _, confidence = objective._student(TrainingOps({}, training=False), [objective._sequence(sample, anchors)])
+        scores = by_token.softmax(2)
+        if confidence is not None:  # DSpark's drafter reports the geometric mean of the two
+            scores = (scores * confidence.sigmoid().view(len(anchors), -1, 1)).sqrt()
+        measured[sample.tokens.tobytes()] = by_token, scores  # the last evaluation is the reported one
         return logits
 
     monkeypatch.setattr(Objective, "draft_logits", spy)
@@ -186,7 +193,7 @@ def test_the_engine_accepts_as_much_as_training_measured(folder, output, monkeyp
     tokens = passes = 0
     for sample in held_out(output):
         prompt, answer = sample.tokens[: sample.answer_start].tolist(), sample.tokens[sample.answer_start :].tolist()
-        logits = measured[sample.tokens.tobytes()]  # [anchor, depth, token]
+        logits, scores = measured[sample.tokens.tobytes()]  # [anchor, depth, token]
         chains = logits.argmax(2).tolist()
         tokens, passes = tokens + len(answer) - 1, passes + count_passes(chains, answer)
 
@@ -194,7 +201,9 @@ def test_the_engine_accepts_as_much_as_training_measured(folder, output, monkeyp
         assert served.tokens == answer
         for text, tree, nodes in steps:
             anchor = len(text) - len(prompt) - 1
-            for depth, token in enumerate(tree.tokens[node] for node in nodes if node != ROOT):
+            for depth, node in enumerate(node for node in nodes if node != ROOT):
+                token, (offered,) = tree.tokens[node], tree.offers[tree.parents[node]].values()
+                assert offered[token] == pytest.approx(scores[anchor, depth, token].item(), abs=NEAR_TIE / 4)
                 assert logits[anchor, depth].max() - logits[anchor, depth, token] < NEAR_TIE
                 chains[anchor][depth] = token
                 if token != answer[anchor + depth + 1]:
