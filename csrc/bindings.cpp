@@ -80,10 +80,12 @@ void bind_executor(nb::module_& m) {
           WithoutGil())
       .def("rank",
            [](Executor& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
-              uint64_t key, int count) {
+              uint64_t key, int count, Array<const int32_t> noise_ids) {
+             require(noise_ids.size() == 0 || noise_ids.size() == logits.size(), "rank: bad noise_ids");
+             const int32_t* ids = noise_ids.size() ? noise_ids.data() : nullptr;
              std::vector<std::pair<int, float>> best;
              const SamplingFilter filter{temperature, top_k, top_p, min_p};
-             for (Ranked entry : rank(self.kernels, logits.data(), int(logits.size()), filter, key, count)) {
+             for (Ranked entry : rank(self.kernels, logits.data(), int(logits.size()), filter, key, count, ids)) {
                best.emplace_back(entry.token, entry.score);
              }
              return best;

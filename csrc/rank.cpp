@@ -70,7 +70,7 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
 }
 
 std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, const SamplingFilter& filter, uint64_t key,
-                         int count) {
+                         int count, const int32_t* noise_ids) {
   const bool greedy = !(filter.temperature > 0.f);
   std::vector<Ranked> best = largest(logits, n, greedy ? std::max(count, 1) : 1, -INFINITY);
   if (best.empty() || !std::isfinite(best[0].score)) return {};
@@ -83,7 +83,9 @@ std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, con
   }
 
   best = filtered(kernels, logits, n, filter, peak);
-  for (Ranked& entry : best) entry.score = float(entry.score + gumbel(key, entry.token));
+  for (Ranked& entry : best) {
+    entry.score = float(entry.score + gumbel(key, noise_ids ? noise_ids[entry.token] : entry.token));
+  }
   const size_t wanted = std::min<size_t>(std::max(count, 1), best.size());
   std::partial_sort(best.begin(), best.begin() + wanted, best.end(), before);
   const float top = best[0].score;

@@ -25,6 +25,8 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor);
 // The best `count` tokens by logit + temperature x Gumbel noise among those that pass the filter, ties to the lowest
 // id. The noise is a function of `key` and the token alone. Each score returned is the token's probability in a softmax
 // over those sums. Empty if the best logit is not finite.
-std::vector<Ranked> rank(const Kernels&, const float* logits, int n, const SamplingFilter&, uint64_t key, int count);
+// With `noise_ids` [n], token t takes the noise of token noise_ids[t].
+std::vector<Ranked> rank(const Kernels&, const float* logits, int n, const SamplingFilter&, uint64_t key, int count,
+                         const int32_t* noise_ids = nullptr);
 
 }  // namespace tokenleap

@@ -1,11 +1,11 @@
-"""Requests that share passes, and the slots that they leave behind."""
+"""Requests that share passes, and the sequences that they leave behind."""
 
 import math
 
 import psutil
 import pytest
 from support import tiny
-from support.scripted import GREEDY, plain
+from support.scripted import GREEDY, on_a_steady_clock, plain
 
 from tokenleap import Engine, OptionError, PromptError, Sampling
 from tokenleap.engine.batch import Batch
@@ -49,10 +49,11 @@ def answer_of(request):
 def test_a_batch_gives_what_each_prompt_gives_alone(target, sibling_folder, schedule, parallel):
     samplings = [Sampling(seed=i, presence_penalty=i % 3) if i % 2 else GREEDY for i in range(len(PROMPTS))]
     engine = Engine(target, ["lookup", sibling_folder], schedule=schedule, max_draft=5, batch=24, threads=1)
-    results = engine.generate_batch(PROMPTS, max_tokens=24, sampling=samplings, parallel=parallel)
+    results = on_a_steady_clock(engine).generate_batch(PROMPTS, max_tokens=24, sampling=samplings, parallel=parallel)
     expected = [plain(target, prompt, 24, sampling) for prompt, sampling in zip(PROMPTS, samplings, strict=True)]
     assert [(r.tokens, r.text, r.finish_reason) for r in results] == [(r.tokens, r.text, "length") for r in expected]
-    assert schedule == "auto" or all(result.stats.accepted for result in results)
+    accepted = [result.stats.accepted for result in results]
+    assert sum(accepted) > 15 and (schedule == "auto" or all(accepted))  # auto may give up on a hard request
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_the_least_recently_used_prefix_leaves_a_full_cache(target):
     assert bench.pool.idle_bytes == 100 * BYTES_A_TOKEN
 
 
-def test_a_slot_with_a_short_text_touches_no_huge_page(target):
+def test_a_sequence_with_a_short_text_touches_no_huge_page(target):
     runtime, specs = target.backend.runtime(1), target.network.cache_specs
     runner, before = ModelRunner(target.network, runtime), psutil.Process().memory_info().rss
     caches = [runtime.new_cache(specs, 1 << 16, 64) for _ in range(20)]

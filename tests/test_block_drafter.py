@@ -138,7 +138,7 @@ def test_two_drafts_of_one_kind_are_counted_apart(exact, tmp_path):
     text, tree, _ = steps[0]
     for name, naive in naives.items():
         logits = scores_of(naive)(text)(text[-1:])[0]
-        np.testing.assert_allclose(logits[list(tree.offers[0][name])], logits.topk(2).values, atol=ROUNDING)
+        np.testing.assert_allclose(logits[list(tree.proposals[0][name])], logits.topk(2).values, atol=ROUNDING)
 
 
 def test_a_draft_that_is_hardly_ever_right_is_dropped_with_one_warning(target, tmp_path, caplog):

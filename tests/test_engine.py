@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support.gguf_files import convert_llama
 from support.passes import logits_of
 from support.scripted import GREEDY, Scripted, plain
 
-from tokenleap import DraftError, Engine, OptionError, PromptError, Sampling, load_draft, load_model
+from tokenleap import Engine, OptionError, PromptError, Sampling, load_draft, load_model
 from tokenleap.drafters import pairs
 from tokenleap.drafters.shortlist import Shortlist
 from tokenleap.models.runner import ModelRunner, SequenceInput
@@ -144,11 +145,12 @@ def test_a_bad_request_option_is_named(target, option):
         Engine(target).generate("Hi", **option)
 
 
-def test_a_draft_with_another_vocabulary_is_refused(target, tmp_path):
+def test_a_vocabulary_that_differs_in_one_token_drafts_through_text(target, tmp_path):
     tiny.save_model(tmp_path, tiny.llama())
     tiny.tokenizer([*tiny.MERGES[:-1], ("o", "n")]).save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(DraftError, match="token 261 is 'on', not 'an'"):
-        Engine(target, tmp_path)
+    result = Engine(target, tmp_path, schedule="chain", max_draft=2).generate(PROMPT, max_tokens=20, sampling=GREEDY)
+    assert result.tokens == plain(target, PROMPT, 20).tokens
+    assert list(result.stats.by_drafter) == ["universal"] and result.stats.drafted
 
 
 def test_embeddings_may_differ_in_spare_rows(target, tmp_path):
@@ -187,7 +189,7 @@ def test_a_shortlist_keeps_the_common_tokens_and_those_of_the_text(smollm_folder
     runner, text = ModelRunner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]
 
     def scored(text):
-        mask = Shortlist(model).mask([text])
+        mask = Shortlist(model).mask([SimpleNamespace(token_ids=text, tokens=[])])
         return runner.run([SequenceInput.chain(runner.new_cache(64), text, 1)], mask=mask).logits[0].copy()
 
     cut, kept = scored(text), [*range(16384), *range(40000, 40016)]

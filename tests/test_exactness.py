@@ -2,7 +2,7 @@
 
 import pytest
 from support import tiny
-from support.scripted import GREEDY, Scripted, plain
+from support.scripted import GREEDY, Scripted, on_a_steady_clock, plain
 
 from tokenleap import Engine, Sampling, load_draft
 
@@ -33,12 +33,11 @@ def test_every_draft_length_gives_one_output(target, length):
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("schedule", ["auto", "chain", "tree"])
 def test_a_partly_right_model_and_lookup(target, sibling_folder, sampling, schedule):
-    engine = Engine(target, ["lookup", sibling_folder], schedule=schedule, max_draft=9, batch=13)
+    engine = on_a_steady_clock(Engine(target, ["lookup", sibling_folder], schedule=schedule, max_draft=9, batch=13))
     result = engine.generate(PROMPT, max_tokens=80, sampling=SAMPLINGS[sampling])
     expected = plain(target, PROMPT, 80, SAMPLINGS[sampling])
     assert (result.tokens, result.text) == (expected.tokens, expected.text)
-    if schedule != "auto":
-        assert 10 < result.stats.accepted < result.stats.drafted
+    assert 10 < result.stats.accepted < result.stats.drafted
 
 
 def test_an_always_wrong_drafter(target):

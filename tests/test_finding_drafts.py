@@ -1,7 +1,9 @@
 """What `auto` and `mtp` find: inside the target, beside it in a folder, or in its repo on the hub."""
 
 import json
+import logging
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -11,10 +13,11 @@ from support.command import tokenleap
 from support.gguf_files import convert_llama
 from support.heads import Assistant, Head
 
-from tokenleap import Engine, TokenleapError, load_draft, load_model
+from tokenleap import CheckpointError, Engine, TokenleapError, load_draft, load_model
 from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.drafters import loading
 from tokenleap.drafters.mtp import MtpDraft
-from tokenleap.drafters.pairs import candidates
+from tokenleap.drafters.pairs import UNIVERSAL, candidates
 
 
 def drafters(target, draft="auto"):
@@ -101,3 +104,47 @@ def test_inspect_describes_heads_and_names_what_auto_would_use(tmp_path):
     assert (assistant["kind"], assistant["target_hidden_size"], assistant["sizes"]["hidden"]) == ("mtp draft", 64, 32)
     assert (alone["kind"], alone["own_head"], alone["sizes"]["layers"]) == ("mtp draft", False, 1)
     assert (model["kind"], model["known_draft"]) == ("language model", "its own MTP head")
+
+
+@pytest.fixture
+def universal(sibling_folder, tmp_path, monkeypatch):
+    """Stands in for the universal draft with a tiny model of another vocabulary. `fetches` counts its downloads."""
+    folder = shutil.copytree(sibling_folder, tmp_path / "universal")
+    tiny.tokenizer(merges=[]).save(str(folder / "tokenizer.json"))
+    stand_in = SimpleNamespace(fetches=0, online=True)
+
+    def fetch():
+        stand_in.fetches += 1
+        if not stand_in.online:
+            raise CheckpointError("the hub cannot be reached")
+        return folder
+
+    monkeypatch.setattr(loading, "UNIVERSAL", UNIVERSAL._replace(fetch=fetch))
+    return stand_in
+
+
+def test_auto_gives_a_large_target_the_universal_draft_and_says_what_it_downloads(target, universal, caplog):
+    large = replace(target, bytes_per_pass=2e9)
+    with caplog.at_level(logging.INFO, "tokenleap"):
+        found = [drafters(large, draft) for draft in ("auto", "auto", "universal", ["auto", "universal"])]
+    assert found == [{"universal", "lookup"}, {"universal", "lookup"}, {"universal"}, {"universal", "lookup"}]
+    assert (universal.fetches, caplog.text.count("270 MB")) == (1, 1)
+
+
+def test_a_small_target_gets_the_universal_draft_only_by_name(target, universal):
+    small = replace(target, bytes_per_pass=4e8)
+    assert (drafters(small), universal.fetches) == ({"lookup"}, 0)
+    assert drafters(small, "universal") == {"universal"}
+
+
+def test_offline_auto_goes_on_with_lookup_and_asking_by_name_is_an_error(target, universal, caplog):
+    large, universal.online = replace(target, bytes_per_pass=2e9), False
+    assert drafters(large) == drafters(large) == {"lookup"}
+    assert (universal.fetches, caplog.text.count("by lookup alone")) == (1, 1)
+    with pytest.raises(TokenleapError, match="cannot be reached"):
+        Engine(large, "universal")
+
+
+def test_a_targets_own_draft_comes_before_the_universal_one(tmp_path, universal):
+    target = load_model(Head(families.reference("qwen3_5")).save_inside(tmp_path / "model"))
+    assert (drafters(replace(target, bytes_per_pass=2e9)), universal.fetches) == ({"mtp", "lookup"}, 0)

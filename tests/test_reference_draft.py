@@ -45,7 +45,7 @@ def test_its_proposals_and_confidences(smollm_folder, device, draft_device):
         for expected in case["rounds"]:
             total += 1
             tree, nodes = trees.get(expected["anchor_position"], (None, []))
-            proposals = [next(iter(tree.offers[node]["dspark"])) for node in nodes if tree.offers[node]]
+            proposals = [next(iter(tree.proposals[node]["dspark"])) for node in nodes if tree.proposals[node]]
             ends_early = proposals[-1:] == [2]  # nothing is proposed after the end token
             if proposals == expected["proposals"][: len(proposals) if ends_early else None]:
                 same += 1

@@ -48,11 +48,11 @@ def assert_drawn_from(tokens, probabilities):
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_samples_follow_the_filtered_distribution(sampling):
     sampler = Sampler(Sampling(**vars(sampling) | {"seed": 1}), 0)
-    tokens = [RUNTIME.rank(LOGITS, 0, sampler.rule(range(position), []), 1)[0][0] for position in range(20000)]
+    tokens = [RUNTIME.rank(LOGITS, 0, sampler.sampling_rule(range(position), []), 1)[0][0] for position in range(20000)]
     probabilities = distribution(LOGITS, sampling)
     assert_drawn_from(tokens, probabilities)
     if sampling.top_p < 1:
-        assert {token for token, _ in RUNTIME.rank(LOGITS, 0, sampler.rule([], []), 300)} == set(
+        assert {token for token, _ in RUNTIME.rank(LOGITS, 0, sampler.sampling_rule([], []), 300)} == set(
             np.flatnonzero(probabilities)
         )
 
@@ -69,7 +69,7 @@ def test_a_drafted_token_follows_the_targets_distribution(target, sibling_folder
 def test_greedy_ties_go_to_the_lowest_id_and_shares_are_probabilities():
     logits = LOGITS.copy()
     logits[0, [250, 17, 90]] = 9
-    best = RUNTIME.rank(logits, 0, Sampler(Sampling(temperature=0), 0).rule([], []), 3)
+    best = RUNTIME.rank(logits, 0, Sampler(Sampling(temperature=0), 0).sampling_rule([], []), 3)
     assert [token for token, _ in best] == [17, 90, 250]
     assert best[0][1] == pytest.approx(torch.tensor(logits).softmax(-1)[0, 17].item(), rel=1e-5)
 
@@ -78,7 +78,7 @@ def test_penalties_see_the_window_the_output_and_the_draft():
     prompt, output, drafted = tiny.some_tokens(90), [5, 6, 5], [5, 7]
     sampler = Sampler(Sampling(repeat_penalty=1.5, presence_penalty=0.25, frequency_penalty=2), len(prompt))
     ours = LOGITS[0].copy()
-    sampler.rule(prompt + output, drafted).adjust(ours)
+    sampler.sampling_rule(prompt + output, drafted).adjust(ours)
     window = torch.tensor([(prompt + output + drafted)[-64:]])
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.5)(window, torch.tensor(LOGITS))[0].numpy()
     expected[[5, 6, 7]] -= [6.25, 2.25, 2.25]

@@ -66,10 +66,10 @@ def test_a_useless_drafter_sleeps_and_wakes_when_it_gets_better(target):
     assert run.cost(650, 1000) < 31 / 2.5
 
 
-def test_a_drafter_that_is_never_right_is_tried_ever_more_seldom(target):
+def test_a_drafter_that_is_never_right_gets_a_hundredth_of_the_time(target):
     draft_passes = []
     Simulation(target, lambda position: True, draft_cost=lambda position: draft_passes.append(position) or 3)
-    assert 3 <= sum(position > 200 for position in draft_passes) <= 30  # 1 % of the time would allow 80
+    assert 3 <= sum(position > 200 for position in draft_passes) <= 0.01 * 800 * 31 / 3
 
 
 def test_deciding_to_let_it_sleep_costs_little_even_beside_a_quick_pass(target):

@@ -202,7 +202,7 @@ def test_the_engine_accepts_as_much_as_training_measured(folder, output, monkeyp
         for text, tree, nodes in steps:
             anchor = len(text) - len(prompt) - 1
             for depth, node in enumerate(node for node in nodes if node != ROOT):
-                token, (offered,) = tree.tokens[node], tree.offers[tree.parents[node]].values()
+                token, (offered,) = tree.tokens[node], tree.proposals[tree.parents[node]].values()
                 assert offered[token] == pytest.approx(scores[anchor, depth, token].item(), abs=NEAR_TIE / 4)
                 assert logits[anchor, depth].max() - logits[anchor, depth, token] < NEAR_TIE
                 chains[anchor][depth] = token
@@ -236,7 +236,7 @@ def test_the_dflash_package_loads_the_result_and_proposes_the_same(model, folder
 
 def offers(target, draft):
     _, steps = trees_of(Engine(target, draft, schedule="chain", threads=1), PROMPT, 8)
-    return [pytest.approx(own, rel=0.02) for _, tree, _ in steps for node in tree.offers for own in node.values()]
+    return [pytest.approx(own, rel=0.02) for _, tree, _ in steps for node in tree.proposals for own in node.values()]
 
 
 @pytest.mark.parametrize("options", [{"vocabulary": 200}, {}, {"method": "dflash"}])

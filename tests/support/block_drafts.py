@@ -291,18 +291,18 @@ def _capped(x, cap):
 def trees_of(engine, prompt, max_tokens, sampling=GREEDY):
     """The result, and for each step the text before it, its tree and the nodes that were verified."""
     scheduler, steps = engine._loop._scheduler, []
-    plan = scheduler.plan
+    schedule = scheduler.schedule
 
     def spy(requests, *arguments):
-        made = plan(requests, *arguments)
+        made = schedule(requests, *arguments)
         steps.extend((list(tree.token_ids), tree, nodes) for tree, nodes in zip(made.trees, made.nodes, strict=True))
         return made
 
-    scheduler.plan = spy
+    scheduler.schedule = spy
     try:
         return engine.generate(prompt, max_tokens=max_tokens, sampling=sampling), steps
     finally:
-        del scheduler.plan
+        del scheduler.schedule
 
 
 def tokens_to(tree, node):
@@ -314,14 +314,14 @@ def assert_proposals_match(steps, scores_for, temperature=1.0, min_checked=10):
     checked = 0
     for text, tree, _ in steps:
         scores = None
-        for node, by_drafter in enumerate(tree.offers):
-            for offers in (offers for name, offers in by_drafter.items() if name.startswith(("dflash", "dspark"))):
+        for node, by_drafter in enumerate(tree.proposals):
+            for proposals in (own for name, own in by_drafter.items() if name.startswith(("dflash", "dspark"))):
                 scores = scores or scores_for(text)
                 logits, confidence = scores(tokens_to(tree, node))
                 if logits is None:
                     continue
                 probabilities = (logits / temperature).softmax(0).numpy()
-                tokens, chances = list(offers), list(offers.values())
+                tokens, chances = list(proposals), list(proposals.values())
                 np.testing.assert_allclose(
                     probabilities[tokens], np.sort(probabilities)[::-1][: len(tokens)], rtol=0.02
                 )

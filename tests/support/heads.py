@@ -18,7 +18,7 @@ from support import families, tiny
 from support.gguf_files import write
 from support.scripted import GREEDY, Scripted, plain
 from tokenleap import Engine
-from tokenleap.drafters.forced import path_to
+from tokenleap.drafters.protocol import path_to
 from tokenleap.engine.tree import MergedTree
 
 PROMPT = tiny.some_tokens(37)

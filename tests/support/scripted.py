@@ -5,6 +5,7 @@ from dataclasses import replace
 from tokenleap import Engine, Sampling
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DraftPass
+from tokenleap.engine.scheduling.profile import Profile
 
 GREEDY = Sampling(temperature=0)
 
@@ -47,6 +48,29 @@ def plain(target, prompt, max_tokens, sampling=GREEDY, **options):
 
 def with_end_token(target, token):
     return replace(target, tokenizer=Tokenizer(target.tokenizer.core, None, [token]))
+
+
+def on_a_steady_clock(engine):
+    """Gives the scheduler a machine where drafting pays: a pass takes 30 ms, and half a millisecond for each row.
+
+    On the real clock, a tiny target is so quick that the auto schedule rightly verifies nothing.
+    """
+    loop, milliseconds = engine._loop, [0.0]
+    run = loop._runner.run
+
+    def clock():
+        milliseconds[0] += 0.1
+        return milliseconds[0] / 1e3
+
+    def timed(inputs):
+        milliseconds[0] += 30 + sum(len(each.tokens) for each in inputs) / 2
+        return run(inputs)
+
+    for drafter in loop.drafters:  # a tiny draft is as large as its tiny target
+        drafter.relative_cost = min(drafter.relative_cost, 0.05)
+    loop._runner.run, loop._clock, loop._scheduler._clock = timed, clock, clock
+    loop._scheduler.profile = Profile(loop._scheduler.profile.drafters)  # without what other tests have stored
+    return engine
 
 
 def make_it_say(engine, answer):

@@ -195,6 +195,7 @@ class SamplingRule(NamedTuple):
     filter: SamplingFilter
     key: int
     adjust: Callable[[Floats], None] | None = None  # applies penalties and grammar, in place, to a copy of the logits
+    noise_ids: NDArray[np.int32] | None = None  # by token: the id whose noise it gets, if not its own
 
     def as_ints(self) -> list[int]:
         """The filter and the key as six 32-bit integers."""

@@ -10,8 +10,9 @@ from tokenleap.reporting import format_bytes
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Delete them. They are rebuilt when needed.")] = False) -> None:
-    """List or clear the packed weights that are cached to speed up loading."""
+    """List or clear the packed weights that are cached to speed up loading. Clearing also forgets measured speeds."""
     from tokenleap.backends.cpu import packed_cache
+    from tokenleap.engine.scheduling.profile import delete_profiles
 
     entries = packed_cache.entries()
     print_table(
@@ -21,5 +22,6 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete them. They are r
     if clear:
         for path, _ in entries:
             path.unlink(missing_ok=True)
+        delete_profiles()
     total = format_bytes(sum(status.st_size for _, status in entries))
     print(f"{total} {'deleted from' if clear else 'in'} {packed_cache.folder()}")

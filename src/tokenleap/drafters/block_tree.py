@@ -19,8 +19,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tokenleap.backends.interface import Array, Context, Ops, SamplingRule, Tensor
-from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPasses, DraftTree
-from tokenleap.errors import DraftError
+from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPasses, DraftTree, NotFiniteError
 from tokenleap.models.drafts.block.heads import Heads
 from tokenleap.models.drafts.block.ring import Block
 
@@ -99,7 +98,7 @@ class TreeGrower:
             tree, prediction = expansion.tree, expansion.predictions[self._key(path)]
             rule = tree.sampling_rule(number)
             if prediction.children is None or rule.adjust:  # penalties and grammars depend on the whole path
-                prediction.children = self._best_children(prediction, rule, tree.width)
+                prediction.children = self._best_children(tree, prediction, rule)
             expansion.expanded[number] = None
             added.append({t: tree.add_proposal(expansion.name, number, t, c) for t, c in prediction.children})
         return added
@@ -118,18 +117,18 @@ class TreeGrower:
                 return [node for node in nodes if tree.parents[node.number] in expanded]
             expanded |= dict.fromkeys(too_deep)
 
-    def _best_children(self, prediction: _Prediction, rule: SamplingRule, count: int) -> _Children:
-        """The best `count` tokens. Their confidences are their probabilities p, unless there is a confidence head.
+    def _best_children(self, tree: DraftTree, prediction: _Prediction, rule: SamplingRule) -> _Children:
+        """The best `tree.width` tokens. Their confidences are their probabilities p, unless there is a confidence head.
 
         That head gives c, the chance that the best token is accepted, from the hidden state and not from p. Then:
 
             confidence[0] = sqrt(c * p[0])
             confidence[i] = p[i] * min((1 - confidence[0]) / (1 - p[0]), 1), and at most confidence[0]
         """
-        ranked = self._ctx.runtime.rank(prediction.logits, prediction.row, self._rescaled(rule), count)
+        ranked = self._ctx.runtime.rank(prediction.logits, prediction.row, self._rescaled(rule), tree.width)
         logit = prediction.confidence_logit
         if (not ranked and not rule.adjust) or (logit is not None and not math.isfinite(logit)):
-            raise DraftError("its output is not finite. Its weights may be damaged, or made for another model")
+            raise NotFiniteError(tree)
         if not ranked or logit is None:
             return ranked
         head_confidence = 0.5 + math.tanh(logit / 2) / 2  # a sigmoid that cannot overflow

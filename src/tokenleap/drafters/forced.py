@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tokenleap.drafters.protocol import ROOT, Drafter, DraftPasses, DraftTree
+from tokenleap.drafters.protocol import Drafter, DraftPasses, DraftTree, path_to
 
 
 class ForcedDrafter(Drafter):
@@ -30,12 +30,3 @@ class ForcedDrafter(Drafter):
             if child is None:
                 return
             node = child
-
-
-def path_to(tree: DraftTree, node: int) -> list[int]:
-    """The drafted tokens from the root down to `node`."""
-    tokens = []
-    while node != ROOT:
-        tokens.append(tree.tokens[node])
-        node = tree.parents[node]
-    return tokens[::-1]

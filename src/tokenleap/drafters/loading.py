@@ -13,13 +13,20 @@ from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
 from tokenleap.checks import check_choice
 from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.lookup import LookupDraft
+from tokenleap.drafters.model_draft import ModelDraft
 from tokenleap.drafters.mtp import MtpDraft, is_mtp_draft
-from tokenleap.drafters.pairs import Candidate, candidates, with_trained
+from tokenleap.drafters.pairs import (
+    UNIVERSAL,
+    UNIVERSAL_DOWNLOAD,
+    Candidate,
+    candidates,
+    repays_universal,
+    with_trained,
+)
 from tokenleap.drafters.protocol import Draft, Drafter, DrafterContext
-from tokenleap.drafters.small_model import SmallModelDraft
 from tokenleap.errors import DraftError, OptionError, TokenleapError
 from tokenleap.models.drafts.block.formats import is_block_draft
-from tokenleap.models.loading import QUANTS, Model, build_model
+from tokenleap.models.loading import QUANTS, Model, build_model, identity_of
 from tokenleap.reporting import log
 
 DraftChoice: TypeAlias = Source | Draft | Model
@@ -40,10 +47,12 @@ def load_draft(draft: Source, *, quant: str = "q8_0", device: str = "cpu") -> Dr
 def _load(source: Source, quant: str, backend: Backend, remote: bool, *, automatic: bool = False) -> Draft:
     checkpoint = open_checkpoint(source)
     if is_block_draft(checkpoint):
-        return BlockDraft(checkpoint, backend, quant, remote=remote)
+        draft = BlockDraft(checkpoint, backend, quant, remote=remote)
+        draft.identity = identity_of(checkpoint, quant)
+        return draft
     if is_mtp_draft(checkpoint):
         return MtpDraft(checkpoint, backend, Precision(quant, quant))
-    return SmallModelDraft(build_model(checkpoint, backend, quant), shortlisted=automatic)
+    return ModelDraft(build_model(checkpoint, backend, quant), automatic=automatic)
 
 
 def draft_choices(option: DraftOption) -> list[DraftChoice]:
@@ -51,17 +60,18 @@ def draft_choices(option: DraftOption) -> list[DraftChoice]:
     for choice in choices:
         if not isinstance(choice, str | os.PathLike | Draft | Model) or choice == "":
             raise OptionError(
-                f"draft must be auto, none, lookup, mtp, a path, a repo or a list of these, not {choice!r:.80}"
+                "draft must be auto, none, lookup, mtp, universal, a path, a repo or a list of these, "
+                f"not {choice!r:.80}"
             )
     return [choice for choice in dict.fromkeys(choices) if choice != "none"]
 
 
 def start_drafters(option: DraftOption, quant: str | None, ctx: DrafterContext) -> list[Drafter]:
-    """Cheapest first, so that a costly drafter can see what is already on offer. Their names are distinct."""
+    """Cheapest first, so that a costly drafter can see what the others have proposed. Their names are distinct."""
     choices = draft_choices(option)
     drafters = [_drafter(choice, quant, ctx) for choice in choices if choice != "auto"]
     if "auto" in choices:
-        drafters += [] if "mtp" in choices else _automatic(quant, ctx)
+        drafters += [] if "mtp" in choices else _automatic(quant, ctx, or_universal="universal" not in choices)
         if "lookup" not in choices:
             drafters.append(NAMED["lookup"].drafter(ctx))
     if ctx.draft_device and not any(isinstance(drafter, BlockDrafter) for drafter in drafters):
@@ -85,33 +95,53 @@ def _drafter(choice: DraftChoice, quant: str | None, ctx: DrafterContext) -> Dra
             )
         with _finding:
             choice = _shared(heads[0], quant, target, bool(ctx.draft_device))
+    elif choice == "universal":
+        with _finding:
+            choice = _shared(UNIVERSAL, quant, target, remote=False)
     elif isinstance(choice, Model):
-        choice = SmallModelDraft(choice)
+        choice = ModelDraft(choice)
     elif not isinstance(choice, Draft):
         choice = _load(choice, quant or target.quant, target.backend, bool(ctx.draft_device))
     if choice.device not in (None, target.backend.device):
         raise DraftError(
             f"{choice.name} is on {choice.device} and its target on {target.backend.device}; load both on one device"
         )
-    return choice.drafter(ctx)
+    return _start(choice, ctx)
 
 
-def _automatic(quant: str | None, ctx: DrafterContext) -> list[Drafter]:
+def _start(draft: Draft, ctx: DrafterContext) -> Drafter:
+    drafter = draft.drafter(ctx)
+    drafter.identity = draft.identity
+    return drafter
+
+
+def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) -> list[Drafter]:
     """The first candidate that works. Only a target's first engine reports on them."""
     target = ctx.target
     known = with_trained(target)
+    fallback = (
+        or_universal and repays_universal(target.bytes_per_pass) and UNIVERSAL.name not in [c.name for c in known]
+    )
+    known += [UNIVERSAL] * fallback
     with _finding:
-        if not known and target not in _found:
-            log.info("no draft is known for %s; drafting by lookup", target.name)
+        if not known and or_universal and target not in _found:
+            log.info(
+                "no draft is known for %s, and it is too small to gain from the universal one; drafting by lookup",
+                target.name,
+            )
         found = _found.setdefault(target, {})
         for candidate in known:
             key = _key(candidate, quant, target)
             if key in found:
                 if draft := found[key]:
-                    return [draft.drafter(ctx)]
+                    return [_start(draft, ctx)]
                 continue
+            if candidate is UNIVERSAL:
+                log.info(
+                    "%s has no draft of its own, so it gets the universal one (%s)", target.name, UNIVERSAL_DOWNLOAD
+                )
             try:
-                drafter = _shared(candidate, quant, target, bool(ctx.draft_device)).drafter(ctx)
+                drafter = _start(_shared(candidate, quant, target, bool(ctx.draft_device)), ctx)
             except TokenleapError as error:
                 found[key] = None
                 alone = "by lookup alone, " * (candidate is known[-1])

@@ -20,7 +20,7 @@ class _Corpus:
 
     tokens: NDArray[np.int32]
     start: int = 0  # of this request's text
-    seen: int = 0
+    num_copied: int = 0  # of this request's tokens
 
 
 class LookupDraft(Draft):
@@ -50,12 +50,12 @@ class LookupDrafter(Drafter):
         for text in self._history:
             earlier += text
             earlier.append(_GAP)
-        state.start, state.seen = len(earlier), 0
+        state.start, state.num_copied = len(earlier), 0
         state.tokens = np.full(state.start + self._slots + 1, _GAP, np.int32)
         state.tokens[: state.start] = earlier
 
-    def end(self, state: _Corpus, text: list[int]) -> None:
-        self._history.append(text[-_HISTORY_TOKENS:])
+    def end(self, state: _Corpus, token_ids: list[int]) -> None:
+        self._history.append(token_ids[-_HISTORY_TOKENS:])
         total = sum(map(len, self._history))
         while total > _HISTORY_TOKENS:
             total -= len(self._history.pop(0))
@@ -63,8 +63,8 @@ class LookupDrafter(Drafter):
     def propose(self, trees: Sequence[DraftTree], states: Sequence[_Corpus]) -> DraftPasses:
         for tree, state in zip(trees, states, strict=True):
             end = state.start + len(tree.token_ids)
-            state.tokens[state.start + state.seen : end] = tree.token_ids[state.seen :]
-            state.seen = len(tree.token_ids)
+            state.tokens[state.start + state.num_copied : end] = tree.token_ids[state.num_copied :]
+            state.num_copied = len(tree.token_ids)
             length, sources = _longest_matches(state.tokens[:end])
             self._copy(tree, state.tokens[:end], ROOT, length, sources, [])
         yield from ()

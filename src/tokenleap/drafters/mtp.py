@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokenleap.backends.cache import Cache, Segment
 from tokenleap.backends.interface import Array, Backend, Context, Ops, Precision, Tensor, Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftTree
+from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPasses, DraftTree, TokenTree
 from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter, rows_of
 from tokenleap.errors import CheckpointError, DraftError
 from tokenleap.models.drafts import gemma4_assistant
@@ -16,6 +16,7 @@ from tokenleap.models.drafts.gemma4_assistant import Assistant
 from tokenleap.models.drafts.mtp import MtpHead, is_only_head
 from tokenleap.models.families.registry import architecture_of, family_by_name
 from tokenleap.models.layouts import check_supported
+from tokenleap.models.loading import identity_of
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import NORMED, SequenceInput, run_sequences
 
@@ -44,6 +45,7 @@ def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assis
 class MtpDraft(Draft):
     def __init__(self, checkpoint: Checkpoint, backend: Backend, precision: Precision) -> None:
         self.name, self.device = checkpoint.name, backend.device
+        self.identity = identity_of(checkpoint, precision.body)
         self.network, params = wire_head(checkpoint, backend.weights(precision))
         params.weights.finish(f"the MTP head of {self.name}")
         self._bytes_per_pass = params.bytes_per_pass
@@ -72,30 +74,30 @@ class _MtpDrafter(StepwiseDrafter):
     trained_for_target = True
     needs_parents = True
 
-    def _inherited(self, expansion: Expansion) -> list[Array]:
+    def _parent_states(self, expansion: Expansion) -> list[Array]:
         """The states for the next nodes, apart from the root."""
         return [expansion.outputs[expansion.tree.parents[node]] for node in expansion.nodes if node != ROOT]
 
-    def _hand_on(self, expansions: Sequence[Expansion], results: Mapping[str, Array]) -> Array:
+    def _keep_states(self, expansions: Sequence[Expansion], results: Mapping[str, Array]) -> Array:
         for row, (expansion, node) in enumerate(rows_of(expansions)):
             expansion.outputs[node] = results["states"][[row]]
         return results["logits"]
 
 
 @dataclass
-class _Trail:
-    """A sequence's pairs: slot t of the cache is for the target's state at t, with the token at t + 1.
+class _HeadState:
+    """Slot t of the head's cache is made from the target's hidden state at t and the token at t + 1.
 
-    All the target's states are kept: the head may be far behind, and a later prompt may part from this one anywhere.
+    All the target's states are kept: the head may be far behind, and a later prompt may share any prefix of this one.
     """
 
     cache: Cache
-    runs: list[Array] = field(default_factory=list)  # of states
+    runs: list[Array] = field(default_factory=list)  # consecutive states, each [tokens, hidden]
     starts: list[int] = field(default_factory=lambda: [0])  # the position of each run, and of the next
-    sound: int = 0  # how many of the pending nodes were made from the target's states, not the head's own
+    num_exact: int = 0  # how many of the pending nodes were made from the target's states, not the head's own
 
     def states(self, count: int) -> list[Array]:
-        """For the next slots."""
+        """The target's states for the next `count` slots."""
         start, stop = len(self.cache.tokens), len(self.cache.tokens) + count
         runs = range(bisect(self.starts, start) - 1, bisect(self.starts, stop - 1))
         return [self.runs[i][max(start - self.starts[i], 0) : stop - self.starts[i]] for i in runs]
@@ -120,14 +122,14 @@ class HeadDrafter(_MtpDrafter):
 
         self._step, self._write_kv = ctx.runtime.compile(step), ctx.runtime.compile(write_kv)
 
-    def new_state(self) -> _Trail:
-        return _Trail(self.ctx.runtime.new_cache(self._specs, self.ctx.slots, self.ctx.max_pending))
+    def new_state(self) -> _HeadState:
+        return _HeadState(self.ctx.runtime.new_cache(self._specs, self.ctx.slots, self.ctx.max_pending))
 
     def held_bytes(self, length: int) -> int:
         states = 4 * self.ctx.target.network.sizes.hidden * length
         return states + sum(spec.bytes_read(length) for spec in self._specs)
 
-    def begin(self, state: _Trail, prompt: list[int], cached: int) -> None:
+    def begin(self, state: _HeadState, prompt: list[int], cached: int) -> None:
         kept = bisect(state.starts, cached - 1)
         del state.runs[kept:], state.starts[kept:]
         if kept:
@@ -135,16 +137,16 @@ class HeadDrafter(_MtpDrafter):
         state.starts.append(cached)
         state.cache.reuse(prompt[1:cached])
 
-    def commit(self, state: _Trail, captured: Mapping[int, Array], rows: list[int]) -> None:
+    def commit(self, state: _HeadState, captured: Mapping[int, Array], rows: list[int]) -> None:
         state.runs.append(captured[NORMED][rows])
         state.starts.append(state.starts[-1] + len(rows))
-        state.cache.keep(range(min(state.sound, state.cache.num_pending)))
+        state.cache.keep(range(min(state.num_exact, state.cache.num_pending)))
 
-    def settle(self, tree: DraftTree, state: _Trail) -> int:
+    def unread(self, tree: TokenTree, state: _HeadState) -> list[int]:
         state.cache.keep([])
-        return len(tree.token_ids) - 2 - len(state.cache.tokens)
+        return tree.token_ids[len(state.cache.tokens) + 1 : -1]
 
-    def catch_up(self, state: _Trail, tokens: list[int]) -> None:
+    def catch_up(self, state: _HeadState, tokens: list[int]) -> None:
         states = self.ctx.runtime.join(state.states(len(tokens)), 0)
         run_sequences(self._write_kv, [SequenceInput.chain(state.cache, tokens)], states=states)
         state.cache.keep(range(len(tokens)))
@@ -152,18 +154,21 @@ class HeadDrafter(_MtpDrafter):
     def run(self, expansions: Sequence[Expansion]) -> Array:
         sequences, states = [], []
         for expansion in expansions:
-            trail: _Trail = expansion.state
+            state: _HeadState = expansion.state
             if not expansion.pending:
-                trail.sound = expansion.unseen + 1
-                states += trail.states(trail.sound)
-            states += self._inherited(expansion)
-            sequences.append(expansion.next_input(trail.cache))
-        return self._hand_on(expansions, run_sequences(self._step, sequences, states=self.ctx.runtime.join(states, 0)))
+                state.num_exact = len(expansion.unread) + 1
+                states += state.states(state.num_exact)
+            states += self._parent_states(expansion)
+            sequences.append(expansion.next_input(state.cache))
+        return self._keep_states(
+            expansions, run_sequences(self._step, sequences, states=self.ctx.runtime.join(states, 0))
+        )
 
 
 @dataclass
-class _Last:
-    state: Array | None = None  # the target's, before the anchor
+class _AssistantState:
+    hidden: Array | None = None  # the target's, before the anchor
+    target_cache: Cache | None = None  # which the assistant attends to
 
 
 class AssistantDrafter(_MtpDrafter):
@@ -179,23 +184,28 @@ class AssistantDrafter(_MtpDrafter):
 
         self._step = ctx.runtime.compile(step)
 
-    def new_state(self) -> _Last:
-        return _Last()
+    def new_state(self) -> _AssistantState:
+        return _AssistantState()
 
-    def commit(self, state: _Last, captured: Mapping[int, Array], rows: list[int]) -> None:
-        state.state = captured[NORMED][rows[-1:]]
+    def commit(self, state: _AssistantState, captured: Mapping[int, Array], rows: list[int]) -> None:
+        state.hidden = captured[NORMED][rows[-1:]]
 
-    def settle(self, tree: DraftTree, state: _Last) -> int:
-        return 0
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[_AssistantState]) -> DraftPasses:
+        for tree, state in zip(trees, states, strict=True):
+            state.target_cache = tree.cache
+        return self.expand(trees, states)
+
+    def unread(self, tree: TokenTree, state: _AssistantState) -> list[int]:
+        return []
 
     def run(self, expansions: Sequence[Expansion]) -> Array:
         segments, tokens, positions, states = [], [], [], []
         for expansion in expansions:
-            tree, rows = expansion.tree, len(expansion.nodes)
-            segments.append(Segment(tree.cache.storage, len(tree.cache.tokens), [], rows))
+            tree, cache, rows = expansion.tree, expansion.state.target_cache, len(expansion.nodes)
+            segments.append(Segment(cache.storage, len(cache.tokens), [], rows))
             tokens += [tree.tokens[node] for node in expansion.nodes]
-            positions += [len(tree.cache.tokens)] * rows
-            states += self._inherited(expansion) if expansion.pending else [expansion.state.state]
+            positions += [len(cache.tokens)] * rows
+            states += self._parent_states(expansion) if expansion.pending else [expansion.state.hidden]
             expansion.pending.update(dict.fromkeys(expansion.nodes, -1))
         joined = self.ctx.runtime.join(states, 0)
-        return self._hand_on(expansions, self._step(segments, tokens=tokens, positions=positions, states=joined))
+        return self._keep_states(expansions, self._step(segments, tokens=tokens, positions=positions, states=joined))

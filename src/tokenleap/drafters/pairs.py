@@ -1,4 +1,4 @@
-"""The drafts that `auto` knows for a target: those that come with it, known pairs, and those trained here."""
+"""The drafts that `auto` knows for a target: its own, known pairs, those trained here, and the universal one."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,6 +12,7 @@ from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import Model
 
 BUNDLED = Path(__file__).with_name("bundled")  # each has its command in its README.md
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Pair(NamedTuple):
@@ -22,7 +23,7 @@ class Pair(NamedTuple):
 
 # The first of a target's pairs that can be fetched is used.
 PAIRS = [
-    Pair("SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-135M-Instruct", "q5_0"),  # at q4_0 it is wrong a sixth more often
+    Pair("SmolLM2-1.7B", _SMALL_MODEL, "q5_0"),  # at q4_0 it is wrong a sixth more often
     Pair("SmolLM2-360M", str(BUNDLED / "SmolLM2-360M-Instruct-DSpark"), "q4_0"),
     Pair("Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7", "q4_0"),
     Pair("Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16", "q4_0"),
@@ -39,6 +40,16 @@ class Candidate(NamedTuple):
     fetch: Callable[[], Source] | None  # None: it is inside the target
     is_mtp: bool = False
     quant: str | None = None  # by default the target's
+
+
+UNIVERSAL = Candidate(_SMALL_MODEL, partial(str, _SMALL_MODEL), quant="q5_0")
+UNIVERSAL_DOWNLOAD = "270 MB, downloaded once"
+_MIN_TARGET_BYTES = 600e6  # read in a pass: six times what the universal draft reads
+
+
+def repays_universal(bytes_per_pass: float) -> bool:
+    """Whether a target is slow enough to gain from the universal draft."""
+    return bytes_per_pass >= _MIN_TARGET_BYTES
 
 
 def candidates(target: Checkpoint) -> list[Candidate]:

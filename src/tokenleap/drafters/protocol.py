@@ -1,18 +1,19 @@
 """What the engine and a drafter expect of each other. A drafter can change the speed of a request, never its text."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Array, Runtime, SamplingRule
+from tokenleap.errors import DraftError
 from tokenleap.models.loading import Model
 
 ROOT = 0
 
 
-class DraftTree(Protocol):
-    """One request's draft tree for this step. Node 0 is the root: the request's last token, called the anchor."""
+class TokenTree(Protocol):
+    """Possible continuations of a text. Node 0 is the root: the text's last token, called the anchor."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -28,15 +29,11 @@ class DraftTree(Protocol):
 
     @property
     def width(self) -> int:
-        """How many children of a node are worth offering."""
+        """How many children of a node are worth proposing."""
 
     @property
-    def size(self) -> int:
-        """The most proposals that can be verified."""
-
-    @property
-    def cache(self) -> Cache:
-        """The target's. It holds all of the text but the anchor."""
+    def max_backlog(self) -> int:
+        """How many tokens of the text it is worth reading now. A drafter that can skip the rest should."""
 
     def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
         """Proposes that `token` follows `parent`, with the drafter's own guess at the chance of that.
@@ -44,36 +41,84 @@ class DraftTree(Protocol):
         Returns the node, or None if nothing below it could be verified.
         """
 
-    def frontier(self, expanded: Mapping[int, object]) -> list[int]:
+    def frontier(self, expanded: Collection[int]) -> list[int]:
         """The nodes most worth expanding next, each after its parent."""
 
     def sampling_rule(self, node: int) -> SamplingRule:
         """How the target will pick the token after this node. Drafters that pick alike agree with it more often."""
 
+
+class DraftTree(TokenTree, Protocol):
+    """One request's proposals for this step, in the target's tokens, from all of its drafters."""
+
+    @property
+    def size(self) -> int:
+        """The most proposals that can be verified."""
+
+    @property
+    def max_depth(self) -> int: ...
+
+    @property
+    def children(self) -> list[dict[int, int]]:
+        """By node: token -> child."""
+
+    @property
+    def survivals(self) -> list[float]:
+        """By node: the chance that its whole path is accepted."""
+
+    @property
+    def cache(self) -> Cache:
+        """The target's. It holds all of the text but the anchor."""
+
+    def replace_proposals(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
+        """Withdraws what the drafter has proposed after `parent`, and proposes these tokens instead."""
+
+    def may_be_verified(self, survival: float) -> bool:
+        """Whether the schedule could take a node with this survival."""
+
     def sampling_rule_at(self, depth: int) -> SamplingRule:
-        """The same for any node of that depth, less the penalties and grammar, which depend on its path."""
+        """`sampling_rule` for any node of that depth, less the penalties and grammar, which depend on its path."""
+
+
+def path_to(tree: TokenTree, node: int) -> list[int]:
+    """The drafted tokens from the root down to `node`."""
+    tokens = []
+    while node != ROOT:
+        tokens.append(tree.tokens[node])
+        node = tree.parents[node]
+    return tokens[::-1]
 
 
 class DraftPass(NamedTuple):
-    """A pass that a drafter offers to run."""
+    """A pass that a drafter is about to run, if the scheduler lets it."""
 
-    nodes: Sequence[Sequence[int]]  # for each job, the nodes that would get children
+    nodes: Sequence[Sequence[int]]  # for each tree, the nodes that would get children
     rows: int
-    backlog: int = 0  # further rows, to catch up on text that it has not seen
+    backlog: int = 0  # further rows, to catch up on text that it has not read
     reach: int = 1  # how many tokens deep one such pass proposes
     repeats: bool = False  # whether more such passes can go deeper
     kind: str = ""  # a drafter's kinds of pass each have their own costs
+    passes_per_token: float = 1.0  # above 1 where its own tokens are shorter than the target's
 
 
 DraftPasses: TypeAlias = Generator[DraftPass, None, None]
+
+
+class NotFiniteError(DraftError):
+    """A draft's output for one tree is NaN or infinite. Other requests may go on using it."""
+
+    def __init__(self, tree: TokenTree) -> None:
+        super().__init__("its output is not finite; its weights may be damaged, or made for another model")
+        self.tree = tree
 
 
 class Drafter:
     """Belongs to one engine. Whatever it knows of a sequence lives in that sequence's state."""
 
     name: str
+    identity: str = ""  # its draft's
     capture: Sequence[int] = ()  # the target's states that `commit` needs, as `PassOutput.states` numbers them
-    relative_cost: float = 0.0  # a first guess at a stage's time, as a share of a target pass
+    relative_cost: float = 0.0  # a first guess at a draft pass's time, as a share of a target pass
     trained_for_target: bool = False  # if so, hardly ever being right means that it is the wrong draft
 
     def new_state(self) -> Any:
@@ -87,16 +132,16 @@ class Drafter:
         """The state passes to a new request, for whose first `cached` tokens there will be no `commit`."""
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[Any]) -> DraftPasses:
-        """Offers tokens to the jobs. It yields before each costly pass, and is resumed only if that pass should pay.
+        """Adds proposals to the trees. It yields before each costly pass, and is resumed only if that should pay.
 
-        After a DraftError the engine warns, and goes on without this drafter.
+        After a DraftError the engine warns, and those requests go on without this drafter.
         """
         raise NotImplementedError
 
     def commit(self, state: Any, captured: Mapping[int, Array], rows: list[int]) -> None:
         """The target has added these rows of its pass to its cache. Called only if `capture` names any states."""
 
-    def end(self, state: Any, text: list[int]) -> None:
+    def end(self, state: Any, token_ids: list[int]) -> None:
         """The request is over, and this was its prompt and output."""
 
     def reset(self) -> None:
@@ -105,7 +150,7 @@ class Drafter:
 
 @dataclass(frozen=True)
 class DrafterContext:
-    """The engine that a drafter works for."""
+    """What a drafter needs to know of its engine."""
 
     target: Model
     runtime: Runtime
@@ -122,11 +167,12 @@ class DrafterContext:
 
 
 class Draft:
-    """A loaded draft. It never changes, so any number of engines and threads may share it."""
+    """A loaded draft. Its weights never change, so any number of engines and threads may share it."""
 
     name: str
+    identity: str = ""  # the same in every run that loads the same weights; it keys what was measured of them
     device: str | None = None  # where its weights lie, if it has any
 
     def drafter(self, ctx: DrafterContext) -> Drafter:
-        """Raises DraftError if the draft does not fit the host's target."""
+        """Raises DraftError if the draft does not fit the target."""
         raise NotImplementedError

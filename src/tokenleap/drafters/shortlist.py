@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenleap.backends.interface import Floats
+from tokenleap.drafters.protocol import TokenTree
 from tokenleap.models.loading import Model
 
 _RUN = 16  # tokens that are kept or cut together
@@ -23,11 +24,11 @@ class Shortlist:
         added = model.tokenizer.core.get_added_tokens_decoder()
         self._common[[token // _RUN for token in added if token < size]] = True
 
-    def mask(self, texts: Sequence[list[int]]) -> Floats:
+    def mask(self, trees: Sequence[TokenTree]) -> Floats:
         """For `Ops.linear_where`. Text that is mostly in another language than the tokenizer's gets the whole head."""
         kept = self._common.copy()
-        for text in texts:
-            runs = np.minimum(np.array(text[-_RECENT:]) // _RUN, self._num_runs - 1)
+        for tree in trees:
+            runs = np.minimum(np.array(tree.token_ids[-_RECENT:] + tree.tokens) // _RUN, self._num_runs - 1)
             kept[runs] = True
             kept |= 1 - self._common[runs].mean() > _MAX_UNCOMMON
         return np.where(kept, np.float32(0), np.float32(-np.inf))[None]

@@ -1,4 +1,4 @@
-"""What drafters share that run a network once for each level of the tree."""
+"""The drafting loop of networks that run once for each level of the tree: small models and MTP heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,34 +6,42 @@ from typing import Any
 
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Array
-from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext, DraftPass, DraftPasses, DraftTree
-from tokenleap.errors import DraftError
+from tokenleap.drafters.protocol import (
+    ROOT,
+    Drafter,
+    DrafterContext,
+    DraftPass,
+    DraftPasses,
+    DraftTree,
+    NotFiniteError,
+    TokenTree,
+)
 from tokenleap.models.runner import SequenceInput
 
-# Unseen text up to this length rides along in the first pass; more is a backlog, fed beforehand.
-_RIDE_ALONG = 8
+# Unread text up to this length joins the first pass. More is a backlog, which is read in passes of its own.
+_MAX_INLINE_TOKENS = 8
 
 
 @dataclass
 class Expansion:
-    """One job's progress in this step."""
+    """One tree's progress in this step."""
 
-    tree: DraftTree
+    tree: TokenTree
     state: Any
-    unseen: int  # tokens before the anchor that the network has yet to be fed
+    unread: list[int]  # tokens before the anchor that the network has yet to read
     pending: dict[int, int] = field(default_factory=dict)  # the cache's node for each tree node that has been run
     outputs: dict[int, Array] = field(default_factory=dict)  # what a node's row leaves for its children's rows
     nodes: list[int] = field(default_factory=list)  # to run next
 
     def next_input(self, cache: Cache) -> SequenceInput:
-        """The unseen text and the next nodes, which then count as run."""
+        """The unread text and the next nodes, which then count as run."""
         tree = self.tree
-        _, tokens, parents, _ = SequenceInput.chain(cache, tree.token_ids[-1 - self.unseen : -1])
+        _, tokens, parents, _ = SequenceInput.chain(cache, self.unread)
+        self.unread = []
         for node in self.nodes:
             self.pending[node] = cache.num_pending + len(tokens)
             parents.append(self.pending[node] - 1 if node == ROOT else self.pending[tree.parents[node]])
             tokens.append(tree.tokens[node])
-        self.unseen = 0
         return SequenceInput(cache, tokens, parents, len(self.nodes))
 
 
@@ -50,47 +58,47 @@ class StepwiseDrafter(Drafter):
     def __init__(self, ctx: DrafterContext) -> None:
         self.ctx = ctx
 
-    def settle(self, tree: DraftTree, state: Any) -> int:
-        """Resolves what the last step left pending. Returns how many tokens before the anchor are unseen."""
+    def unread(self, tree: TokenTree, state: Any) -> list[int]:
+        """Commits or drops what the last step left pending, and returns the tokens to read before the anchor."""
         raise NotImplementedError
 
     def catch_up(self, state: Any, tokens: list[int]) -> None:
-        """Feeds and commits the next unseen tokens."""
+        """Reads and commits the next unread tokens."""
         raise NotImplementedError
 
     def run(self, expansions: Sequence[Expansion]) -> Array:
-        """The logits after each growth's `nodes`."""
+        """The logits after each expansion's `nodes`: [rows, vocabulary]."""
         raise NotImplementedError
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[Any]) -> DraftPasses:
-        expansions = [
-            Expansion(tree, state, self.settle(tree, state)) for tree, state in zip(trees, states, strict=True)
-        ]
+        return self.expand(trees, states)
+
+    def expand(self, trees: Sequence[TokenTree], states: Sequence[Any]) -> DraftPasses:
+        expansions = [Expansion(t, state, self.unread(t, state)) for t, state in zip(trees, states, strict=True)]
         while True:
-            for expansion in expansions:
-                expansion.nodes = expansion.tree.frontier(expansion.pending)
+            for each in expansions:
+                each.nodes = each.tree.frontier(each.pending)
                 if self.needs_parents:
-                    expansion.nodes = [
-                        n for n in expansion.nodes if n == ROOT or expansion.tree.parents[n] in expansion.pending
-                    ]
-            active = [expansion for expansion in expansions if expansion.nodes]
+                    each.nodes = [n for n in each.nodes if n == ROOT or each.tree.parents[n] in each.pending]
+            active = [each for each in expansions if each.nodes]
             if not active:
                 return
-            behind = [expansion for expansion in active if expansion.unseen > _RIDE_ALONG]
-            backlog = sum(expansion.unseen for expansion in behind)
-            rows = sum(len(expansion.nodes) + expansion.unseen for expansion in active) - backlog
-            yield DraftPass([expansion.nodes for expansion in expansions], rows, backlog, repeats=True)
-            for expansion in behind:
-                while chunk := expansion.tree.token_ids[-1 - expansion.unseen : -1][: self.ctx.prefill_chunk]:
-                    self.catch_up(expansion.state, chunk)
-                    expansion.unseen -= len(chunk)
-            self._offer(active, self.run(active))
+            behind = [each for each in active if len(each.unread) > _MAX_INLINE_TOKENS]
+            backlog = sum(len(each.unread) for each in behind)
+            rows = sum(len(each.nodes) + len(each.unread) for each in active) - backlog
+            yield DraftPass([each.nodes for each in expansions], rows, backlog, repeats=True)
+            for each in behind:
+                for start in range(0, len(each.unread), self.ctx.prefill_chunk):
+                    self.catch_up(each.state, each.unread[start : start + self.ctx.prefill_chunk])
+                each.unread = []
+            logits = self.run(active)
+            for row, (each, node) in enumerate(rows_of(active)):
+                self.add_children(each.tree, node, logits, row)
 
-    def _offer(self, expansions: Sequence[Expansion], logits: Array) -> None:
-        for row, (expansion, node) in enumerate(rows_of(expansions)):
-            tree, rule = expansion.tree, expansion.tree.sampling_rule(node)
-            best = self.ctx.runtime.rank(logits, row, rule, tree.width)
-            if not best and not rule.adjust:  # a grammar may rule out all of a reduced vocabulary
-                raise DraftError("its logits are not finite; its weights may be damaged, or made for another model")
-            for token, share in best:
-                tree.add_proposal(self.name, node, token, share)
+    def add_children(self, tree: TokenTree, node: int, logits: Array, row: int) -> None:
+        rule = tree.sampling_rule(node)
+        best = self.ctx.runtime.rank(logits, row, rule, tree.width)
+        if not best and not rule.adjust:  # a grammar may rule out all of a reduced vocabulary
+            raise NotFiniteError(tree)
+        for token, share in best:
+            tree.add_proposal(self.name, node, token, share)

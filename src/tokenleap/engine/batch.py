@@ -19,6 +19,8 @@ class Batch:
         self._pool = pool
         self._parallel = parallel
         self._isolate = isolate
+        if isolate:
+            loop.store_nothing()
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)

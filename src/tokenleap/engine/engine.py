@@ -1,6 +1,7 @@
 """The engine that callers hold: a target, its drafters, and the caches of one conversation."""
 
 import math
+import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Result
 from tokenleap.engine.sampling import Sampling
+from tokenleap.engine.scheduling.profile import profile_path
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model, load_model
@@ -47,9 +49,12 @@ class Engine:
             chosen.draft_device,
             policy.max_expanded,
         )
-        self._loop = DecodeLoop(
-            ctx, start_drafters(chosen.draft, chosen.draft_quant, ctx), policy, kv_quant=chosen.kv_quant
-        )
+        drafters = start_drafters(chosen.draft, chosen.draft_quant, ctx)
+        stored = None
+        if drafters and chosen.schedule == "auto":
+            setting = repr((ctx.runtime.describe(), platform.node(), chosen.kv_quant, chosen.draft_device))
+            stored = profile_path(setting, target.identity, *(each.name + each.identity for each in drafters))
+        self._loop = DecodeLoop(ctx, drafters, policy, kv_quant=chosen.kv_quant, profile_path=stored)
         self._sequence = self._loop.new_sequence()
         self._processor = InputProcessor(target, self._context, self._sequence.cache.needs_snapshots)
         self._generation: Generation | None = None
@@ -160,7 +165,7 @@ class Engine:
         return [_result(request) for request in requests]
 
     def reset(self) -> None:
-        """Forgets the prefix cache and all that was learnt from earlier text."""
+        """Forgets the prefix cache, lookup's history and the drafters' calibrations."""
         self._close()
         self._loop.reset([self._sequence])
 

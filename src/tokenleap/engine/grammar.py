@@ -14,17 +14,17 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 class Grammar:
     """One request's place in its grammar.
 
-    Drafters ask a second matcher, the scout. The one that masks the target's logits thus gets the same calls whatever
-    is drafted, and even its limits on effort cannot make the text depend on a drafter.
+    Drafters use a matcher of their own. The one that masks the target's logits thus gets the same calls whatever is
+    drafted, so even llguidance's limits on effort cannot make the text depend on a drafter.
     """
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
         self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
         self._check()
         self._output: list[int] = []
-        self._scout = self._matcher.deep_copy()
-        self._scouted: list[int] = []
-        self._agreed = 0  # tokens that `_output` and `_scouted` are known to share
+        self._draft_matcher = self._matcher.deep_copy()
+        self._draft_matcher_tokens: list[int] = []
+        self._agreed = 0  # tokens that `_output` and `_draft_matcher_tokens` are known to share
 
     @property
     def complete(self) -> bool:
@@ -43,26 +43,26 @@ class Grammar:
         self._output.append(token)
 
     def mask_after(self, drafted: list[int], logits: Floats) -> None:
-        _keep_only(self._scout_after(drafted).compute_logit_bias(), logits)
+        _keep_only(self._draft_matcher_after(drafted).compute_logit_bias(), logits)
 
     def allows(self, drafted: list[int], token: int) -> bool:
-        return self._scout_after(drafted).validate_tokens([token]) == 1
+        return self._draft_matcher_after(drafted).validate_tokens([token]) == 1
 
     def forced_after(self, drafted: list[int]) -> list[int]:
-        return self._scout_after(drafted).compute_ff_tokens()
+        return self._draft_matcher_after(drafted).compute_ff_tokens()
 
-    def _scout_after(self, drafted: list[int]) -> LLMatcher:
-        if self._scout.is_error():
-            self._scout, self._scouted = self._matcher.deep_copy(), list(self._output)
-        walked, wanted = self._scouted[self._agreed :], self._output[self._agreed :] + drafted
+    def _draft_matcher_after(self, drafted: list[int]) -> LLMatcher:
+        if self._draft_matcher.is_error():
+            self._draft_matcher, self._draft_matcher_tokens = self._matcher.deep_copy(), list(self._output)
+        walked, wanted = self._draft_matcher_tokens[self._agreed :], self._output[self._agreed :] + drafted
         shared = common_prefix(walked, wanted)
         if shared < len(walked):
-            self._scout.rollback(len(walked) - shared)
+            self._draft_matcher.rollback(len(walked) - shared)
         if shared < len(wanted):
-            self._scout.consume_tokens(wanted[shared:])
-        self._scouted[self._agreed :] = wanted
+            self._draft_matcher.consume_tokens(wanted[shared:])
+        self._draft_matcher_tokens[self._agreed :] = wanted
         self._agreed = len(self._output)
-        return self._scout
+        return self._draft_matcher
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -73,11 +73,11 @@ class Grammar:
 
 def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
     """Slow to build; any number of grammars and threads may share it."""
-    spelling = _Spelling(tokenizer, size)
-    return LLTokenizer(TokenizerWrapper(spelling), eos_token=sorted(spelling.ends))
+    adapter = _TokenizerAdapter(tokenizer, size)
+    return LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(adapter.ends))
 
 
-class _Spelling:
+class _TokenizerAdapter:
     """A tokenizer as llguidance wants it. It needs an end token, so one beyond the logits stands in for none."""
 
     bos_token_id = None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from tokenleap.backends.cache import needs_snapshots, with_kv_quant
 from tokenleap.backends.interface import Array
@@ -9,6 +10,7 @@ from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext
 from tokenleap.engine.logprobs import token_logprobs
 from tokenleap.engine.request import Request, SequenceState
 from tokenleap.engine.results import DrafterStats
+from tokenleap.engine.scheduling.profile import Profile
 from tokenleap.engine.scheduling.scheduler import Clock, Scheduler
 from tokenleap.engine.tree import DraftPolicy, MergedTree
 from tokenleap.errors import CheckpointError
@@ -23,12 +25,13 @@ class DecodeLoop:
         policy: DraftPolicy,
         clock: Clock = time.perf_counter,
         kv_quant: str = "none",
+        profile_path: Path | None = None,
     ) -> None:
         self.ctx = ctx
         self.drafters = drafters
         self._clock = clock
         self._specs = with_kv_quant(ctx.target.network.cache_specs, kv_quant)
-        self._scheduler = Scheduler(drafters, policy, clock)
+        self._scheduler = Scheduler(drafters, policy, clock, Profile([d.name for d in drafters], profile_path))
         self._runner = ModelRunner(
             ctx.target.network, ctx.runtime, [i for drafter in drafters for i in drafter.capture]
         )
@@ -38,7 +41,7 @@ class DecodeLoop:
         return SequenceState(cache, [drafter.new_state() for drafter in self.drafters])
 
     def held_bytes(self, sequence: SequenceState) -> int:
-        """About what the slot's text takes: in the target's layers, in their snapshots and in the drafters."""
+        """About what the sequence's text takes: in the target's layers, in their snapshots and in the drafters."""
         length, ctx = len(sequence.cache.tokens), self.ctx
         total = sum(drafter.held_bytes(length) for drafter in self.drafters)
         for spec in self._specs:
@@ -47,60 +50,66 @@ class DecodeLoop:
         return total
 
     def admit(self, request: Request, sequence: SequenceState) -> None:
-        """Gives the request a slot, and with it whatever start of its prompt the slot holds."""
+        """Gives the request a sequence, and with it whatever start of its prompt is cached there."""
         request.sequence = sequence
         request.stats.cached_tokens = sequence.cache.reuse(request.token_ids[:-1])  # the last token's logits are needed
         for drafter, state in zip(self.drafters, sequence.states, strict=True):
             drafter.begin(state, request.token_ids, request.stats.cached_tokens)
         if self.drafters:  # with none, decoding is plain even under a grammar or a prediction
             request.stats.by_drafter = {each.name: DrafterStats() for each in (*self.drafters, *request.drafters)}
+            self._scheduler.admit(request)
 
     def release(self, request: Request) -> None:
         for drafter, state in zip(self.drafters, request.sequence.states, strict=True):
             drafter.end(state, request.token_ids)
+        self._scheduler.release(request)
 
-    def reset(self, slots: Sequence[SequenceState]) -> None:
-        """Drops what the slots hold and all that was learnt from text. What passes cost is a fact of the machine."""
+    def store_nothing(self) -> None:
+        """From now on, what the scheduler measures is not written to disk."""
+        self._scheduler.profile.path = None
+
+    def reset(self, sequences: Sequence[SequenceState]) -> None:
+        """Empties the sequences, and drops lookup's history and the drafters' calibrations."""
         self._scheduler.reset()
         for index, drafter in enumerate(self.drafters):
             drafter.reset()
-            for sequence in slots:
+            for sequence in sequences:
                 drafter.begin(sequence.states[index], [], 0)
-        for sequence in slots:
+        for sequence in sequences:
             sequence.cache.reuse([])
 
     def step(self, requests: Sequence[Request]) -> None:
-        """One target pass: a round for each request that is decoding, and a chunk of prefill for the others.
+        """One target pass: a draft tree for each request that is decoding, and a chunk of prefill for the others.
 
         What goes wrong for one request after the pass becomes its `error`, and the others go on.
         """
         started = self._clock()
         decoding = [request for request in requests if request.decoding]
         chunks = self._prefill_chunks([request for request in requests if not request.decoding])
-        plan = self._scheduler.plan(decoding, sum(len(sequence.tokens) for _, sequence in chunks))
+        scheduled = self._scheduler.schedule(decoding, sum(len(chunk.tokens) for _, chunk in chunks))
+        drafts = list(zip(scheduled.trees, scheduled.nodes, strict=True))
 
         drafted = self._clock()
-        sequences = [_tree_input(tree, nodes) for tree, nodes in zip(plan.trees, plan.nodes, strict=True)]
-        result = self._runner.run(sequences + [sequence for _, sequence in chunks])
+        inputs = [_tree_input(tree, nodes) for tree, nodes in drafts] + [chunk for _, chunk in chunks]
+        result = self._runner.run(inputs)
 
         row = 0
-        for tree, nodes in zip(plan.trees, plan.nodes, strict=True):
+        for tree, nodes in drafts:
             with tree.request.containing_failure():
                 self._commit(tree.request, result, row, self._walk(tree, nodes, result.logits, row))
             row += len(nodes)
         logits_row = row
-        for request, sequence in chunks:
+        for request, chunk in chunks:
             with request.containing_failure():
-                self._commit(request, result, row, range(len(sequence.tokens)))
-                if len(sequence.cache.tokens) in request.snapshots:
-                    sequence.cache.snapshot()
-                if sequence.num_logits:
+                self._commit(request, result, row, range(len(chunk.tokens)))
+                if len(chunk.cache.tokens) in request.snapshots:
+                    chunk.cache.snapshot()
+                if chunk.num_logits:
                     request.emit(self._next_token(result.logits, logits_row, request), None)
-            row, logits_row = row + len(sequence.tokens), logits_row + sequence.num_logits
+            row, logits_row = row + len(chunk.tokens), logits_row + chunk.num_logits
 
         ended = self._clock()
-        if not chunks:
-            self._scheduler.learn_cost(plan, ended - drafted)
+        self._scheduler.observe_pass(scheduled.trees, inputs, ended - drafted)
         for request in decoding:
             request.stats.steps += 1
             request.stats.decode_seconds += ended - started
@@ -134,7 +143,7 @@ class DecodeLoop:
         while node in rows and not request.finish_reason:
             path.append(rows[node])
             token = self._next_token(logits, first_row + rows[node], request)
-            self._scheduler.learn_outcome(tree, node, token)
+            self._scheduler.observe_token(tree, node, token)
             node = tree.children[node].get(token, -1)
             request.emit(token, tree.drafters[node] if node in rows else None)
         return path

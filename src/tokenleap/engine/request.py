@@ -16,6 +16,7 @@ from tokenleap.engine.grammar import Grammar
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.results import FinishReason, Stats, Step
 from tokenleap.engine.sampling import Sampler, Sampling
+from tokenleap.engine.scheduling.status import DrafterStatus
 from tokenleap.engine.text_stream import Span, TextStream
 
 
@@ -28,7 +29,7 @@ class SequenceState:
 
 
 class Request:
-    """`text` is the prompt and the output so far. While decoding, all but its last token are in the slot's cache."""
+    """`token_ids` is the prompt and the output so far. While decoding, all but the last are in the sequence's cache."""
 
     sequence: SequenceState
 
@@ -57,7 +58,8 @@ class Request:
         self.num_top_logprobs: int | None = None  # unless None, each token is scored along with this many others
         self.logprobs: list[TokenLogprobs] = []
         self.drafting = True
-        self.drafters: list[Drafter] = []  # its own, which take no passes and keep nothing in the slot
+        self.statuses: dict[str, DrafterStatus] = {}  # by drafter; the scheduler keeps them
+        self.drafters: list[Drafter] = []  # its own, which take no passes and keep nothing in the sequence
         if prediction:
             self.drafters.append(PredictionDrafter(prediction, len(prompt)))
         if grammar:

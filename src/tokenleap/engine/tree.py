@@ -1,17 +1,17 @@
 """One request's draft tree: every drafter's proposals, merged, each with its chance of being accepted."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import SamplingRule
-from tokenleap.drafters.forced import path_to
-from tokenleap.drafters.protocol import ROOT
+from tokenleap.drafters.protocol import ROOT, path_to
 from tokenleap.engine.request import Request
 
 SCHEDULES = ("auto", "chain", "tree")
 _MAX_EXPANDED_AT_ONCE = 8
-_HOPELESS = 0.04
+_MIN_SURVIVAL = 0.04
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,10 @@ class MergedTree:
         self.survivals = [1.0]
         self.drafters: list[str | None] = [None]
         self.children: list[dict[int, int]] = [{}]  # token -> node
-        self.offers: list[dict[str, dict[int, float]]] = [{}]  # drafter -> child's token -> confidence
+        self.proposals: list[dict[str, dict[int, float]]] = [{}]  # drafter -> child's token -> confidence
         # The target supplies the last token itself, so proposing it would only waste a row.
         self.max_depth = min(policy.max_draft, request.remaining - 1) if request.decoding and request.drafting else 0
+        self.max_backlog = sys.maxsize
         self._policy = policy
         self._calibrate = calibrate
 
@@ -56,27 +57,20 @@ class MergedTree:
         return self.request.sequence.cache
 
     def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
-        if self.depths[parent] >= self.max_depth or not 0 <= token < self._policy.vocab_size or not confidence >= 0:
+        if not self._record(drafter, parent, token, confidence):
             return None
-        grammar = self.request.grammar
-        if grammar and token not in self.children[parent] and not grammar.allows(path_to(self, parent), token):
-            return None
-        self.offers[parent].setdefault(drafter, {})[token] = min(confidence, 1.0)
-        node = self.children[parent].get(token)
-        if node is None and token not in self.request.end_tokens:
-            node = self.children[parent][token] = len(self.tokens)
-            self.tokens.append(token)
-            self.parents.append(parent)
-            self.depths.append(self.depths[parent] + 1)
-            self.chances.append(0.0)
-            self.survivals.append(0.0)
-            self.drafters.append(drafter)
-            self.children.append({})
-            self.offers.append({})
         self._weigh_children(parent)
-        if node is None or self.depths[node] == self.max_depth or not self._may_be_verified(self.survivals[node]):
+        node = self.children[parent].get(token)
+        if node is None or self.depths[node] == self.max_depth or not self.may_be_verified(self.survivals[node]):
             return None
         return node
+
+    def replace_proposals(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
+        if self.depths[parent] < self.max_depth:
+            self.proposals[parent][drafter] = {}
+            for token, confidence in confidences.items():
+                self._record(drafter, parent, token, confidence)
+            self._weigh_children(parent)
 
     def sampling_rule(self, node: int) -> SamplingRule:
         return self.request.sampling_rule_after(path_to(self, node))
@@ -84,21 +78,22 @@ class MergedTree:
     def sampling_rule_at(self, depth: int) -> SamplingRule:
         return self.request.sampler.sampling_rule(self.token_ids, [0] * depth)._replace(adjust=None)
 
-    def frontier(self, expanded: Mapping[int, object]) -> list[int]:
+    def frontier(self, expanded: Collection[int]) -> list[int]:
         nodes = [ROOT, *self.candidates()]
         nodes = [node for node in nodes if node not in expanded and self.depths[node] < self.max_depth]
         if not nodes or len(expanded) + _MAX_EXPANDED_AT_ONCE > self._policy.max_expanded:
             return []
         floor = 0.0 if self._policy.schedule == "chain" else 0.4 * self.survivals[nodes[0]]
         wanted = (node for node in nodes[:_MAX_EXPANDED_AT_ONCE] if self.survivals[node] >= floor)
-        return [node for node in wanted if self._may_be_verified(self.survivals[node])]
+        return [node for node in wanted if self.may_be_verified(self.survivals[node])]
 
     def candidates(self) -> list[int]:
         """The proposals that the schedule allows, likeliest first. Each comes after its parent."""
         if self._policy.schedule != "chain":
             ranked = sorted(range(1, len(self.tokens)), key=self.survivals.__getitem__, reverse=True)
-            return ranked[: self._policy.max_draft]
-        return self.likeliest_path(ROOT)
+        else:
+            ranked = self.likeliest_path(ROOT)
+        return [node for node in ranked[: self._policy.max_draft] if self.survivals[node]]
 
     def likeliest_path(self, node: int) -> list[int]:
         """The chain of first choices below `node`."""
@@ -108,28 +103,53 @@ class MergedTree:
             path.append(node)
         return path
 
-    def _may_be_verified(self, survival: float) -> bool:
+    def may_be_verified(self, survival: float) -> bool:
         if self._policy.schedule == "auto":
-            return survival >= _HOPELESS
+            return survival >= _MIN_SURVIVAL
         return (
             self._policy.schedule == "chain"
             or sum(other > survival for other in self.survivals) <= self._policy.max_draft
         )
 
+    def _record(self, drafter: str, parent: int, token: int, confidence: float) -> bool:
+        """Returns whether the proposal is possible. An end token gets no node, since nothing follows it."""
+        if self.depths[parent] >= self.max_depth or not 0 <= token < self._policy.vocab_size or not confidence >= 0:
+            return False
+        grammar, is_new = self.request.grammar, token not in self.children[parent]
+        if grammar and is_new and not grammar.allows(path_to(self, parent), token):
+            return False
+        self.proposals[parent].setdefault(drafter, {})[token] = min(confidence, 1.0)
+        if is_new and token not in self.request.end_tokens:
+            self.children[parent][token] = len(self.tokens)
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.depths.append(self.depths[parent] + 1)
+            self.chances.append(0.0)
+            self.survivals.append(0.0)
+            self.drafters.append(drafter)
+            self.children.append({})
+            self.proposals.append({})
+        return True
+
     def _weigh_children(self, parent: int) -> None:
-        """Merges the drafters' views as independent evidence: agreement raises a token, and rivals share the rest."""
-        weights: dict[int, float] = {}  # 1 + a token's odds against "none of those offered"
+        """Merges the drafters' chances as independent evidence, so that agreement raises a token.
+
+        1 + odds(token) = the product over drafters of (1 + its chance / the chance that none of theirs is right)
+        chance(token)   = odds(token) / (1 + the sum of all odds)
+        """
+        weights: dict[int, float] = {}  # 1 + odds
         surest: dict[int, tuple[float, str]] = {}
-        for drafter, offers in self.offers[parent].items():
-            chances = {token: self._calibrate(drafter, confidence) for token, confidence in offers.items()}
+        for drafter, proposals in self.proposals[parent].items():
+            chances = {token: self._calibrate(drafter, confidence) for token, confidence in proposals.items()}
             rest = max(1 - sum(chances.values()), 0.005)
             for token, chance in chances.items():
                 weights[token] = weights.get(token, 1.0) * (1 + chance / rest)
                 surest[token] = max(surest.get(token, (0.0, "")), (chance, drafter))
         total = 1 + sum(weights.values()) - len(weights)
         for token, node in self.children[parent].items():
-            self.chances[node] = (weights[token] - 1) / total
-            self.drafters[node] = surest[token][1]
+            self.chances[node] = (weights.get(token, 1.0) - 1) / total  # 0 if it has been withdrawn
+            if token in surest:
+                self.drafters[node] = surest[token][1]
         stale = list(self.children[parent].values())
         for node in stale:
             self.survivals[node] = self.survivals[self.parents[node]] * self.chances[node]

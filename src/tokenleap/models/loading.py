@@ -1,5 +1,6 @@
 """Loads a language model: its network on a backend, its tokenizer and its chat template."""
 
+import os
 from dataclasses import dataclass, field
 
 from tokenleap.backends import backend_for
@@ -31,6 +32,16 @@ class Model:
     network: Network = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
     template: ChatTemplate | None = field(repr=False)
+
+    @property
+    def identity(self) -> str:
+        return identity_of(self.checkpoint, self.quant)
+
+
+def identity_of(checkpoint: Checkpoint, quant: str) -> str:
+    """The same in every run that loads the same files at the same precision."""
+    files = sorted({tensor.path for tensor in checkpoint.tensors.values()})
+    return repr([quant, *((os.path.realpath(f), f.stat().st_mtime_ns if f.exists() else 0) for f in files)])
 
 
 def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Model:

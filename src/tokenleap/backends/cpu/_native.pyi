@@ -55,6 +55,7 @@ class Executor:
         min_p: float,
         key: int,
         n: int,
+        noise_ids: NDArray[np.int32],  # or empty
         /,
     ) -> list[tuple[int, float]]: ...
 

@@ -12,6 +12,8 @@ from tokenleap.backends.cpu.storage import CpuStorage
 from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
 from tokenleap.errors import OptionError
 
+_OWN_NOISE = np.empty(0, np.int32)
+
 
 class CpuRuntime:
     def __init__(self, threads: int | None) -> None:
@@ -40,7 +42,8 @@ class CpuRuntime:
         if rule.adjust:
             scores = scores.copy()
             rule.adjust(scores)
-        return self._executor.rank(scores, *rule.filter, rule.key, count)
+        noise_ids = _OWN_NOISE if rule.noise_ids is None else rule.noise_ids
+        return self._executor.rank(scores, *rule.filter, rule.key, count, noise_ids)
 
     def bandwidth_meter(self) -> Callable[[], float]:
         memory = allocate(1 << 30).view(np.float32)  # far more than a processor's cache

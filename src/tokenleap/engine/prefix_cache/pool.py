@@ -1,4 +1,4 @@
-"""The prefix cache: slots that outlive their requests, and which of them the next request should get."""
+"""The prefix cache: sequences that outlive their requests, and which of them the next request should get."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from tokenleap.backends.cache import common_prefix
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request, SequenceState
 
-_HEADER = 5  # tokens at the end of a prompt that a template may write differently in the next turn
+_TEMPLATE_TAIL = 5  # tokens at the end of a prompt that a template may write differently in the next turn
 _WORTH_TAKING = 128  # shared tokens that justify cutting another conversation short
 
 
@@ -52,7 +52,7 @@ class PrefixCache:
         return entry.sequence
 
     def give_back(self, request: Request) -> None:
-        """A slot whose request failed is dropped, since nothing is known of its state."""
+        """A sequence whose request failed is dropped, since nothing is known of its state."""
         entry = self._busy.pop(request.sequence)
         if request.error:
             return
@@ -63,11 +63,11 @@ class PrefixCache:
             del self._idle[0]
 
     def _best(self, prompt: list[int]) -> _Entry | None:
-        """Slots cannot be copied, so using a part of one costs its conversation the rest."""
+        """The idle sequence with the longest useful prefix. It is not copied, so the rest of its text is lost."""
         best, most = None, 0
         for entry in self._idle:
             shared = common_prefix(entry.sequence.cache.tokens, prompt)
             lost = min(entry.prompt_tokens, len(entry.sequence.cache.tokens)) - shared
-            if shared > most and (lost <= min(shared, _HEADER) or shared >= max(_WORTH_TAKING, 4 * lost)):
+            if shared > most and (lost <= min(shared, _TEMPLATE_TAIL) or shared >= max(_WORTH_TAKING, 4 * lost)):
                 best, most = entry, shared
         return best

@@ -1,64 +1,73 @@
-"""Learns how far to trust a drafter, from how its proposals fared."""
+"""Turns a drafter's own confidence into a chance of acceptance, from how its proposals have fared."""
 
 from bisect import bisect
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 
-_BANDS = (0.1, 0.25, 0.45, 0.65, 0.8, 0.9)
-_FIRST_IMPRESSION = 0.7  # the hit rate of a drafter that has not been tried
+_BAND_EDGES = (0.1, 0.25, 0.45, 0.65, 0.8, 0.9)
+_REQUEST_WEIGHT = 0.25  # how far one finished request moves the engine's calibration towards its own
 
 
+@dataclass
 class DecayedRate:
-    """Hits out of a total, of which recent ones count most."""
+    """hits / total, where each new observation multiplies the weight of the earlier ones by `decay`."""
 
-    def __init__(self, memory: float) -> None:
-        self._memory = memory
-        self._hits = self._total = 0.0
+    decay: float
+    hits: float = 0.0
+    total: float = 0.0
 
     def add(self, hits: float, weight: float = 1.0) -> None:
-        self.fade(self._memory ** min(weight, 1.0))
-        self._hits += hits
-        self._total += weight
+        self.scale(self.decay ** min(weight, 1.0))
+        self.hits += hits
+        self.total += weight
 
-    def fade(self, factor: float) -> None:
-        self._hits *= factor
-        self._total *= factor
+    def scale(self, factor: float) -> None:
+        self.hits *= factor
+        self.total *= factor
 
     def rate(self, prior: float, prior_weight: float) -> float:
-        return (self._hits + prior * prior_weight) / (self._total + prior_weight)
+        return (self.hits + prior * prior_weight) / (self.total + prior_weight)
 
 
 class Calibration:
-    """Maps a drafter's confidence to a chance of acceptance. With no evidence, it takes the drafter at its word.
+    """chance = confidence * (accepted proposals / the sum of their confidences). With no evidence that ratio is 1.
 
-    Evidence is scarce, so there are two levels: one correction for all of the drafter's proposals, which follows the
-    text quickly, and a slower one for each band of confidence.
+    A request yields few observations, so the ratio has two levels. One is over all proposals and follows the text
+    quickly. It is the prior for a slower one in each band of confidence.
     """
 
     def __init__(self) -> None:
-        self._overall = DecayedRate(0.9)  # hits over promised hits
-        self._bands = [DecayedRate(0.97) for _ in range(len(_BANDS) + 1)]
-        self._first_choice = DecayedRate(0.93)
-        self._first_choice.add(2 * _FIRST_IMPRESSION, 2)
+        self._overall = DecayedRate(0.9)
+        self._bands = [DecayedRate(0.97) for _ in range(len(_BAND_EDGES) + 1)]
 
     def chance(self, confidence: float) -> float:
         prior = min(self._overall.rate(1.0, 4.0), 1.5)
-        ratio = self._bands[bisect(_BANDS, confidence)].rate(prior, 12.0 * confidence + 1.0)
+        ratio = self._bands[bisect(_BAND_EDGES, confidence)].rate(prior, 12.0 * confidence + 1.0)
         return min(confidence * ratio, 0.5 + confidence / 2, 0.995)
 
+    def observe(self, proposals: Mapping[int, float], token: int) -> None:
+        """`proposals` are the confidences, by token, for one position, at which the target then picked `token`."""
+        self._overall.add(token in proposals, sum(proposals.values()))
+        for proposed, confidence in proposals.items():
+            self._bands[bisect(_BAND_EDGES, confidence)].add(proposed == token, confidence)
+
+    def weaken(self) -> None:
+        """Halves the weight of the evidence so far."""
+        for rate in self._rates:
+            rate.scale(0.5)
+
+    def for_request(self) -> "Calibration":
+        """A copy that a request's own evidence soon outweighs."""
+        copy = deepcopy(self)
+        copy.weaken()
+        return copy
+
+    def absorb(self, finished: "Calibration") -> None:
+        for ours, theirs in zip(self._rates, finished._rates, strict=True):
+            ours.hits += _REQUEST_WEIGHT * (theirs.hits - ours.hits)
+            ours.total += _REQUEST_WEIGHT * (theirs.total - ours.total)
+
     @property
-    def hit_rate(self) -> float:
-        """The chance that the drafter's first choice is right."""
-        return self._first_choice.rate(_FIRST_IMPRESSION, 0.05)
-
-    def observe(self, offers: dict[int, float], token: int) -> None:
-        """`offers` are the confidences, by token, for one position, at which the target then chose `token`."""
-        self._first_choice.add(max(offers, key=offers.__getitem__) == token)
-        self._overall.add(token in offers, sum(offers.values()))
-        for offered, confidence in offers.items():
-            self._bands[bisect(_BANDS, confidence)].add(offered == token, confidence)
-
-    def doubt(self, *, hopefully: bool) -> None:
-        """Lets the next evidence count for more, and `hopefully` also moves towards the first impression."""
-        for tally in (self._overall, self._first_choice, *self._bands):
-            tally.fade(0.5)
-        if hopefully:
-            self._first_choice.add(_FIRST_IMPRESSION)
+    def _rates(self) -> list[DecayedRate]:
+        return [self._overall, *self._bands]

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -17,8 +18,8 @@ _DRIFT = 0.03**2  # per pass, shared by all row counts: the machine's load, the 
 # How the shape can differ from a guess: a random walk along the row counts, and steps at single ones.
 _SHAPE = 0.25**2 * np.minimum.outer(_LOG_KNOTS, _LOG_KNOTS) + 0.04**2 * np.eye(len(_KNOTS))
 _AGEING = _DRIFT + _SHAPE / 1000
-_DOUBT = 0.2**2
-_EXPLORING_SHARE = 0.003  # of the time that may be lost to hoping that a row count is cheaper than it seems
+_MIN_DOUBT, _MAX_DOUBT = 0.08, 0.2  # standard deviations of a ratio of costs: always tolerated, and never
+_EXPLORING_SHARE = 0.003  # of the time that may go to trying row counts which could be cheaper than they seem
 
 
 class CostCurve:
@@ -36,8 +37,22 @@ class CostCurve:
         self._surprise = 0.0
         self._suspects: set[int] = set()
         self._last_rows = 0
-        self._allowance = 0.0  # seconds that hope may still cost
+        self._allowance = 0.0  # seconds that such tries may still cost
         self._table: list[float] = []
+
+    @classmethod
+    def measured_before(cls, log_seconds: Sequence[float]) -> "CostCurve":
+        """From an earlier run, whose shape should still hold, though the machine's load may not."""
+        curve = cls(1.0)
+        curve._mean, curve._covariance = np.array(log_seconds, float), _SHAPE / 8 + 0.5**2
+        if curve._mean.shape != _KNOTS.shape or not (np.abs(curve._mean) < 30).all():
+            raise ValueError("not a cost curve")
+        return curve
+
+    @property
+    def log_seconds(self) -> list[float]:
+        """By knot."""
+        return [round(value, 4) for value in self._mean.tolist()]
 
     def branch(self) -> "CostCurve":
         """A copy to start from in other conditions."""
@@ -47,17 +62,17 @@ class CostCurve:
 
     def observe(self, rows: int, seconds: float) -> None:
         weights = _interpolation(rows)
-        hoped = max(math.exp(weights @ self._mean) - self.seconds(rows), 0)
-        self._allowance = min(self._allowance + _EXPLORING_SHARE * seconds - hoped, seconds)
+        optimism = max(math.exp(weights @ self._mean) - self.seconds(rows), 0)
+        self._allowance = min(self._allowance + _EXPLORING_SHARE * seconds - optimism, seconds)
         error = math.log(max(seconds, 1e-9) / max(rows / _KNOTS[-1], 1)) - weights @ self._mean
         self._covariance += _AGEING
         limit = 2.5 * math.sqrt(weights @ self._covariance @ weights + _NOISE)
         surprise = math.copysign(1, error) if abs(error) > limit else 0.0
-        # A pass is never fast by accident. A slow one may be a hiccup, until it happens again.
+        # An outlier on the fast side is believed at once. One on the slow side is ignored unless it happens again.
         changed = surprise < 0 or (surprise > 0 and (self._surprise > 0 or rows in self._suspects))
         self._surprise, self._last_rows, self._table = surprise, rows, []
         if changed:
-            # Slowness is put down to the machine's load. Blamed on these rows, it would keep them from being run again.
+            # A slowdown raises all row counts alike. If only this one rose, it would never be run and corrected.
             self._covariance += min(error**2, 1) * (0.25 + 4 * _SHAPE * (surprise < 0))
         elif surprise:
             self._suspects.add(rows)
@@ -68,10 +83,10 @@ class CostCurve:
         self._mean += gain * error
         self._covariance -= np.outer(gain, shared)
 
-    def in_doubt(self, rows: int) -> bool:
-        """Whether it is time to measure `rows` again, to know how it compares with what is being run."""
+    def in_doubt(self, rows: int, gain: float) -> bool:
+        """Whether the cost of `rows`, relative to the last pass, is too uncertain to believe in this gain over it."""
         difference = _interpolation(rows) - _interpolation(self._last_rows or rows)
-        return bool(difference @ self._covariance @ difference > _DOUBT)
+        return bool(difference @ self._covariance @ difference > min(max(gain, _MIN_DOUBT), _MAX_DOUBT) ** 2)
 
     def seconds(self, rows: int) -> float:
         if rows > _TABLE_ROWS:
@@ -80,15 +95,17 @@ class CostCurve:
 
     @property
     def table(self) -> list[float]:
-        """Seconds by row count, leaning to the hopeful side of what is uncertain so that it gets measured."""
+        """Seconds by row count, optimistic where they are uncertain, so that those get measured."""
         if not self._table:
             last = _interpolation(self._last_rows or 1)
             shared = self._covariance @ last
             spread = self._covariance.diagonal() + last @ shared - 2 * shared  # of the ratio to what was last run
-            hopeful = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.18) * (self._allowance >= 0)
-            hopeful[0] = self._mean[0]  # `in_doubt` sees to this one
-            # A row always costs something, or hopeless proposals would ride along.
-            rising = np.maximum.accumulate(hopeful - 0.02 * _LOG_KNOTS) + 0.02 * _LOG_KNOTS
+            optimistic = self._mean - np.maximum(np.sqrt(np.abs(spread)) - 0.06, 0).clip(max=0.18) * (
+                self._allowance >= 0
+            )
+            optimistic[0] = self._mean[0]  # `in_doubt` has this one measured
+            # A row always costs something, or proposals with no chance would be verified too.
+            rising = np.maximum.accumulate(optimistic - 0.02 * _LOG_KNOTS) + 0.02 * _LOG_KNOTS
             self._table = [0.0, *np.exp(_TABLE_WEIGHTS @ rising).tolist()]
         return self._table
 
@@ -106,7 +123,7 @@ _TABLE_WEIGHTS = np.array([_interpolation(rows) for rows in range(1, _TABLE_ROWS
 
 
 class Costs:
-    """One network's curves: one for each doubling of the context, since attention makes rows dearer as it grows."""
+    """One network's curves: one for each doubling of the context, since attention makes rows cost more as it grows."""
 
     def __init__(self) -> None:
         self._curves: dict[int, CostCurve] = {}
@@ -119,6 +136,15 @@ class Costs:
         if not self._curves:
             return CostCurve(guess)
         return self._curves[min(self._curves, key=lambda known: abs(known - band))].branch()
+
+    def as_dict(self) -> dict[str, list[float]]:
+        return {str(band): curve.log_seconds for band, curve in self._curves.items()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, list[float]]) -> "Costs":
+        costs = cls()
+        costs._curves = {int(band): CostCurve.measured_before(values) for band, values in stored.items()}
+        return costs
 
     def observe(self, context: int, rows: int, seconds: float) -> None:
         self._curves[_band(context)] = curve = self.at(context, max(seconds, 1e-9))

@@ -1,50 +1,30 @@
-"""Decides which drafter passes to run and which proposals to verify, for the most expected tokens a second."""
+"""Runs the draft passes that should pay, and picks the proposals to verify, for the most tokens per second.
 
-from collections import defaultdict
+`throughput` has the formulas, `status` says when a drafter sleeps, and `profile` holds what has been learnt.
+"""
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from tokenleap.drafters.forced import ForcedDrafter
-from tokenleap.drafters.prediction import PredictionDrafter
-from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass
+from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass, NotFiniteError
 from tokenleap.engine.request import Request
-from tokenleap.engine.scheduling.calibration import Calibration
-from tokenleap.engine.scheduling.costs import CostCurve, Costs
-from tokenleap.engine.scheduling.throughput import ThroughputEstimate
+from tokenleap.engine.scheduling.costs import CostCurve
+from tokenleap.engine.scheduling.profile import DrafterProfile, Profile
+from tokenleap.engine.scheduling.status import TRIAL_SHARE, DrafterStatus, State
+from tokenleap.engine.scheduling.throughput import Forecast, ThroughputEstimate, expected_gain, forecast, tokens_to_come
 from tokenleap.engine.tree import DraftPolicy, MergedTree
 from tokenleap.errors import DraftError
+from tokenleap.models.runner import SequenceInput
 from tokenleap.reporting import log
 
 Clock = Callable[[], float]
 
-_PROBING_SHARE = 0.01  # of decoding time that may go to trying a sleeping drafter again
-_ASKING_SHARE = 0.004  # that may go to deciding, again and again, to let it sleep
-_SOUND_SLEEP, _MAX_REST = 4, 16  # passes
-_TRIES_A_HIT, _MAX_PATIENCE = 4, 8
-_USUAL_ANSWER = 96  # tokens
-# A weak draft with the right target is right a quarter of the time; it fails this trial about once in 50,000.
-_FAIR_TRIAL, _HOPELESS_RATE = 48, 0.04
-
-
-@dataclass
-class _Record:
-    """What is known of one drafter. Its costs, and whether it fits the target at all, outlast a reset."""
-
-    costs: defaultdict[str, Costs] = field(default_factory=lambda: defaultdict(Costs))  # by kind of stage
-    calibrations: tuple[Calibration, ...] = field(default_factory=lambda: (Calibration(), Calibration()))  # by greedy
-    asleep: float = 0.0  # seconds of decoding since it last ran
-    resting: int = 0  # steps for which it is not even considered
-    tries: int = 0  # positions at which its proposals were scored, since the engine began
-    hits: int = 0
-    dismissed: bool = False
-    next_probe: int = 1  # in multiples of the sleep that repays one pass
-
-    @property
-    def patience(self) -> int:
-        """A further multiple, for one that has hardly ever been right. A poor stretch of text does not earn it."""
-        return max(min(self.tries // (_TRIES_A_HIT * (self.hits + 1)), _MAX_PATIENCE), 1)
+_READING_SHARE = 0.15  # of the time that the rest of an answer should take, which a trusted drafter may spend reading
+_FIRST_GUESS_SECONDS = 0.03  # for a target pass; only ratios matter until one is measured
+_MIN_BACKLOG = 24  # tokens; with less context, a trial would say little
+_STEPS_PER_SAVE = 16
 
 
 class SchedulerOutput(NamedTuple):
@@ -52,151 +32,197 @@ class SchedulerOutput(NamedTuple):
 
     trees: list[MergedTree]
     nodes: list[list[int]]
-    considered: bool = True  # whether any drafter was; if not, even learning from the pass is not worth its time
 
 
 class Scheduler:
-    def __init__(self, drafters: Sequence[Drafter], policy: DraftPolicy, clock: Clock) -> None:
+    def __init__(self, drafters: Sequence[Drafter], policy: DraftPolicy, clock: Clock, profile: Profile) -> None:
+        self.profile = profile
         self._drafters = drafters
         self._policy = policy
+        self._adaptive = policy.schedule == "auto"
         self._clock = clock
-        self._costs = Costs()
-        self._records = {drafter.name: _Record() for drafter in drafters}
-        self._records |= {kind.name: _Record() for kind in (PredictionDrafter, ForcedDrafter)}
+        self._warned: set[str] = set()
+        self._unsaved_steps = 0
+
+    def admit(self, request: Request) -> None:
+        for drafter in (*self._drafters, *request.drafters):
+            profile = self.profile.drafters.get(drafter.name) or DrafterProfile()
+            request.statuses[drafter.name] = status = DrafterStatus(profile, request.sampler.greedy)
+            if not self._adaptive:
+                status.state = State.TRUSTED
+
+    def release(self, request: Request) -> None:
+        for name, status in request.statuses.items():
+            if profile := self.profile.drafters.get(name):
+                profile.calibrations[request.sampler.greedy].absorb(status.calibration)
+                profile.sleep_seconds = status.sleep_seconds
+        if self._unsaved_steps >= _STEPS_PER_SAVE:
+            self._unsaved_steps = 0
+            self.profile.save()
 
     def reset(self) -> None:
-        self._records = {
-            name: _Record(old.costs, tries=old.tries, hits=old.hits, dismissed=old.dismissed)
-            for name, old in self._records.items()
-        }
+        """Drops the calibrations. Costs and overall hit rates stay, as they do between runs."""
+        for profile in self.profile.drafters.values():
+            profile.calibrations.clear()
 
-    def plan(self, requests: Sequence[Request], prefill_rows: int = 0) -> SchedulerOutput:
-        """Runs the drafters for requests that are decoding, in a pass that has `prefill_rows` other rows."""
-        trees = [MergedTree(r, self._policy, partial(self._calibrated, r.sampler.greedy)) for r in requests]
-        no_drafts = SchedulerOutput(trees, [[ROOT] for _ in trees])
-        if not self._drafters or not any(tree.max_depth for tree in trees):
-            return no_drafts
-        awake = [(index, drafter) for index, drafter in enumerate(self._drafters) if self._is_awake(drafter)]
-        if not awake and not any(request.drafters for request in requests):
-            return no_drafts._replace(considered=False)
-        curve = self._costs.at(_mean_context(trees), 0.03)
-        # "Never slower" needs to know what plain decoding costs: once at the start, then every few hundred passes.
-        if self._policy.schedule == "auto" and not prefill_rows and curve.in_doubt(len(trees)):
-            return no_drafts
-        estimate = ThroughputEstimate(trees, curve, prefill_rows)
+    def schedule(self, requests: Sequence[Request], prefill_rows: int = 0) -> SchedulerOutput:
+        """Drafts for requests that are decoding, in a pass that has `prefill_rows` other rows."""
+        trees = [MergedTree(request, self._policy, partial(self._chance, request)) for request in requests]
+        output = SchedulerOutput(trees, [[ROOT] for _ in trees])
+        if not self._drafters or not any(tree.max_depth and _anyone_awake(tree) for tree in trees):
+            return output
+        curve = self.profile.target_costs.at(_mean_context(trees), _FIRST_GUESS_SECONDS)
+        estimate = ThroughputEstimate.of(curve, len(trees) + prefill_rows)
         for tree in trees:
-            self._draft_alone(tree, tree.request.drafters)
-        for index, drafter in awake:
-            try:
-                self._check_pairing(drafter)
-                self._draft(drafter, [request.sequence.states[index] for request in requests], estimate)
-            except DraftError as error:
-                log.warning("going on without the %s drafter: %s", drafter.name, error)
-                self._records[drafter.name].dismissed = True
-        for tree in trees:  # what the others proposed may leave the grammar no choice again
-            self._draft_alone(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
+            self._run_own(tree, tree.request.drafters)
+        for index in range(len(self._drafters)):
+            estimate = self._run_shared(index, trees, estimate)
+        for tree in trees:  # below the others' proposals, the grammar may force tokens again
+            self._run_own(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
 
         ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
-        if self._policy.schedule == "auto":
+        if self._adaptive:
             ranked.sort(key=lambda entry: -entry[0])
-            del ranked[estimate.best([survival for survival, _, _ in ranked])[1] :]
-        nodes = [[ROOT] for _ in trees]
+            throughput, count = estimate.best([survival for survival, _, _ in ranked])
+            if not prefill_rows and curve.in_doubt(len(trees), throughput / estimate.plain_throughput - 1):
+                count = 0  # to measure plain decoding again
+            del ranked[count:]
         for _, i, node in ranked:
-            nodes[i].append(node)
-        return SchedulerOutput(trees, nodes)
+            output.nodes[i].append(node)
+        return output
 
-    def learn_cost(self, plan: SchedulerOutput, seconds: float) -> None:
-        """`seconds` is how long the plan's pass took, with no prefill in it."""
-        if self._drafters and plan.considered:
-            self._costs.observe(_mean_context(plan.trees), sum(map(len, plan.nodes)), seconds)
-        for record in self._records.values():
-            record.asleep += seconds
+    def observe_pass(self, trees: Sequence[MergedTree], inputs: Sequence[SequenceInput], seconds: float) -> None:
+        """The target took `seconds` for `inputs`. Prefill counts too: it shows what many rows cost, at no risk."""
+        if not self._drafters:
+            return
+        # While all drafters sleep, this is skipped: it would show beside a pass of a few milliseconds.
+        if len(inputs) > len(trees) or any(map(_anyone_awake, trees)):
+            context = sum(len(each.cache.tokens) for each in inputs) // len(inputs)
+            self.profile.target_costs.observe(context, sum(len(each.tokens) for each in inputs), seconds)
+        for tree in trees:
+            for status in tree.request.statuses.values():
+                status.elapse(seconds / len(trees))
+        self._unsaved_steps += 1
 
-    def learn_outcome(self, tree: MergedTree, node: int, token: int) -> None:
-        """The target chose `token` after `node`. That scores all that was offered there, verified or not."""
-        for name, offers in tree.offers[node].items():
-            record = self._records[name]
-            record.calibrations[tree.request.sampler.greedy].observe(offers, token)
-            record.tries += 1
-            record.hits += token in offers
+    def observe_token(self, tree: MergedTree, node: int, token: int) -> None:
+        """The target picked `token` after `node`. That scores every proposal made there, verified or not."""
+        for name, proposals in tree.proposals[node].items():
+            hit = tree.request.statuses[name].observe(proposals, token)
+            if profile := self.profile.drafters.get(name):
+                profile.first_choice.add(hit)
 
-    def _is_awake(self, drafter: Drafter) -> bool:
-        record = self._records[drafter.name]
-        if record.resting:
-            record.resting -= 1
-            return False
-        return not record.dismissed
-
-    def _check_pairing(self, drafter: Drafter) -> None:
-        record = self._records[drafter.name]
-        if drafter.trained_for_target and record.tries >= _FAIR_TRIAL and record.hits < _HOPELESS_RATE * record.tries:
-            raise DraftError(
-                f"only {record.hits} of its {record.tries} guesses were right. It was probably made for another model "
-                "or fine-tune, or converted with the wrong captured layers, mask token or row layout"
-            )
-
-    def _calibrated(self, greedy: bool, drafter: str, confidence: float) -> float:
+    def _chance(self, request: Request, drafter: str, confidence: float) -> float:
         if drafter == ForcedDrafter.name:
             return confidence
-        if self._policy.schedule != "auto":  # a fixed schedule makes the same proposals whatever came before
+        if not self._adaptive:  # a fixed schedule makes the same proposals whatever came before
             return min(confidence, 0.995)
-        return self._records[drafter].calibrations[greedy].chance(confidence)
+        return request.statuses[drafter].calibration.chance(confidence)
 
-    def _draft_alone(self, tree: MergedTree, drafters: Sequence[Drafter]) -> None:
+    def _run_own(self, tree: MergedTree, drafters: Sequence[Drafter]) -> None:
+        """A request's own drafters run no network, so there is nothing to decide."""
         for drafter in drafters if tree.max_depth else ():
             started = self._clock()
             for _ in drafter.propose([tree], [None]):
                 pass
             tree.request.stats.by_drafter[drafter.name].seconds += self._clock() - started
 
-    def _draft(self, drafter: Drafter, states: list[object], estimate: ThroughputEstimate) -> None:
-        record, context = self._records[drafter.name], _mean_context(estimate.trees)
-        guess = drafter.relative_cost * estimate.costs[0] + 1e-9
+    def _run_shared(self, index: int, trees: list[MergedTree], estimate: ThroughputEstimate) -> ThroughputEstimate:
+        """Runs one of the engine's drafters for the requests where it is awake."""
+        drafter = self._drafters[index]
+        self._check_pairing(drafter, trees)
+        awake = [tree for tree in trees if tree.max_depth and tree.request.statuses[drafter.name].awake]
+        if not awake:
+            return estimate
         started = self._clock()
-        draft_passes = drafter.propose(estimate.trees, states)
-        draft_pass, first = next(draft_passes, None), True
+        try:
+            estimate = self._run_passes(index, trees, awake, estimate)
+        except DraftError as error:
+            self._warn(drafter, f"going on without the {drafter.name} drafter: {error}")
+            for tree in awake:
+                if not isinstance(error, NotFiniteError) or tree is error.tree:
+                    tree.request.statuses[drafter.name].state = State.DISMISSED
+        seconds = (self._clock() - started) / len(awake)
+        for tree in awake:
+            tree.request.stats.by_drafter[drafter.name].seconds += seconds
+            tree.request.statuses[drafter.name].charge(seconds)
+        return estimate
+
+    def _run_passes(
+        self, index: int, trees: list[MergedTree], awake: list[MergedTree], estimate: ThroughputEstimate
+    ) -> ThroughputEstimate:
+        drafter, context = self._drafters[index], _mean_context(awake)
+        costs = self.profile.drafters[drafter.name].costs
+        statuses = [tree.request.statuses[drafter.name] for tree in awake]
+        guess = drafter.relative_cost / estimate.plain_throughput + 1e-9
+        if self._adaptive and drafter.relative_cost:
+            for tree, status in zip(awake, statuses, strict=True):
+                tree.max_backlog = _max_backlog(tree, status, estimate, costs[""].at(context, guess))
+
+        passes = drafter.propose(awake, [tree.request.sequence.states[index] for tree in awake])
+        draft_pass, first = next(passes, None), True
         while draft_pass is not None:
-            curve = record.costs[draft_pass.kind].at(context, guess if first else guess / 10)
-            if self._policy.schedule == "auto" and not self._pays(record, draft_pass, curve, estimate, first):
-                draft_passes.close()
-                if first and record.asleep > _SOUND_SLEEP * estimate.costs[0]:
-                    asking = (self._clock() - started) / estimate.costs[0]
-                    record.resting = min(int(asking / _ASKING_SHARE), _MAX_REST)
-                break
-            before = self._clock()
-            ran, draft_pass, first = draft_pass, next(draft_passes, None), False
-            seconds = self._clock() - before
-            estimate.spent += curve.seconds(ran.rows) if ran.backlog else seconds  # catching up is not this step's cost
-            record.costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
-        for tree in estimate.trees:
-            tree.request.stats.by_drafter[drafter.name].seconds += (self._clock() - started) / len(estimate.trees)
+            curve = costs[draft_pass.kind].at(context, guess if first else guess / 10)
+            if self._adaptive and not (first and _is_due_a_try(draft_pass, awake, statuses)):
+                forecasts = _forecasts(trees, awake, statuses, draft_pass)
+                if expected_gain(estimate, trees, forecasts, draft_pass, curve, first=first) <= 0:
+                    passes.close()
+                    for status in statuses if first else ():
+                        status.decline(curve.seconds(draft_pass.rows))
+                    break
+            started = self._clock()
+            ran, draft_pass, first = draft_pass, next(passes, None), False
+            seconds = self._clock() - started
+            estimate = estimate.after(curve.seconds(ran.rows) if ran.backlog else seconds)  # a backlog is read once
+            costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
+        return estimate
 
-    def _pays(
-        self, record: _Record, draft_pass: DraftPass, curve: CostCurve, estimate: ThroughputEstimate, first: bool
-    ) -> bool:
-        seconds = curve.seconds(draft_pass.rows)
-        hit_rates = [record.calibrations[tree.request.sampler.greedy].hit_rate for tree in estimate.trees]
-        saving = estimate.saving(draft_pass, hit_rates, seconds, first=first)
-        if not first:
-            return saving > 0
+    def _check_pairing(self, drafter: Drafter, trees: Sequence[MergedTree]) -> None:
+        """A draft that was trained for one target and is hardly ever right has probably been given another."""
+        if not drafter.trained_for_target:
+            return
+        profile = self.profile.drafters[drafter.name]
+        hopeless = [status for tree in trees if (status := tree.request.statuses[drafter.name]).hopeless]
+        for status in hopeless:
+            status.state = State.DISMISSED
+        if profile.hopeless or (hopeless and not profile.proven):  # otherwise the request is to blame
+            self._warn(
+                drafter,
+                f"only {profile.first_choice.hits:.0f} of the {drafter.name} drafter's last "
+                f"{profile.first_choice.total:.0f} guesses were right. It was probably made for another model or "
+                "fine-tune, or converted with the wrong captured layers, mask token or row layout",
+            )
 
-        # Catching up is repaid over the rest of the answer, which is taken to be about as long as what has been seen.
-        catching_up = curve.seconds(draft_pass.rows + draft_pass.backlog) - seconds
-        horizon = sum(min(t.request.remaining, max(t.request.stats.generated, _USUAL_ANSWER)) for t in estimate.trees)
-        if saving * horizon > catching_up:
-            record.asleep, record.next_probe = 0.0, 1
-            return True
-        if record.asleep * _PROBING_SHARE < seconds * record.next_probe * record.patience:
-            return False
-        # The text may have changed since the drafter last ran. Try it if that is cheap; else let hope grow.
-        affordable = catching_up <= 3 * _PROBING_SHARE * record.asleep
-        for calibration in record.calibrations:
-            calibration.doubt(hopefully=not affordable)
-        if not affordable:
-            record.next_probe *= 2
-            return False
-        record.asleep = 0.0
-        return True
+    def _warn(self, drafter: Drafter, message: str) -> None:
+        """Once for each drafter, or a server would repeat it for every request."""
+        if drafter.name not in self._warned:
+            self._warned.add(drafter.name)
+            log.warning("%s", message)
+
+
+def _max_backlog(tree: MergedTree, status: DrafterStatus, estimate: ThroughputEstimate, curve: CostCurve) -> int:
+    """How many tokens the drafter can read in its share of the time that plain decoding would take from here."""
+    share = _READING_SHARE if status.state is State.TRUSTED else TRIAL_SHARE
+    seconds = share * tokens_to_come(tree) / estimate.plain_throughput
+    return max(int(seconds / curve.seconds(64) * 64), _MIN_BACKLOG)
+
+
+def _is_due_a_try(draft_pass: DraftPass, awake: Sequence[MergedTree], statuses: Sequence[DrafterStatus]) -> bool:
+    """A drafter that cannot skip text, such as an MTP head, waits until its backlog is expected to pay."""
+    affordable = draft_pass.backlog <= sum(tree.max_backlog for tree in awake)
+    return affordable and any(status.just_woken for status in statuses)
+
+
+def _forecasts(
+    trees: Sequence[MergedTree], awake: Sequence[MergedTree], statuses: Sequence[DrafterStatus], draft_pass: DraftPass
+) -> list[Forecast]:
+    drafted = zip(awake, draft_pass.nodes, statuses, strict=True)
+    return [forecast(tree, nodes, status.hit_rate, draft_pass.reach) for tree, nodes, status in drafted] + [
+        forecast(tree, [], 0.0, 0) for tree in trees if tree not in awake
+    ]
+
+
+def _anyone_awake(tree: MergedTree) -> bool:
+    return any(status.awake for status in tree.request.statuses.values())
 
 
 def _mean_context(trees: Sequence[MergedTree]) -> int:

@@ -1,4 +1,7 @@
-"""What a step can be expected to yield, in tokens a second, as its draft trees stand or might grow."""
+"""The scheduler's arithmetic: how fast a step should be, and what a draft pass would add. Nothing here changes state.
+
+throughput(n) = (certain tokens + the n highest survivals) / (drafting time + the target's time for those rows)
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,57 +10,56 @@ from tokenleap.drafters.protocol import DraftPass
 from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.tree import MergedTree
 
-_LOOK_AHEAD = 4  # passes; costs have steps, so one that does not pay alone may pay with those after it
-_MARGIN = 0.02  # for starting to draft: the best of several uncertain options looks better than it is
+_LOOK_AHEAD = 4  # draft passes; costs have steps, so one that does not pay alone may pay with those after it
+_MARGIN = 0.02  # to start drafting, since the best of several uncertain options looks better than it is
+_USUAL_ANSWER = 128  # tokens
 
 
-class ThroughputEstimate:
-    def __init__(self, trees: list[MergedTree], curve: CostCurve, prefill_rows: int) -> None:
-        self.trees = trees
-        self.spent = 0.0  # on drafting so far
-        fixed = len(trees) + prefill_rows
-        self.costs = curve.table[fixed:] or [curve.seconds(fixed)]  # by number of proposals
-        self._certain = fixed  # a prefill row is worth as much as a token
+class ThroughputEstimate(NamedTuple):
+    """For one step, as far as its drafting has come."""
 
-    def best(self, survivals: Sequence[float], extra_seconds: float = 0.0) -> tuple[float, int]:
-        """The highest rate, in tokens a second, from verifying the first n of `survivals`, and that n."""
-        overhead, tokens = self.spent + extra_seconds, float(self._certain)
-        best_rate, best_count = tokens / (self.costs[0] + overhead), 0
-        for count, survival in enumerate(survivals[: len(self.costs) - 1], 1):
+    certain_tokens: int  # one for each request, and the prefill rows
+    pass_seconds: Sequence[float]  # the target's, by the number of proposals that it verifies
+    draft_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, curve: CostCurve, certain_tokens: int) -> "ThroughputEstimate":
+        return cls(certain_tokens, curve.table[certain_tokens:] or [curve.seconds(certain_tokens)])
+
+    @property
+    def plain_throughput(self) -> float:
+        return self.certain_tokens / self.pass_seconds[0]
+
+    def after(self, seconds: float) -> "ThroughputEstimate":
+        """With that much more drafting time."""
+        return ThroughputEstimate(self.certain_tokens, self.pass_seconds, self.draft_seconds + seconds)
+
+    def best(self, survivals: Sequence[float]) -> tuple[float, int]:
+        """The highest throughput(n), in tokens per second, and its n."""
+        tokens, seconds = float(self.certain_tokens), self.pass_seconds
+        best_rate, best_count = tokens / (seconds[0] + self.draft_seconds), 0
+        for count, survival in enumerate(sorted(survivals, reverse=True)[: len(seconds) - 1], 1):
             tokens += survival
-            rate = tokens / (self.costs[count] + overhead)
+            rate = tokens / (seconds[count] + self.draft_seconds)
             if rate > best_rate:
                 best_rate, best_count = rate, count
         return best_rate, best_count
 
-    def saving(self, draft_pass: DraftPass, hit_rates: Sequence[float], seconds: float, *, first: bool) -> float:
-        """The seconds a token that running the stage, and perhaps more like it, should save."""
-        margin = 1 + _MARGIN * first
-        now = self.best(sorted((s for tree in self.trees for s in tree.survivals[1:]), reverse=True))[0]
-        hopes = [_hoped(*each, draft_pass.reach) for each in zip(self.trees, draft_pass.nodes, hit_rates, strict=True)]
-        survivals = [survival for hope in hopes for survival in hope.survivals]
-        best = self.best(sorted(survivals, reverse=True), seconds)[0]
-        for passes in range(2, _LOOK_AHEAD + 1 if draft_pass.repeats else 0):
-            if best > now * margin and not draft_pass.backlog:  # only catching up needs to know by how much
-                break
-            survivals += [
-                h.tip * rate ** (passes - 1) for h, rate in zip(hopes, hit_rates, strict=True) if passes - 1 <= h.room
-            ]
-            best = max(best, self.best(sorted(survivals, reverse=True), passes * seconds)[0])
-        return 1 / now - margin / best
 
+class Forecast(NamedTuple):
+    """A tree as it should be after a draft pass."""
 
-class _Hope(NamedTuple):
     survivals: list[float]
+    hit_rate: float
     tip: float  # the survival of the likeliest new leaf
     room: int  # how much deeper the tree may go from there
 
 
-def _hoped(tree: MergedTree, expanded: Sequence[int], hit_rate: float, reach: int) -> _Hope:
-    """The tree's survivals if a drafter that is right at `hit_rate` gave children to the nodes `expanded`."""
+def forecast(tree: MergedTree, nodes: Sequence[int], hit_rate: float, reach: int) -> Forecast:
+    """Supposes that a drafter which is right at `hit_rate` proposes `reach` tokens below each of `nodes`."""
     chances = list(tree.chances)
     leaves = []  # (node, how many tokens the drafter adds below it)
-    for node in expanded:
+    for node in nodes:
         covered = tree.likeliest_path(node)[:reach]
         for child in covered:  # a second opinion either confirms a proposal or brings a better one
             chances[child] = max(hit_rate, chances[child] + (1 - chances[child]) * hit_rate / 2)
@@ -71,4 +73,44 @@ def _hoped(tree: MergedTree, expanded: Sequence[int], hit_rate: float, reach: in
         added = min(added, tree.max_depth - tree.depths[node])
         survivals += [survivals[node] * hit_rate**depth for depth in range(1, added + 1)]
         tip, room = max((tip, room), (survivals[node] * hit_rate**added, tree.max_depth - tree.depths[node] - added))
-    return _Hope(survivals[1:], tip, room)
+    return Forecast(survivals[1:], hit_rate, tip, room)
+
+
+def expected_gain(
+    estimate: ThroughputEstimate,
+    trees: Sequence[MergedTree],
+    forecasts: Sequence[Forecast],
+    draft_pass: DraftPass,
+    curve: CostCurve,
+    *,
+    first: bool,
+) -> float:
+    """The seconds that a draft pass should save, if such passes are run for the rest of the answers.
+
+        gain = (1 / throughput without it - 1 / throughput with it) * tokens to come - time to read its backlog
+
+    `curve` is the drafter's, and `first` says that it has not run yet in this step.
+    """
+    seconds = curve.seconds(draft_pass.rows)
+    backlog_seconds = curve.seconds(draft_pass.rows + draft_pass.backlog) - seconds
+    seconds *= draft_pass.passes_per_token if first else 1
+    without = estimate.best([survival for tree in trees for survival in tree.survivals[1:]])[0]
+    to_come = sum(map(tokens_to_come, trees))
+
+    def gain(survivals: Sequence[float], passes: int) -> float:
+        throughput = estimate.after(passes * seconds).best(survivals)[0] / (1 + _MARGIN * first)
+        return (1 / without - 1 / throughput) * to_come - backlog_seconds
+
+    survivals = [survival for each in forecasts for survival in each.survivals]
+    best = gain(survivals, 1)
+    for deeper in range(1, _LOOK_AHEAD if draft_pass.repeats else 0):
+        if best > 0:
+            break
+        survivals += [each.tip * each.hit_rate**deeper for each in forecasts if deeper <= each.room]
+        best = max(best, gain(survivals, 1 + deeper))
+    return best
+
+
+def tokens_to_come(tree: MergedTree) -> int:
+    """A guess: an answer that is already long goes on for as long again."""
+    return min(tree.request.remaining, max(tree.request.stats.generated, _USUAL_ANSWER))

@@ -1,0 +1,1 @@
+"""Drafting through text, for a small model whose vocabulary and chat template are not the target's."""

@@ -1,0 +1,82 @@
+"""The small-model drafter, run on trees in the draft's own tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenleap.backends.interface import Array, SamplingFilter, SamplingRule
+from tokenleap.drafters.protocol import DrafterContext, DraftPasses, DraftTree, NotFiniteError, TokenTree
+from tokenleap.drafters.shortlist import Shortlist
+from tokenleap.drafters.small_model import SmallModelDrafter
+from tokenleap.drafters.text.bridge import Bridge
+from tokenleap.drafters.text.transcript import Transcript
+from tokenleap.drafters.text.tree import TextTree
+from tokenleap.drafters.window import Window
+from tokenleap.models.loading import Model
+
+_WINDOW = 2048  # tokens; beyond it, SmolLM2-135M reads more of its cache than half of its weights
+_GREEDY = SamplingRule(SamplingFilter(0.0, 0, 1.0, 0.0), 0)
+_SEAM_CANDIDATES = 4
+
+
+class _TextWindow(Window):
+    num_prompt_tokens = 0  # the target's
+    transcript: Transcript | None = None  # made when the drafter first runs, which it may never do
+
+
+class TextDrafter(SmallModelDrafter):
+    name = "universal"
+
+    def __init__(self, model: Model, ctx: DrafterContext, shortlist: Shortlist | None, bridge: Bridge) -> None:
+        super().__init__(model, ctx, shortlist)
+        self._bridge = bridge
+        self._window_size = min(_WINDOW, model.network.max_context)
+
+    def new_state(self) -> _TextWindow:
+        return _TextWindow(super().new_state().cache, self._window_size)
+
+    def begin(self, state: Window, prompt: list[int], cached: int) -> None:
+        assert isinstance(state, _TextWindow)
+        state.num_prompt_tokens, state.transcript = len(prompt), None
+        if not prompt:
+            state.restart([])
+
+    def propose(self, trees: Sequence[DraftTree], states: Sequence[_TextWindow]) -> DraftPasses:
+        transcripts = [self._transcript(tree, state) for tree, state in zip(trees, states, strict=True)]
+        own_trees = [
+            TextTree(self.name, tree, self._bridge, transcript, self.ctx.max_expanded)
+            for tree, transcript in zip(trees, transcripts, strict=True)
+        ]
+        passes_per_token = max(sum(each.tokens_per_target_token for each in transcripts) / len(trees), 1.0)
+        for draft_pass in self.expand(own_trees, states):
+            nodes = [tree.target_nodes(list(own)) for tree, own in zip(own_trees, draft_pass.nodes, strict=True)]
+            yield draft_pass._replace(nodes=nodes, passes_per_token=passes_per_token)
+
+    def add_children(self, tree: TokenTree, node: int, logits: Array, row: int) -> None:
+        """Inside the seam, only tokens that spell what the target wrote are of use, however unlikely they were."""
+        assert isinstance(tree, TextTree)
+        written = tree.rest_of_seam(node)
+        if not written:
+            try:
+                return super().add_children(tree, node, logits, row)
+            except NotFiniteError:
+                raise NotFiniteError(tree.target) from None
+        best = self.ctx.runtime.rank(logits, row, _GREEDY, 1)
+        if not best:
+            raise NotFiniteError(tree.target)
+        scores = self.ctx.runtime.to_numpy(logits[[row]])[0]
+        longer = self._bridge.draft.longer_than(written)
+        if len(longer) > _SEAM_CANDIDATES:
+            longer = longer[np.argpartition(-scores[longer], _SEAM_CANDIDATES)[:_SEAM_CANDIDATES]]
+        tokens = [*tree.known_children(node), *longer.tolist()]
+        probabilities = best[0][1] * np.exp(scores[tokens].astype(np.float64) - scores[best[0][0]])
+        for token, probability in zip(tokens, probabilities.tolist(), strict=True):
+            tree.add_proposal(self.name, node, token, probability)
+        return None
+
+    def _transcript(self, tree: DraftTree, state: _TextWindow) -> Transcript:
+        if state.transcript is None:
+            state.transcript = Transcript(self._bridge, tree.token_ids, state.num_prompt_tokens)
+            state.restart(state.transcript.token_ids)
+        state.transcript.follow(tree.token_ids)
+        return state.transcript

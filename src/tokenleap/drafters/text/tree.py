@@ -1,0 +1,225 @@
+"""A tree in the draft's tokens, whose probabilities are handed on to the request's tree in the target's tokens.
+
+Each node stands for the bytes on its path, and has the product of the probabilities on that path. What its children do
+not take of that is its *own mass*. The target's tokenizer cuts the node's bytes into a path of target tokens, and
+
+    mass(target path)          = the own mass of all nodes whose target paths begin with it
+    confidence(token | parent) = mass(parent + token) / mass(parent)
+
+So if "." is followed by "\\n" (0.6) or " It" (0.4), and the target has a token ".\\n", then that token gets 0.6 of the
+full stop's probability, and "." gets 0.4 with " It" certain after it.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tokenleap.backends.interface import SamplingRule
+from tokenleap.drafters.protocol import ROOT, DraftTree, path_to
+from tokenleap.drafters.text.bridge import Bridge
+from tokenleap.drafters.text.transcript import Transcript
+from tokenleap.drafters.text.vocabulary import whole_characters
+
+_TargetPath: TypeAlias = tuple[int, ...]
+
+_MAX_EXPANDED_AT_ONCE = 8
+_UNLIKELY = 1e-4  # the probability of another drafter's guess that is not among the draft's own choices
+_MIN_CONFIDENCE = 0.005
+_MIN_SHARE = 0.04  # of its target node's mass, for a node to be expanded
+_MIN_GUESS_SURVIVAL = 0.1
+
+
+@dataclass
+class _Node:
+    text: bytes  # from the root, so it begins with the seam or with a part of it
+    probability: float | None = None  # given its parent; None unless the draft has proposed it
+    expanded: bool = False
+    guess: int | None = None  # a node of the target's tree that needs this one to be checked
+    children: dict[int, int] = field(default_factory=dict)
+    path: _TargetPath | None = None  # None inside the seam, and where the text contradicts the target's anchor
+    translated: bool = False
+    ended: bool = False  # by one of the draft's markers
+    target_node: int = ROOT  # the deepest that exists on its path
+    share: float = 0.0  # its probability over that node's mass
+
+
+class TextTree:
+    """Implements `TokenTree` for the small model's drafting loop."""
+
+    def __init__(self, name: str, target: DraftTree, bridge: Bridge, transcript: Transcript, max_expanded: int) -> None:
+        self.target = target
+        self.token_ids = transcript.token_ids
+        self.tokens, self.parents = [transcript.token_ids[-1]], [-1]
+        self.width, self.max_backlog = target.width, target.max_backlog
+        self._name, self._bridge, self._max_expanded = name, bridge, max_expanded
+        self._seam = transcript.seam
+        self._context = _context(bridge, target.token_ids)
+        self._nodes = [_Node(b"", 1.0, guess=ROOT)]
+        self._published: dict[int, dict[int, float]] = {}  # by target node
+        self._stale = False
+        for spelling in transcript.spellings:
+            self._add_guess(spelling, [(len(self._seam), ROOT)])
+        self._add_other_drafters_guesses()
+
+    def rest_of_seam(self, node: int) -> bytes:
+        """The bytes that must come next after the node, since the target has already written them."""
+        return self._seam[len(self._nodes[node].text) :]
+
+    def known_children(self, node: int) -> list[int]:
+        return list(self._nodes[node].children)
+
+    def target_nodes(self, nodes: list[int]) -> list[int]:
+        """The nodes of the target's tree that expanding these would tell more about."""
+        found = (self._nodes[node] for node in nodes)
+        return list(
+            dict.fromkeys(n.target_node if n.probability is not None or n.guess is None else n.guess for n in found)
+        )
+
+    def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
+        node = self._child(parent, token)
+        self._nodes[node].probability = confidence
+        self._nodes[parent].expanded = self._stale = True
+        return node
+
+    def sampling_rule(self, node: int) -> SamplingRule:
+        """With the noise of the target's position, supposing that a target token begins after the node."""
+        rule = self.target.sampling_rule_at(len(self._path(self._nodes[node]) or ()))
+        return rule._replace(noise_ids=self._bridge.noise_ids) if rule.filter.temperature else rule
+
+    def frontier(self, expanded: Collection[int]) -> list[int]:
+        """Hands on what the last pass found, since a node's worth is its survival in the target's tree."""
+        if self._stale:
+            self._publish()
+        if len(expanded) + _MAX_EXPANDED_AT_ONCE > self._max_expanded:
+            return []
+        worth = [self._worth(node) for node in self._nodes]
+        for node in range(len(worth) - 1, ROOT, -1):  # a node cannot run before its parent
+            worth[self.parents[node]] = max(worth[self.parents[node]], worth[node])
+        ranked = sorted((n for n in range(len(worth)) if worth[n] and n not in expanded), key=lambda n: -worth[n])
+        best = ranked[:_MAX_EXPANDED_AT_ONCE]
+        return [n for n in best if worth[n] >= 0.4 * worth[best[0]] and self.target.may_be_verified(worth[n])]
+
+    def _worth(self, node: _Node) -> float:
+        survivals = self.target.survivals
+        if node.expanded or node.ended:
+            return 0.0
+        own = 0.0
+        if node.path is not None and len(node.path) < self.target.max_depth and node.share >= _MIN_SHARE:
+            own = min(survivals[node.target_node] * node.share, 1.0)
+        return own if node.guess is None else max(own, survivals[node.guess])
+
+    def _child(self, parent: int, token: int) -> int:
+        above, draft = self._nodes[parent], self._bridge.draft
+        if token not in above.children:
+            above.children[token] = len(self._nodes)
+            ended = token in draft.markers
+            self._nodes.append(_Node(above.text + (b"" if ended else draft.piece(token)), ended=ended))
+            self.tokens.append(token)
+            self.parents.append(parent)
+        return above.children[token]
+
+    def _add_other_drafters_guesses(self) -> None:
+        """Spells them in the draft's tokens, so that one pass checks a whole run of them."""
+        target, vocabulary = self.target, self._bridge.target
+        wanted = {ROOT: self._seam}  # the text up to each node
+        for node in range(1, len(target.tokens)):
+            parent, token = target.parents[node], target.tokens[node]
+            likely = parent in wanted and target.survivals[node] >= _MIN_GUESS_SURVIVAL
+            if likely and token not in vocabulary.markers and len(path_to(target, node)) < target.max_depth:
+                wanted[node] = wanted[parent] + vocabulary.piece(token)
+        for leaf in wanted.keys() - {ROOT} - {target.parents[node] for node in wanted}:
+            ends, node = [], leaf
+            while node >= ROOT:
+                ends.append((len(wanted[node]), node))
+                node = target.parents[node]
+            self._add_guess(self._bridge.draft.encode(wanted[leaf]), ends[::-1])
+
+    def _add_guess(self, tokens: list[int], ends: list[tuple[int, int]]) -> None:
+        """`ends` has, for each target node on the guess's path, the length of the text up to its end."""
+        node = ROOT
+        for token in tokens:
+            node = self._child(node, token)
+            own = self._nodes[node]
+            guess = next((each for end, each in ends if end >= len(own.text)), ends[-1][1])
+            if own.guess is None or self.target.survivals[guess] > self.target.survivals[own.guess]:
+                own.guess = guess
+
+    def _path(self, node: _Node) -> _TargetPath | None:
+        if not node.translated:
+            node.translated = True
+            if len(node.text) >= len(self._seam):
+                node.path = self._translate(node.text[len(self._seam) :])
+        return node.path
+
+    def _translate(self, text: bytes) -> _TargetPath | None:
+        """None if the target would have joined the start of `text` to the anchor: after ".", no "\\n" can come."""
+        vocabulary, context = self._bridge.target, self._context
+        whole = whole_characters(context + text)
+        if len(whole) <= len(context):
+            return ()
+        tokens, length, skipped = vocabulary.encode(whole), 0, 0
+        while length < len(context) and skipped < len(tokens):
+            length += len(vocabulary.piece(tokens[skipped]))
+            skipped += 1
+        return tuple(tokens[skipped:]) if length == len(context) else None
+
+    def _publish(self) -> None:
+        self._stale = False
+        probabilities, mass = self._masses()
+        following: dict[_TargetPath, dict[int, float]] = defaultdict(dict)
+        for path, amount in mass.items():
+            if path and amount > 0 and amount >= _MIN_CONFIDENCE * mass[path[:-1]]:
+                following[path[:-1]][path[-1]] = amount / mass[path[:-1]]
+
+        target_nodes: dict[_TargetPath, int] = {(): ROOT}
+        paths: list[_TargetPath] = [()]
+        for path in paths:
+            node = target_nodes[path]
+            confidences = dict(sorted(following[path].items(), key=lambda entry: -entry[1])[: self.width])
+            if not _alike(confidences, self._published.get(node, None if node == ROOT else {})):
+                self._published[node] = confidences
+                self.target.replace_proposals(self._name, node, confidences)
+            for token, child in self.target.children[node].items():
+                if (*path, token) in mass or child in self._published:
+                    target_nodes[*path, token] = child
+                    paths.append((*path, token))
+
+        for own, probability in zip(self._nodes, probabilities, strict=True):
+            if own.path is not None and not own.expanded:
+                known = own.path
+                while known not in target_nodes:
+                    known = known[:-1]
+                own.target_node = target_nodes[known]
+                own.share = probability / mass[known] if mass.get(known) else 0.0
+
+    def _masses(self) -> tuple[list[float], dict[_TargetPath, float]]:
+        """The probability of each node's whole path, and the mass of each target path."""
+        probabilities: list[float] = []
+        mass: dict[_TargetPath, float] = defaultdict(float)
+        for node, parent in zip(self._nodes, self.parents, strict=True):
+            given_parent = _UNLIKELY if node.probability is None else node.probability
+            probabilities.append(given_parent * (probabilities[parent] if parent >= ROOT else 1.0))
+            if (node.probability is None and not node.expanded) or (path := self._path(node)) is None:
+                continue
+            taken = sum(self._nodes[child].probability or 0.0 for child in node.children.values())
+            own = probabilities[-1] * max(1 - taken, 0.0)
+            for length in range(len(path) + 1):
+                mass[path[:length]] += own
+        return probabilities, dict(mass)
+
+
+def _context(bridge: Bridge, target_ids: list[int]) -> bytes:
+    """The target's last two tokens, which decide how what follows is cut, or more to start at a whole character."""
+    text = b""
+    for count, token in enumerate(reversed(target_ids[-6:]), 1):
+        if token in bridge.target.markers:
+            break
+        text = bridge.target.piece(token) + text
+        if count >= 2 and text[:1] and text[0] & 0xC0 != 0x80:
+            break
+    return text
+
+
+def _alike(new: Mapping[int, float], old: Mapping[int, float] | None) -> bool:
+    return old is not None and new.keys() == old.keys() and all(abs(new[t] - old[t]) < 1e-3 for t in new)
