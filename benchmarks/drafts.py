@@ -10,6 +10,7 @@ import json
 import os
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,17 +54,21 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--remember", action="store_true", help="do not reset the engines between prompts")
+    parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="by default as the template has it")
+    parser.add_argument("--model-sampling", action="store_true", help="use the model's published settings, seeded")
     args = parser.parse_args()
     target = load_model(args.model, quant=args.quant)
     entries = [entry.partition("=") for entry in ["plain=draft:none", *args.contestants]]
-    contestants = [Watched(name, Engine(target, **options_of(text))) for name, _, text in entries]
+    contestants = [Watched(name, Engine(target, **options_of(text)), think=args.think) for name, _, text in entries]
     for each in contestants if args.remember else ():
         each._engine.reset = lambda: None
     suite, sampling = read_suite(args.prompts, args.limit), Sampling(temperature=args.temperature, seed=0)
+    if args.model_sampling:
+        sampling = replace(contestants[0]._engine.sampling, seed=0)
     summaries = summarise(race(contestants, suite, sampling, args.max_tokens, 1))
 
     tasks = [summary.task for summary in summaries if summary.engine == "plain"]
-    table = [("", *tasks, "decode", "request", "a pass", "drafting ms", "same")]
+    table = [("", *tasks, "decode", "request", "tokens per pass", "drafting ms", "same")]
     for each in contestants:
         *_, last = own = [summary for summary in summaries if summary.engine == each.name]
         figures = (
