@@ -9,6 +9,7 @@ namespace {
 
 // How long an idle worker spins before it sleeps: longer than the Python between two passes takes.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr int kMaxClaim = 16;  // tasks
 
 // One step of a spin wait. After 512 steps it yields the core, in case the awaited thread needs it, and returns true.
 bool relax(int& spins) {
@@ -70,9 +71,11 @@ void Pool::run_parallel(int count, const void* task, Call call) {
 void Pool::work(int thread, int shares) {
   for (int k = 0; k < shares; ++k) {
     Share& share = shares_[(thread + k) % shares];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      const int index = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < share.end) call_(task_, index, thread);
+    for (int left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+      // A claim waits for the last task's stores, so tasks are claimed several at a time until few are left.
+      const int count = std::clamp(left / 4, 1, kMaxClaim);
+      const int first = share.next.fetch_add(count, std::memory_order_relaxed);
+      for (int index = first; index < std::min(first + count, share.end); ++index) call_(task_, index, thread);
     }
   }
 }

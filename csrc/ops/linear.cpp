@@ -7,6 +7,7 @@ namespace tokenleap::ops {
 
 constexpr int kMinTasksPerThread = 4;         // so that all threads end at about the same time
 constexpr size_t kMinStreamBytes = 80 << 10;  // shorter streams do not reach full speed
+constexpr int kQuantizeTaskValues = 4096;
 
 void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work) {
   struct Panel {  // consecutive rows that are multiplied together
@@ -21,13 +22,15 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
                            ? kMaxPanelRows / 2
                            : kMaxPanelRows;  // half of a small L2
   std::vector<Panel> panels;
-  std::vector<Panel> panel_of(x.rows);
+  std::vector<Panel> distinct;  // each range of rows once, though several matrices may multiply it
+  std::vector<bool> seen(x.rows);
   for (const MatmulWork& each : work) {
     require(each.matrix->shape.inputs == x.width && each.matrix->shape.info == info,
             "linear: widths or formats differ");
     for (int first = each.first; first < each.end; first += max_rows) {
       panels.push_back({&each, first, std::min(max_rows, each.end - first)});
-      std::fill_n(panel_of.begin() + first, panels.back().rows, panels.back());
+      if (!seen[first]) distinct.push_back(panels.back());
+      seen[first] = true;
     }
   }
 
@@ -35,11 +38,15 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
   const FormatKernels& kernels = executor.kernels.formats[int(info->format)];
   QuantizedGroup* activations = executor.activations.reserve<QuantizedGroup>(x.rows * groups);
   if (kernels.quantize_row) {
-    // Four rows fill whole cache lines, so threads seldom share one.
-    frame.for_rows((x.rows + 3) / 4, 4 * x.width, [&](int four) {
-      for (int row = 4 * four; row < std::min(x.rows, 4 * four + 4); ++row) {
-        const Panel& panel = panel_of[row];
-        kernels.quantize_row(x.row(row), x.width, activations + panel.first * groups + (row - panel.first), panel.rows);
+    // A task takes a run of groups in all of a panel's rows, which is one stretch of `activations`.
+    const int run = std::max(kQuantizeTaskValues / kGroup / std::clamp(x.rows, 1, max_rows), 1);
+    const int runs = (int(groups) + run - 1) / run;
+    executor.pool.run(int(distinct.size()) * runs, [&](int task, int) {
+      const Panel& panel = distinct[task / runs];
+      const int group = task % runs * run, inputs = std::min(run, int(groups) - group) * kGroup;
+      for (int row = 0; row < panel.rows; ++row) {
+        kernels.quantize_row(x.row(panel.first + row) + group * kGroup, inputs,
+                             activations + panel.first * groups + group * panel.rows + row, panel.rows);
       }
     });
   }
