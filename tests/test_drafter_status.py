@@ -27,13 +27,14 @@ class Partial(Draft, Drafter):
     def __init__(self, target, *, trained_for_target=False, broken=False):
         self.trained_for_target, self.broken = trained_for_target, broken
         self.texts = {prompt[0]: prompt + plain(target, prompt, LENGTH).tokens for prompt in (EASY, ODD)}
-        self.backlogs = []
+        self.backlogs, self.on_pass = [], lambda: None
 
     def drafter(self, ctx):
         return self
 
     def propose(self, trees, states):
         yield DraftPass([[ROOT] for _ in trees], len(trees), reach=3)
+        self.on_pass()
         for tree in trees:
             odd, node = tree.token_ids[0] == ODD[0], ROOT
             self.backlogs.append(tree.max_backlog)
@@ -100,13 +101,21 @@ def stored(engine):
 
 
 def test_a_later_run_knows_the_costs_and_that_a_draft_is_useless(target):
-    first = stored(Engine(target, Partial(target), threads=1))
-    before = [answer(first, ODD)[0].drafted for _ in range(4)]
-    later = stored(Engine(target, Partial(target), threads=1))
+    def start():
+        draft = Partial(target)
+        engine = stored(Engine(target, draft, threads=1))
+        draft.on_pass = lambda: [engine._loop._clock() for _ in range(30)]  # 3 ms
+        return engine
+
+    first = start()
+    assert answer(first, ODD, max_tokens=8)[0].drafted > 0
+    for _ in range(4):
+        answer(first, ODD)
+    later = start()
     profile = later._loop._scheduler.profile
     assert profile.drafters["partial"].hopeless
     assert profile.target_costs.at(60, guess=1.0).seconds(1) == pytest.approx(0.0306, rel=0.05)
-    assert answer(later, ODD)[0].drafted < before[0]
+    assert answer(later, ODD, max_tokens=8)[0].drafted == 0
     for other in ({"threads": 2}, {"threads": 1, "kv_quant": "q8_0"}):
         assert not Engine(target, Partial(target), **other)._loop._scheduler.profile.drafters["partial"].hopeless
 
@@ -116,6 +125,22 @@ def test_a_draft_that_was_useless_in_earlier_runs_can_win_its_place_back(target)
     for _ in range(4):
         answer(engine, ODD)
     assert answer(stored(Engine(target, Partial(target), threads=1)), EASY)[0].accepted > LENGTH / 3
+
+
+def test_a_cost_that_was_measured_on_a_busy_machine_does_not_outlast_short_requests(target):
+    def slow_down_the_draft(profile):
+        profile.drafters["partial"].costs.clear()
+        profile.drafters["partial"].costs[""].observe(20, 1, 0.2)  # six passes of the target
+        profile.save()
+
+    engine = stored(Engine(target, Partial(target), threads=1))
+    answer(engine, EASY)
+    slow_down_the_draft(engine._loop._scheduler.profile)
+    assert answer(engine, EASY, max_tokens=40)[0].accepted == 0
+    assert [answer(engine, EASY, max_tokens=40)[0].accepted for _ in range(20)][-1] > 25
+
+    slow_down_the_draft(engine._loop._scheduler.profile)
+    assert answer(stored(Engine(target, Partial(target), threads=1)), EASY, max_tokens=40)[0].accepted > 15
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,12 @@ def test_no_drafting_while_the_drafter_is_slow(target):
     assert run.cost(800, 1000) < 31 / 1.9
 
 
+def test_a_slow_first_pass_is_not_taken_for_the_drafters_cost(target):
+    costs = iter([400])
+    run = Simulation(target, sometimes(0.15), draft_cost=lambda position: next(costs, 3))
+    assert run.cost(10, 150) < 31 / 1.9
+
+
 def test_auto_is_near_the_best_fixed_length_on_easy_and_on_hard_stretches(target):
     wrong = sometimes(lambda position: 0.7 if position // 250 % 2 else 0.03)
     auto = Simulation(target, wrong, confidence=0.7)

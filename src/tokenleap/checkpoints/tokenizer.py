@@ -12,17 +12,22 @@ from tokenleap.errors import PromptError
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """The byte that each character stands for in a byte-level vocabulary.
+class _ByteLevelAlphabet(dict[int, str]):
+    """A table for `str.translate`, from a character of a byte-level vocabulary to its byte as a Latin-1 character.
 
     A printable byte is written as itself, and the others, in order, as the characters from U+0100 on.
     """
-    printable = [byte for byte in range(256) if byte > 32 and chr(byte).isprintable()]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+    def __init__(self) -> None:
+        printable = [byte for byte in range(256) if byte > 32 and chr(byte).isprintable()]
+        others = [byte for byte in range(256) if byte not in printable]
+        super().__init__({byte: chr(byte) for byte in printable} | dict(enumerate(map(chr, others), 256)))
+
+    def __missing__(self, code_point: int) -> str:
+        return chr(code_point).encode().decode("latin-1")
 
 
-_BYTE_OF = _byte_level_alphabet()
+_BYTE_LEVEL = _ByteLevelAlphabet()
 
 
 class Tokenizer:
@@ -60,7 +65,7 @@ class Tokenizer:
             return self._added[token].encode()
         spelling: str = self.core.id_to_token(token) or ""
         if self._byte_level:
-            return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in spelling)
+            return spelling.translate(_BYTE_LEVEL).encode("latin-1")
         byte = _BYTE_TOKEN.fullmatch(spelling)
         return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
 

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,7 @@ class Bridge:
         self._splitter = TurnSplitter(target.template, target.tokenizer) if target.template and draft_template else None
         markers = sorted((self.target.piece(token).decode() for token in self.target.markers), key=len, reverse=True)
         self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        self.noise_ids = self._noise_ids()  # made now, or its time would count as the cost of a draft pass
 
     def translate_prompt(self, token_ids: list[int]) -> tuple[list[int], bytes]:
         """The draft's tokens up to where the answer begins, and the text that follows them.
@@ -40,8 +40,7 @@ class Bridge:
         start = min(tokenizer.end_tokens, default=0) if tokenizer.start_token is None else tokenizer.start_token
         return [start], self.target.spell([token for token in token_ids if token not in self.target.markers])
 
-    @cached_property
-    def noise_ids(self) -> NDArray[np.int32]:
+    def _noise_ids(self) -> NDArray[np.int32]:
         """For each draft token, the target token with the same bytes, or else an id that no target token has."""
         ids = np.arange(self.draft.size, dtype=np.int32) + self.target.size
         twins = self.target.by_piece

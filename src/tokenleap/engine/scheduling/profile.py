@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,6 +31,8 @@ class DrafterProfile:
     costs: defaultdict[str, Costs] = field(default_factory=lambda: defaultdict(Costs))  # by kind of pass
     first_choice: DecayedRate = field(default_factory=lambda: DecayedRate(0.999))
     sleep_seconds: float = 0.0  # what was left of its sleep when the last request ended
+    warm: bool = False  # whether it has run in this process
+    unmeasured_seconds: float = math.inf  # of decoding, since one of its passes was timed in this process
     calibrations: defaultdict[bool, Calibration] = field(default_factory=lambda: defaultdict(Calibration))  # by greedy
 
     @property

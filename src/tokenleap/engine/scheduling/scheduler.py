@@ -102,6 +102,8 @@ class Scheduler:
         for tree in trees:
             for status in tree.request.statuses.values():
                 status.elapse(seconds / len(trees))
+        for profile in self.profile.drafters.values():
+            profile.unmeasured_seconds += seconds / max(len(trees), 1)
         self._unsaved_steps += 1
 
     def observe_token(self, tree: MergedTree, node: int, token: int) -> None:
@@ -133,7 +135,8 @@ class Scheduler:
         awake = [tree for tree in trees if tree.max_depth and tree.request.statuses[drafter.name].awake]
         if not awake:
             return estimate
-        started = self._clock()
+        profile = self.profile.drafters[drafter.name]
+        started, warm = self._clock(), profile.warm
         try:
             estimate = self._run_passes(index, trees, awake, estimate)
         except DraftError as error:
@@ -144,14 +147,15 @@ class Scheduler:
         seconds = (self._clock() - started) / len(awake)
         for tree in awake:
             tree.request.stats.by_drafter[drafter.name].seconds += seconds
-            tree.request.statuses[drafter.name].charge(seconds)
+            tree.request.statuses[drafter.name].charge(seconds if warm else 0.0)
         return estimate
 
     def _run_passes(
         self, index: int, trees: list[MergedTree], awake: list[MergedTree], estimate: ThroughputEstimate
     ) -> ThroughputEstimate:
         drafter, context = self._drafters[index], _mean_context(awake)
-        costs = self.profile.drafters[drafter.name].costs
+        profile = self.profile.drafters[drafter.name]
+        costs = profile.costs
         statuses = [tree.request.statuses[drafter.name] for tree in awake]
         guess = drafter.relative_cost / estimate.plain_throughput + 1e-9
         if self._adaptive and drafter.relative_cost:
@@ -167,13 +171,16 @@ class Scheduler:
                 if expected_gain(estimate, trees, forecasts, draft_pass, curve, first=first) <= 0:
                     passes.close()
                     for status in statuses if first else ():
-                        status.decline(curve.seconds(draft_pass.rows))
+                        status.decline(curve.seconds(draft_pass.rows), profile.unmeasured_seconds)
                     break
             started = self._clock()
             ran, draft_pass, first = draft_pass, next(passes, None), False
             seconds = self._clock() - started
-            estimate = estimate.after(curve.seconds(ran.rows) if ran.backlog else seconds)  # a backlog is read once
-            costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
+            if profile.warm:  # the first pass also records its operations and pages in its weights
+                costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
+                profile.unmeasured_seconds = 0.0
+            one_off = ran.backlog or not profile.warm
+            estimate, profile.warm = estimate.after(curve.seconds(ran.rows) if one_off else seconds), True
         return estimate
 
     def _check_pairing(self, drafter: Drafter, trees: Sequence[MergedTree]) -> None:

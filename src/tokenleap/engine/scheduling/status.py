@@ -68,16 +68,19 @@ class DrafterStatus:
         self._trial_seconds += seconds
         self.just_woken = False
 
-    def decline(self, pass_seconds: float) -> None:
+    def decline(self, pass_seconds: float, unmeasured_seconds: float) -> None:
         """Its first pass of a step would not pay.
 
-        It sleeps so long that the failed trial, if this was one, and one more pass are TRIAL_SHARE of the time.
+        It sleeps so long that the failed trial, if this was one, and one more pass are TRIAL_SHARE of the time. The
+        time since its cost was last measured counts as slept, so a cost from a busy moment cannot outlast short
+        requests.
         """
         self._steps_declined += 1
         if self.state is State.TRUSTED and self._steps_declined <= _PATIENCE:
             return
         wasted = self._trial_seconds if self.state is State.ON_TRIAL else 0.0
-        self.state, self.sleep_seconds = State.ASLEEP, (wasted + pass_seconds) / TRIAL_SHARE
+        self.state = State.ASLEEP
+        self.sleep_seconds = wasted / TRIAL_SHARE + max(pass_seconds / TRIAL_SHARE - unmeasured_seconds, 0.0)
 
     def elapse(self, seconds: float) -> None:
         """Counts decoding time towards waking.
