@@ -54,7 +54,7 @@ def served(*command: object) -> Iterator[Peer]:
 def race(
     contestants: dict[str, Contestant], cases: Sequence[Case], clients: int, max_tokens: int
 ) -> tuple[dict[str, float], bool]:
-    """Tokens a second by contestant, and whether ours all gave one text."""
+    """Tokens per second by contestant, and whether ours all gave one text."""
     names, tokens, seconds, texts = list(contestants), Counter(), Counter(), set()
     with ThreadPoolExecutor(clients) as pool:
         for turn, first in enumerate(range(0, len(cases), clients)):

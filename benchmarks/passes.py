@@ -78,7 +78,7 @@ def print_times(times: Times) -> None:
         one = times[engine, 1]
         print(
             f"{engine}: one row at {times['limit', 1] / one:.0%} of the bandwidth, four rows"
-            f" {times[engine, 4] / one:.2f}x one, prefill {1e3 * PROMPT / times[engine, PROMPT]:.0f} tokens a second"
+            f" {times[engine, 4] / one:.2f}x one, prefill {1e3 * PROMPT / times[engine, PROMPT]:.0f} tokens per second"
         )
     print(f"prefill over llama.cpp's: {times['llama.cpp', PROMPT] / times['tokenleap', PROMPT]:.2f}x", flush=True)
 
