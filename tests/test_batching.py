@@ -53,7 +53,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(target, sibling_folder, sche
     expected = [plain(target, prompt, 24, sampling) for prompt, sampling in zip(PROMPTS, samplings, strict=True)]
     assert [(r.tokens, r.text, r.finish_reason) for r in results] == [(r.tokens, r.text, "length") for r in expected]
     accepted = [result.stats.accepted for result in results]
-    assert sum(accepted) > 15 and (schedule == "auto" or all(accepted))  # auto may give up on a hard request
+    assert sum(map(bool, accepted)) >= (4 if schedule == "auto" else 7)  # auto may give up on a hard request
 
 
 @pytest.mark.parametrize(

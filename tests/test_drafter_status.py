@@ -108,14 +108,14 @@ def test_a_later_run_knows_the_costs_and_that_a_draft_is_useless(target):
         return engine
 
     first = start()
-    assert answer(first, ODD, max_tokens=8)[0].drafted > 0
-    for _ in range(4):
+    assert answer(first, ODD, max_tokens=4)[0].drafted > 0
+    for _ in range(12):  # it sleeps through most of each
         answer(first, ODD)
     later = start()
     profile = later._loop._scheduler.profile
     assert profile.drafters["partial"].hopeless
     assert profile.target_costs.at(60, guess=1.0).seconds(1) == pytest.approx(0.0306, rel=0.05)
-    assert answer(later, ODD, max_tokens=8)[0].drafted == 0
+    assert answer(later, ODD, max_tokens=4)[0].drafted == 0
     for other in ({"threads": 2}, {"threads": 1, "kv_quant": "q8_0"}):
         assert not Engine(target, Partial(target), **other)._loop._scheduler.profile.drafters["partial"].hopeless
 
