@@ -1,6 +1,6 @@
 """Races `tokenleap serve` with drafts, the same without, and llama.cpp's server, under 1, 2, 4 and 8 clients.
 
-    python benchmarks/clients.py LLAMA_SERVER TARGET.gguf [--draft DRAFT]... [--max-tokens N] [--repeat N]
+    python benchmarks/clients.py TARGET.gguf [--llama-server PATH] [--draft DRAFT]... [--max-tokens N] [--repeat N]
 
 Each load answers the same eight prompts greedily, in waves of one for each client, and the contestants take each wave
 in turn. A figure is generated tokens over the waves' whole time, prefill included. No server keeps a prefix cache or a
@@ -32,14 +32,14 @@ WARM_UP = Case("", [{"role": "user", "content": "Count from one to twenty in wor
 
 
 @contextmanager
-def served(*command: object) -> Iterator[Peer]:
+def served(*command: object, think: bool | None) -> Iterator[Peer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with subprocess.Popen([*map(str, command), "--host", "127.0.0.1", "--port", str(port)]) as process:
         try:
             while process.poll() is None:
                 try:
-                    peer = Peer(f"http://127.0.0.1:{port}")
+                    peer = Peer(f"http://127.0.0.1:{port}", think=think)
                     peer.answer(WARM_UP, GREEDY, 24)
                 except TokenleapError:
                     time.sleep(0.5)
@@ -71,8 +71,9 @@ def race(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("llama_server")
     parser.add_argument("target")
+    parser.add_argument("--llama-server")
+    parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="by default as the template has it")
     parser.add_argument("--draft", action="append", help="as for tokenleap serve")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 2, 4, 8], choices=[1, 2, 4, 8])
     parser.add_argument("--max-tokens", type=int, default=96)
@@ -86,15 +87,17 @@ def main() -> None:
 
     table = [("clients", "auto", "plain", "llama.cpp", "run", "auto/plain", "auto/llama.cpp", "auto/run", "same")]
     with ExitStack() as stack:
-        auto = stack.enter_context(served(*ours, *(f"--draft={draft}" for draft in drafts)))
-        plain = stack.enter_context(served(*ours, "--draft=none"))
+        auto = stack.enter_context(served(*ours, *(f"--draft={draft}" for draft in drafts), think=args.think))
+        plain = stack.enter_context(served(*ours, "--draft=none", think=args.think))
         for clients in args.clients:
-            with served(*theirs, "-np", clients, "-c", clients * CONTEXT) as peer:
-                contestants: dict[str, Contestant] = {"auto": auto, "plain": plain, "llama.cpp": peer}
+            with ExitStack() as peers:
+                contestants: dict[str, Contestant] = {"auto": auto, "plain": plain}
+                if args.llama_server:
+                    peer = served(*theirs, "-np", clients, "-c", clients * CONTEXT, think=args.think)
+                    contestants["llama.cpp"] = peers.enter_context(peer)
                 if clients == 1:
-                    contestants["run"] = Local(
-                        "run", Engine.load(args.target, drafts, context=CONTEXT, threads=args.threads)
-                    )
+                    engine = Engine.load(args.target, drafts, context=CONTEXT, threads=args.threads)
+                    contestants["run"] = Local("run", engine, think=args.think)
                     contestants["run"].answer(WARM_UP, GREEDY, 24)
                 speeds, same = race(contestants, cases, clients, args.max_tokens)
             rates = [f"{speeds[name]:.1f}" if name in speeds else "-" for name in table[0][1:5]]
