@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="prompts of each task")
     parser.add_argument("--quant", default="q8_0")
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--repeat", type=int, default=1, help="times to answer each prompt; the median counts")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--remember", action="store_true", help="do not reset the engines between prompts")
     parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="by default as the template has it")
@@ -65,7 +66,7 @@ def main() -> None:
     suite, sampling = read_suite(args.prompts, args.limit), Sampling(temperature=args.temperature, seed=0)
     if args.model_sampling:
         sampling = replace(contestants[0]._engine.sampling, seed=0)
-    summaries = summarise(race(contestants, suite, sampling, args.max_tokens, 1))
+    summaries = summarise(race(contestants, suite, sampling, args.max_tokens, args.repeat))
 
     tasks = [summary.task for summary in summaries if summary.engine == "plain"]
     table = [("", *tasks, "decode", "request", "tokens per pass", "drafting ms", "same")]
