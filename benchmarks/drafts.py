@@ -20,6 +20,7 @@ from tokenleap import Engine, Sampling, TokenleapError, load_model
 from tokenleap.bench.contestants import Answer, Local
 from tokenleap.bench.race import race, summarise
 from tokenleap.bench.suite import Case, read_suite
+from tokenleap.checks import check_int
 from tokenleap.cli.terminal import print_table
 
 
@@ -58,6 +59,7 @@ def main() -> None:
     parser.add_argument("--think", action=argparse.BooleanOptionalAction, help="by default as the template has it")
     parser.add_argument("--model-sampling", action="store_true", help="use the model's published settings, seeded")
     args = parser.parse_args()
+    check_int("repeat", args.repeat, 1)
     target = load_model(args.model, quant=args.quant)
     entries = [entry.partition("=") for entry in ["plain=draft:none", *args.contestants]]
     contestants = [Watched(name, Engine(target, **options_of(text)), think=args.think) for name, _, text in entries]
