@@ -98,11 +98,11 @@ def gain(traces: Sequence[Trace], machine: str, clients: int, max_tokens: int, *
         loop = ScriptedLoop(ctx, drafters, clock, target_cost)
         if clients > 1:
             for first in range(0, len(texts), 3):  # several rounds in other orders, since one has few steps
-                loop.reset([])
+                loop.reset()
                 loop.answer(texts[first:] + texts[:first], clients)
             seconds.append([clock.seconds])
         else:
-            seconds.append([loop.reset([]) or loop.answer([text])[0].stats.decode_seconds for text in texts])
+            seconds.append([loop.reset() or loop.answer([text])[0].stats.decode_seconds for text in texts])
     return geometric_mean(plain / drafted for plain, drafted in zip(*seconds, strict=True))
 
 

@@ -38,7 +38,7 @@ def characters_per_pass(draft: Draft, tokenizer: Tokenizer, template: ChatTempla
     drafter._runner.run = on_the_clock
     loop, characters, passes = ScriptedLoop(ctx, [drafter], clock, target_cost), 0, 0
     for trace in read_traces(TRACES):
-        loop.reset([])
+        loop.reset()
         prompt = template.encode(trace["messages"], enable_thinking=False)
         (request,) = loop.answer([(prompt, tokenizer.encode(trace["text"]))])
         characters, passes = characters + len(trace["text"]), passes + request.stats.steps + 1

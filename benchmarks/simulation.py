@@ -15,7 +15,6 @@ from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.protocol import Drafter, DrafterContext
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
@@ -82,6 +81,7 @@ class ScriptedLoop(DecodeLoop):
         max_draft: int = 31,
     ) -> None:
         super().__init__(ctx, drafters, DraftPolicy(schedule, max_draft, ctx.target.network.vocab_size), clock)
+        ctx.caches.in_memory = False
         self.scripts: dict[Request, list[int]] = {}  # each request's prompt and answer
 
         def run(inputs: Sequence[SequenceInput]) -> PassOutput:
@@ -98,7 +98,7 @@ class ScriptedLoop(DecodeLoop):
             Request(self.ctx.target.tokenizer, prompt, len(answer), GREEDY, []): prompt + answer
             for prompt, answer in texts
         }
-        batch = Batch(self, PrefixCache(self, clients, 0), clients)
+        batch = Batch(self, clients)
         batch.waiting += self.scripts
         while batch:
             for request in batch.step():

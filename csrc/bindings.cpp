@@ -128,7 +128,22 @@ void bind_weights(nb::module_& m) {
       .def_ro("shape", &Matrix::shape);
 }
 
-// Binds a kind of cache layer's shape, and the overload of `add_layer` that takes it.
+// A block table that keeps its blocks alive.
+struct OwningTable : BlockTable {
+  explicit OwningTable(size_t bytes) : BlockTable{bytes, {}} {}
+
+  void set(int index, const Array<uint8_t>& memory) {
+    require(index >= 0 && index < 1 << 20, "no such block");
+    if (memory.is_valid()) require_bytes(memory.data(), memory.size(), block_bytes);
+    if (size_t(index) >= blocks.size()) blocks.resize(index + 1), owners.resize(index + 1);
+    blocks[index] = memory.is_valid() ? memory.data() : nullptr;
+    owners[index] = memory;
+  }
+
+  std::vector<Array<uint8_t>> owners;
+};
+
+// Binds a kind of recurrent layer's shape, and the overload of `add_layer` that takes it.
 template <class Layer, class... Sizes>
 void bind_layer(nb::module_& m, nb::class_<Cache>& cache, const char* name) {
   using LayerShape = decltype(Layer::shape);
@@ -145,7 +160,24 @@ void bind_layer(nb::module_& m, nb::class_<Cache>& cache, const char* name) {
 void bind_cache(nb::module_& m) {
   nb::class_<Cache> cache(m, "Cache");
   cache.def(nb::init<>()).def("keep", &Cache::keep).def("committed_bytes", &Cache::committed_bytes);
-  bind_layer<AttentionLayer, int, int, int, bool>(m, cache, "AttentionShape");
+  m.attr("PAGE_SLOTS") = kPage;
+  m.attr("BLOCK_SLOTS") = kBlock;
+  nb::class_<OwningTable>(m, "BlockTable")
+      .def(nb::init<size_t>())
+      .def("__setitem__", &OwningTable::set, nb::arg("index"), nb::arg("memory").noconvert())
+      .def("__delitem__", [](OwningTable& self, int index) { self.set(index, {}); });
+  nb::class_<AttentionShape>(m, "AttentionShape")
+      .def(nb::init<int, int, bool>())
+      .def_prop_ro("bytes", &AttentionShape::bytes);
+  cache.def(
+      "add_attention",
+      [](Cache& self, const AttentionShape& shape, const OwningTable& table, size_t offset) {
+        require(offset % alignof(float) == 0 && offset <= table.block_bytes &&
+                    shape.bytes() <= table.block_bytes - offset,
+                "the layer does not fit in a block");
+        self.layers.push_back(AttentionLayer{shape, &table, offset});
+      },
+      nb::keep_alive<1, 3>());
   bind_layer<HistoryLayer, int, int, int>(m, cache, "HistoryShape");
   bind_layer<DeltaLayer, int, int, int, int>(m, cache, "DeltaShape");
 }

@@ -20,11 +20,10 @@ void move_slot(const HeadCache& cache, int from_slot, int to_slot) {
 
 }  // namespace
 
-AttentionShape::AttentionShape(int heads, int head_dim, int slots, bool quantized)
+AttentionShape::AttentionShape(int heads, int head_dim, bool quantized)
     : heads(within(heads, 1, 4096)),
       head_dim(within(head_dim, 1, 4096)),
       dim((head_dim + kTile - 1) / kTile * kTile),
-      pages((within(slots, 1, 1 << 26) + kPage - 1) / kPage),
       quantized(quantized) {}
 
 HistoryShape::HistoryShape(int width, int kept, int max_pending)
@@ -36,8 +35,16 @@ DeltaShape::DeltaShape(int heads, int key_dim, int value_dim, int max_pending)
       value_dim(within(value_dim, 1, 4096, kTile)),
       max_pending(within(max_pending, 1, 1 << 20)) {}
 
+void AttentionLayer::check_slots(int first, int end) const {
+  for (int slot = first; slot < end; slot += kBlock - slot % kBlock) {
+    if (slot < 0 || size_t(slot / kBlock) >= table->blocks.size() || !table->blocks[slot / kBlock])
+      throw std::invalid_argument("the cache has no block for a slot");
+  }
+}
+
 void AttentionLayer::keep(int length, const Path& path) const {
   if (path.back() == int(path.size()) - 1) return;  // a chain is in place already
+  check_slots(length, length + path.back() + 1);
   for (int h = 0; h < shape.heads; ++h) {
     for (int i = 0; i < int(path.size()); ++i) {
       if (path[i] != i) (shape.quantized ? move_slot<int8_t> : move_slot<Half>)(head(h), length + path[i], length + i);

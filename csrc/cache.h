@@ -12,26 +12,36 @@ namespace tokenleap {
 
 using Path = std::vector<int>;
 
-struct AttentionShape {
-  AttentionShape(int heads, int head_dim, int slots, bool quantized);
+// The memory of each kBlock slots of a sequence, or null where it has none.
+struct BlockTable {
+  size_t block_bytes;
+  std::vector<uint8_t*> blocks;
+};
 
-  size_t bytes() const { return 2 * page_bytes(dim, quantized) * heads * pages; }
+struct AttentionShape {
+  AttentionShape(int heads, int head_dim, bool quantized);
+
+  size_t head_bytes() const { return 2 * kBlockPages * page_bytes(dim, quantized); }
+  size_t bytes() const { return heads * head_bytes(); }  // in one block
 
   int heads;
   int head_dim;
   int dim;  // head_dim, padded to whole tiles
-  int pages;
   bool quantized;
 };
 
 // Keys and values, laid out as layouts.h says.
 struct AttentionLayer {
-  HeadCache head(int index) const { return {data, shape.heads, index, shape.pages, shape.dim, shape.quantized}; }
+  HeadCache head(int index) const {
+    return {table->blocks.data(), offset + index * shape.head_bytes(), shape.dim, shape.quantized};
+  }
+  void check_slots(int first, int end) const;  // throws unless all of them have memory
   void keep(int length, const Path&) const;
-  size_t committed_bytes() const { return shape.bytes(); }
+  size_t committed_bytes() const { return 0; }
 
   AttentionShape shape;
-  uint8_t* data;
+  const BlockTable* table;
+  size_t offset;  // of this layer in a block
 };
 
 struct HistoryShape {
@@ -104,7 +114,7 @@ struct Cache {
   // Commits the pending nodes of `path`, which ascend, after `length` tokens.
   void keep(int length, const Path& path);
 
-  // How many leading bytes of a layer's memory hold its committed state, which is what a snapshot copies.
+  // How many leading bytes of a layer's own memory hold its committed state, which is what a snapshot copies.
   size_t committed_bytes(int index) const;
 
   std::vector<std::variant<AttentionLayer, HistoryLayer, DeltaLayer>> layers;

@@ -141,20 +141,18 @@ struct QuantizedGroup {
 };
 static_assert(sizeof(QuantizedGroup) == 48);
 
-// A layer's cache is a ring of pages of kPage slots. A page of one head's keys is [dim][kPage], so that scores need no
+// Keys and values lie in pages of kPage slots. A page of one head's keys is [dim][kPage], so that scores need no
 // horizontal sum, and a page of its values is [kPage][dim]. `dim` is padded to a multiple of 16. An element is a Half
 // or, in a quantised cache, an int8_t; there each page ends with a float scale for each slot.
 //
-// Pages are gathered in extents, which hold each head's keys and then its values: memory is read at full speed only
-// in long runs. Extents double in size, so that a short text touches little memory.
+// A block is the memory of kBlock slots, and is what sequences share. For each layer and head it holds the pages of
+// keys and then the pages of values, since memory is read at full speed only in long runs.
 constexpr int kPage = 64;
-constexpr int kMinExtent = 4, kMaxExtent = 32;  // in pages
+constexpr int kBlockPages = 4, kBlock = kBlockPages * kPage;
 
 struct HeadCache {
-  uint8_t* layer;
-  int heads;
-  int head;
-  int pages;
+  uint8_t* const* blocks;  // the sequence's block table
+  size_t offset;           // of this head's keys in a block
   int dim;
   bool quantized;
 };
@@ -169,14 +167,9 @@ struct Page {
 };
 
 static inline Page page_of(const HeadCache& cache, int slot) {
-  const int page = slot / kPage % cache.pages;
-  int size = kMinExtent;
-  while (2 * size <= page && size < kMaxExtent) size *= 2;
-  const int first = page & -size;
-  if (size > cache.pages - first) size = cache.pages - first;
   const size_t bytes = page_bytes(cache.dim, cache.quantized);
-  uint8_t* keys = cache.layer + bytes * (2 * (size_t(cache.heads) * first + cache.head * size) + page - first);
-  return {keys, keys + bytes * size};
+  uint8_t* keys = cache.blocks[slot / kBlock] + cache.offset + slot % kBlock / kPage * bytes;
+  return {keys, keys + kBlockPages * bytes};
 }
 
 static inline float* scales_of(uint8_t* page, int dim) { return reinterpret_cast<float*>(page + kPage * dim); }

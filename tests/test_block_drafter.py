@@ -115,6 +115,7 @@ def test_a_prefix_hit_gives_the_proposals_of_a_cold_start(target, tmp_path):
     naive = Naive(**DSPARK, windows=(9, 0), causal=(True, False))
     engine = Engine(target, naive.save(tmp_path, naive.deepspec()), schedule="tree", max_draft=8)
     cold = trees_of(engine, PROMPT, 10)[1]
+    engine.reset()
     engine.generate(PROMPT[:20] + PROMPT, max_tokens=5)
     result, warm = trees_of(engine, PROMPT, 10)
     assert result.stats.cached_tokens == 20
@@ -168,9 +169,9 @@ def test_outliers_in_the_captured_states_do_not_blind_a_quantised_draft(target, 
     backbone = Engine(target, draft)._loop.drafters[0]._backbone
     features, embeddings = torch.randn(45, 2 * HIDDEN, generator=torch.Generator().manual_seed(0)).split([40, 5])
     features[:, 5::32] *= 1e5
-    ring = backbone.new_context()
-    backbone.add(ring, features.numpy())
-    rows = backbone.run([ring], embeddings[:, :HIDDEN].numpy().copy()).normed
+    context = backbone.new_context()
+    backbone.add(context, features.numpy())
+    rows = backbone.run([context], embeddings[:, :HIDDEN].numpy().copy()).normed
     np.testing.assert_allclose(rows, naive.backbone(features, embeddings[:, :HIDDEN])[0], atol=0.1)
 
 

@@ -17,7 +17,6 @@ from tokenleap.chat.tools import Tool, ToolSet
 from tokenleap.checkpoints.reasoning import reasoning_after
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import parts_of
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 
 
 @pytest.fixture(params=FAMILIES, scope="module")
@@ -42,7 +41,7 @@ def test_a_forced_call_from_messages_to_parsed_output(target):
     assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in target.tokenizer.decode(chat.encoded.tokens)
 
     request = processor.request(chat.encoded, 99, Sampling(temperature=0), None, grammar=chat.grammar())
-    batch = Batch(loop, PrefixCache(loop, 1, 0), 1)
+    batch = Batch(loop, 1)
     batch.waiting.append(request)
     while batch:
         batch.step()

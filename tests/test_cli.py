@@ -76,6 +76,15 @@ def test_a_chat_keeps_its_history_until_cleared(llama_folder, target):
     assert answers[1]["stats"]["cached_tokens"] >= answers[0]["stats"]["prompt_tokens"]
 
 
+def test_a_terminal_shows_the_progress_of_a_long_read(llama_folder, target):
+    ours, theirs = pty.openpty()
+    script = "import tokenleap.cli as cli, tokenleap.cli.run as run; run._PATIENCE_SECONDS = 0; cli.main()"
+    command = [sys.executable, "-c", script, "run", llama_folder, "Hi " * 100, "--json", *map(str, SHORT)]
+    output = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}).stdout
+    assert re.search(rb"reading 3\d\d tokens", os.read(ours, 1 << 16))
+    assert json.loads(output)["tokens"] == plain(target, [user("Hi " * 100)], 24).tokens
+
+
 def test_a_closed_pipe_ends_quietly(llama_folder):
     with subprocess.Popen(
         [*COMMAND, "run", llama_folder, "Hi", "--draft", "none"], stdout=subprocess.PIPE, stderr=subprocess.PIPE

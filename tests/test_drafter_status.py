@@ -12,7 +12,6 @@ from tokenleap import Engine
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DraftPass, NotFiniteError
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import parts_of
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.scheduling.profile import Profile, profiles_folder
 
 EASY, ODD = tiny.some_tokens(9, seed=1), tiny.some_tokens(9, seed=2)
@@ -168,7 +167,7 @@ def test_a_damaged_or_foreign_profile_is_measured_again(target, damage):
 @pytest.mark.parametrize("isolate", [False, True])
 def test_an_isolated_server_stores_no_profile_and_the_cache_command_deletes_them(target, isolate):
     processor, loop = parts_of(stored(Engine(target, Partial(target))))
-    batch = Batch(loop, PrefixCache(loop, 1, 0), 1, isolate=isolate)
+    batch = Batch(loop, 1, isolate=isolate)
     batch.waiting.append(processor.request(processor.encode(EASY), LENGTH, GREEDY, None))
     while batch:
         batch.step()

@@ -81,6 +81,7 @@ def test_a_warm_prefix_cache_gives_the_same_proposals(target, sibling_folder):
     cold, cached = rounds(PROMPT)
     assert cached == 0
     assert rounds(PROMPT) == (cold, 49)
+    engine.reset()
     rounds([*PROMPT[:20], 1, 2, 3])
     assert rounds(PROMPT) == (cold, 20)
     engine.reset()

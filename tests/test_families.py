@@ -117,11 +117,17 @@ def test_a_snapshot_brings_back_what_was_overwritten(saved, family, device):
     model = load_model(saved(family), quant="none", device=device)
     sequence, other = Sequence(model, max_pending=8), [*TEXT[:27], *TEXT[:20]]
     sequence.feed(TEXT[:25], 8)
-    sequence.cache.snapshot()
+    shares, snapshot = [table.share(0) for table in sequence.cache.full_tables], sequence.cache.snapshot()
     sequence.feed(TEXT[25:], 8)
-    for text, kept in ((other, 25), (other[:26], 25), (other[:20], 0)):
-        assert sequence.cache.reuse(text) == kept
-        assert_same(sequence.feed(text[kept:], 8), logits_of(model, text)[kept:], device)
+    for text in (other, other[:26]):
+        sequence.cache = sequence.cache.layout.new_cache()
+        for table, share in zip(sequence.cache.full_tables, shares, strict=True):
+            table.attach(0, share)
+        sequence.cache.restore(snapshot)
+        sequence.cache.move_to(text[:25])
+        assert_same(sequence.feed(text[25:], 8), logits_of(model, text)[25:], device)
+    assert sequence.cache.reuse(other[:20]) == 0
+    assert_same(sequence.feed(other[:20], 8), logits_of(model, other[:20]), device)
 
 
 @pytest.mark.parametrize("family", SNAPSHOTTED)

@@ -77,7 +77,8 @@ def scores_of(engine, sampling):
     processor, loop = parts_of(engine)
     request = processor.request(processor.encode(PROMPT), 40, sampling, None)
     request.num_top_logprobs = 3
-    loop.admit(request, loop.new_sequence())
+    loop.attach(request)
+    loop.admit(request)
     while not request.over:
         loop.step([request])
     return request

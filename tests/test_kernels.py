@@ -7,7 +7,9 @@ import torch
 from support.gguf_files import FORMATS, Type, encode
 
 from tokenleap.backends import backend_for
-from tokenleap.backends.cache import AttentionSpec
+from tokenleap.backends.blocks import BLOCK_SLOTS
+from tokenleap.backends.cache import CacheLayout
+from tokenleap.backends.cache_specs import AttentionSpec
 from tokenleap.backends.cpu import CpuBackend, _native
 from tokenleap.backends.interface import AttentionMask, Precision
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
@@ -130,7 +132,11 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
         normal(n, kv_heads * head_dim, seed=1),
         normal(n, kv_heads * head_dim, seed=2),
     )
-    segment, _ = runtime.new_cache([AttentionSpec(kv_heads, head_dim, quantized=quantized)], n).extend([0] * n, parents)
+    segment, _ = (
+        CacheLayout(runtime, [AttentionSpec(kv_heads, head_dim, quantized=quantized)], n)
+        .new_cache()
+        .extend([0] * n, parents)
+    )
 
     def attention(ops, q, k, v):
         ops.write_kv(None, 0, k, v)
@@ -149,11 +155,11 @@ def test_tree_attention_matches_a_masked_softmax(runtime, heads, kv_heads, head_
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("window", [0, 2500])
 def test_each_slot_and_head_of_a_long_cache_has_its_own_memory(runtime, quantized, window):
-    """With equal scores, a row gets the mean of the values that it sees. 4,500 slots cross every size of extent."""
+    """With equal scores, a row gets the mean of the values that it sees. 4,500 slots fill many blocks."""
     n, chunk = 4500, 500
     v = np.random.default_rng(0).integers(-127, 128, (n, 3, 16)).astype(np.float32)
     v[..., 0] = 127  # so that 8 bits hold them exactly
-    cache = runtime.new_cache([AttentionSpec(3, 16, window, quantized)], n, chunk)
+    cache = CacheLayout(runtime, [AttentionSpec(3, 16, window, quantized)], n, chunk).new_cache()
 
     def write_kv(ops, v):
         ops.write_kv(None, 0, v, v)
@@ -169,7 +175,9 @@ def test_each_slot_and_head_of_a_long_cache_has_its_own_memory(runtime, quantize
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_values_beyond_half_precision_stay_finite_and_hidden(runtime, quantized):
-    segment, _ = runtime.new_cache([AttentionSpec(1, 16, quantized=quantized)], 2).extend([0, 0], [-1, -1])
+    segment, _ = (
+        CacheLayout(runtime, [AttentionSpec(1, 16, quantized=quantized)], 2).new_cache().extend([0, 0], [-1, -1])
+    )
     x = np.float32([[1e9] * 16, [2] * 16])
 
     def attention(ops, x):
@@ -215,6 +223,7 @@ def test_a_plan_cannot_reach_outside_its_buffers(runtime, tmp_path):
         run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=[4])
     with pytest.raises(ValueError, match="widths"):
         run(runtime, lambda ops, x: ops.linear(x, matrix), x=normal(1, 16))
-    segment, _ = runtime.new_cache([AttentionSpec(1, 16)], 64).extend([0] * 65, list(range(-1, 64)))
-    with pytest.raises(ValueError, match="full"):
-        run(runtime, lambda ops, x: ops.attention(None, 0, x, 1.0, AttentionMask()), [segment], x=normal(65, 16))
+    segment, _ = CacheLayout(runtime, [AttentionSpec(1, 16)], 64).new_cache().extend([0], [-1])
+    beyond = segment._replace(length=BLOCK_SLOTS)
+    with pytest.raises(ValueError, match="no block"):
+        run(runtime, lambda ops, x: ops.attention(None, 0, x, 1.0, AttentionMask()), [beyond], x=normal(1, 16))

@@ -8,7 +8,9 @@ from support.passes import Sequence, logits_of
 from support.scripted import GREEDY, Scripted
 
 from tokenleap import Engine, TokenleapError, load_model
-from tokenleap.backends.cache import AttentionSpec, with_kv_quant
+from tokenleap.backends.blocks import BLOCK_SLOTS
+from tokenleap.backends.cache import CacheLayout
+from tokenleap.backends.cache_specs import AttentionSpec, with_kv_quant
 from tokenleap.backends.cpu import _native
 
 TEXT = tiny.some_tokens(80)
@@ -17,7 +19,7 @@ TEXT = tiny.some_tokens(80)
 def quantized(model, threads=1):
     sequence = Sequence(model, threads)
     specs = with_kv_quant(model.network.cache_specs, "q8_0")
-    sequence.cache = sequence.runner.runtime.new_cache(specs, 200, 80)
+    sequence.cache = CacheLayout(sequence.runner.runtime, specs, 200, 80).new_cache()
     return sequence
 
 
@@ -51,16 +53,18 @@ def test_drafts_do_not_change_the_text_with_windows_or_recurrent_layers(tmp_path
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_it_takes_about_half_the_memory(head_dim):
-    full, small = (_native.AttentionShape(8, head_dim, 4096, flag).bytes for flag in (False, True))
+    full, small = (_native.AttentionShape(8, head_dim, flag).bytes for flag in (False, True))
     assert 0.5 < small / full < 0.54
-    assert small == AttentionSpec(8, head_dim, quantized=True).bytes_read(4096)
+    assert small == AttentionSpec(8, head_dim, quantized=True).bytes_read(BLOCK_SLOTS)
 
 
 def test_the_option_reaches_the_cache(target):
-    def layer_bytes(kv_quant):
-        return Engine(target, "none", kv_quant=kv_quant)._sequence.cache.storage.committed_bytes(0)
+    def allocated(kv_quant):
+        engine = Engine(target, "none", kv_quant=kv_quant)
+        engine.generate(TEXT, max_tokens=1)
+        return engine._loop.ctx.caches.budget.allocated
 
-    assert layer_bytes("q8_0") < 0.65 * layer_bytes("none")
+    assert allocated("q8_0") < 0.65 * allocated("none")
 
 
 def test_it_is_refused_by_name_where_it_cannot_apply(target, llama_folder):

@@ -10,8 +10,8 @@ SOURCE = Path(__file__).parents[1] / "src/tokenleap"
 # Every folder and file in the package's root, from the top. `__init__` is the public API, which exports from all below.
 ORDER = [
     *("__main__", "cli", "server", "daemon", "__init__", "training", "bench", "chat"),
-    *("engine", "drafters", "models", "checkpoints", "backends"),
-    *("files", "checks", "reporting", "errors"),
+    *("engine", "drafters", "prefix_cache", "models", "checkpoints", "backends"),
+    *("cache_files", "files", "checks", "reporting", "errors"),
 ]
 WEB_PACKAGES = {"fastapi", "starlette", "uvicorn", "prometheus_client"}
 

@@ -10,7 +10,6 @@ from support.scripted import GREEDY
 from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext, DraftPass
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
 from tokenleap.engine.tree import DraftPolicy
 
@@ -64,7 +63,7 @@ class Run:
             return run(sequences)
 
         loop._runner.run = timed
-        batch = Batch(loop, PrefixCache(loop, clients, math.inf), clients)
+        batch = Batch(loop, clients)
         requests = [Request(target.tokenizer, [i, 0], 150 + 3 * i, GREEDY, []) for i in range(2 * clients)]
         batch.waiting += requests
         while batch:

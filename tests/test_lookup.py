@@ -20,7 +20,7 @@ def proposals(target, text, earlier=()):
         drafter.end(state, other)
     drafter.begin(state, text[:1], 0)
     request = Request(target.tokenizer, text, 50, GREEDY, [])
-    request.stats.generated = 1
+    request.decoding = True
     tree = MergedTree(request, DraftPolicy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
     assert list(drafter.propose([tree], [state])) == []
     return [tree.tokens[node] for node in tree.candidates()]

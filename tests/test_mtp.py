@@ -88,7 +88,8 @@ def test_requests_in_one_batch_get_the_proposals_that_they_get_alone(pair):
     engine = Engine(*pair, **options)
     loop, requests = engine._loop, [Request(pair[0].tokenizer, p, 5, Sampling(seed=1), []) for p in prompts]
     for request in requests:
-        loop.admit(request, loop.new_sequence())
+        loop.attach(request)
+        loop.admit(request)
     with recorded() as together:
         while unfinished := [request for request in requests if not request.over]:
             loop.step(unfinished)

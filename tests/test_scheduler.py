@@ -42,7 +42,8 @@ class Simulation:
             spend(pass_cost(len(sequences[0].tokens), len(request.token_ids))),
             run(sequences),
         )[1]
-        loop.admit(request, loop.new_sequence())
+        loop.attach(request)
+        loop.admit(request)
         while not request.finish_reason:
             loop.step([request])
             self.at[request.stats.generated] = self.now

@@ -395,7 +395,8 @@ def test_a_soak_ends_with_no_failure_no_lost_sequence_and_flat_memory(llama_fold
     """TOKENLEAP_SOAK sets the number of requests, and TOKENLEAP_SOAK_MODEL a model other than the tiny one."""
     count, model = int(os.environ.get("TOKENLEAP_SOAK", 160)), os.environ.get("TOKENLEAP_SOAK_MODEL")
     drafts = [] if model else ["--draft", "lookup", "--draft", sibling_folder, "--schedule", "tree", "--max-draft", 4]
-    with in_process(model or llama_folder, "--parallel", 4, *drafts) as server, ThreadPoolExecutor(6) as clients:
+    flags = ["--parallel", 4, "--cache-gb", 0.2 if model else 0.002, *drafts]
+    with in_process(model or llama_folder, *flags) as server, ThreadPoolExecutor(6) as clients:
         megabytes = []
         for part in range(4):
             list(clients.map(lambda seed: visit(server, seed), range(part, count, 4)))
@@ -405,7 +406,7 @@ def test_a_soak_ends_with_no_failure_no_lost_sequence_and_flat_memory(llama_fold
         assert megabytes[3] < 1.05 * megabytes[1]
         assert server.metric("http_responses_total", status="500") == 0
         assert server.metric("answers_total", reason="error") == 0 < server.metric("answers_total", reason="cancelled")
-        assert server.metric("cache_slots") <= 12
+        assert 0 < server.metric("cache_allocated_bytes") <= server.metric("cache_budget_bytes")
         assert len(server.chat(n=4, max_tokens=2).choices) == 4
         server.process.terminate()
         assert (server.process.stderr.read(), server.process.wait(60)) == ("", 0)

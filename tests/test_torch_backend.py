@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -76,10 +77,22 @@ def test_graphs_follow_the_text_the_tree_and_the_window(tmp_path, graphs, family
         seen.append(sequence.pend(tokens, parents)[path])
         sequence.cache.keep(path)
         text += [tokens[node] for node in path]
-    assert len(graphs()) == 4
+    assert len(graphs()) == 2  # those from before the second block was allocated have gone
     assert "without CUDA graphs" not in caplog.text
     with families.half_precision_cache():
         assert_close(np.concatenate(seen), tiny.reference_logits(families.reference(family), text), TORCH_DEVICE)
+
+
+def test_requests_share_graphs_that_keep_none_of_their_caches_alive(llama_folder, graphs):
+    engine, storages = Engine.load(llama_folder, "none", device=TORCH_DEVICE), []
+    budget = engine._loop.ctx.caches.budget
+    for start in range(12):
+        with engine.begin(TEXT[start:][:40], max_tokens=6) as generation:
+            storages.append(weakref.ref(generation._request.sequence.cache.storage))
+            list(generation)
+        engine.reset()
+    assert (len(graphs()), sum(storage() is not None for storage in storages) <= 1) == (1, True)
+    assert budget.allocated == 256 * 3 * 2 * 2 * 16 * 2  # one block: slots, layers, keys and values, heads, 16 halves
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])

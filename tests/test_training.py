@@ -277,7 +277,7 @@ def test_init_keeps_what_a_published_draft_computes(folder, tmp_path, layout):
 
 
 def test_init_improves_a_draft_on_the_users_prompts(folder, output, tmp_path):
-    train(folder, output, steps=4, **SMALL)
+    train(folder, output, steps=1, learning_rate=1e-9, **SMALL)
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"prompt": f"Count to {n}"}) + "\r\n" for n in range(20)), "utf-16")
     result = train(

@@ -9,13 +9,15 @@ from support import tiny
 from support.scripted import GREEDY, plain
 
 from tokenleap import Engine, load_model
-from tokenleap.drafters.window import Window
+from tokenleap.backends.cache import CacheLayout
+from tokenleap.drafters.window import SavedWindows, Window
+from tokenleap.prefix_cache.prefixes import CacheManager, PrefixCache
 
 TEXT = list(range(5000))  # each token names its position
 
 
 def reader(target, size):
-    window = Window(target.backend.runtime(1).new_cache([], size), size)
+    window = Window(CacheLayout(target.backend.runtime(1), [], size).new_cache(), size)
 
     def read(length, limit, text=TEXT):
         tokens = window.unread(text[:length], limit)
@@ -54,13 +56,15 @@ def test_sliding_over_a_long_text_reads_each_token_about_twice(target):
 
 
 def test_the_next_turn_keeps_a_window_with_gaps_and_another_text_does_not(target):
-    window, read = reader(target, 2048)
+    first, read = reader(target, 2048)
     read(1001, 300)
-    window.restart(TEXT[:1021])
-    assert read(1021, 300) == 20
-    window.restart(other := [*TEXT[:900], *reversed(TEXT[:300])])
-    assert window.cache.tokens == TEXT[:4]
-    assert read(1200, 10**6, other) == 1195
+    saved = SavedWindows(PrefixCache(CacheManager(), first.cache.layout, "", ""))
+    saved.save(first)
+    other = [*TEXT[:900], *reversed(TEXT[:300])]
+    for text, limit, held, unread in ((TEXT[:1021], 300, first.cache.tokens, 20), (other, 10**6, TEXT[:4], 1195)):
+        window, read = reader(target, 2048)
+        saved.resume(window, text[:-1])
+        assert (list(window.cache.tokens), read(len(text), limit, text)) == (held, unread)
 
 
 @pytest.mark.parametrize("schedule", ["chain", "tree"])
@@ -68,7 +72,7 @@ def test_a_draft_with_a_short_context_drafts_for_a_long_text(target, tmp_path, s
     draft, prompt = load_model(tiny.save_model(tmp_path, tiny.llama(max_position_embeddings=64))), tiny.some_tokens(150)
     engine = Engine(target, draft, schedule=schedule, max_draft=4, threads=1)
     generation, held = engine.begin(prompt, max_tokens=150, sampling=GREEDY), []
-    for _ in generation:
-        held.append(len(engine._sequence.states[0].cache.tokens))
+    while not generation.step().done:
+        held.append(len(generation._request.sequence.states[0].cache.tokens))
     assert generation.tokens == plain(target, prompt, 150).tokens
     assert generation.stats.accepted > 10 and 55 < max(held) <= 64

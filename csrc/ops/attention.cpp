@@ -66,8 +66,11 @@ void write_kv(Frame& frame, int k_register, int v_register, int layer) {
   const Register &k = frame[k_register], &v = frame[v_register];
   const AttentionShape& shape = checked_shape(frame, layer, k.rows);
   require(k.width == shape.heads * shape.head_dim && v.width == k.width && v.rows == k.rows, "write_kv: bad shape");
-  for (const Segment& segment : frame.segments)
+  for (const Segment& segment : frame.segments) {
     require(segment.rows <= int(segment.parents.size()), "write_kv: more rows than nodes");
+    const int end = segment.length + int(segment.parents.size());
+    segment.cache->layer<AttentionLayer>(layer).check_slots(end - segment.rows, end);
+  }
   frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {  // strided writes are slow
     const int column = head * shape.head_dim;
     int row = 0;
@@ -103,11 +106,10 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
     const int first = int(views.size()) * group, end = first + segment.rows * group;
     add_visible_slots(segment, mask, views, branches);
     const int written = segment.length + int(segment.parents.size());
-    for (int row = first / group; row < end / group; ++row) {
-      const int seen = written - views[row].first;
-      require(seen <= segment.cache->layer<AttentionLayer>(layer).shape.pages * kPage, "attention: the cache is full");
-      max_span = std::max(max_span, seen + kPage);
-    }
+    int earliest = written;
+    for (int row = first / group; row < end / group; ++row) earliest = std::min(earliest, views[row].first);
+    segment.cache->layer<AttentionLayer>(layer).check_slots(earliest, written);
+    max_span = std::max(max_span, written - earliest + kPage);
     for (int head = 0; head < shape.heads; ++head) {
       const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
       for (int i = first; i < end; i += per_task) tasks.push_back({cache, head, i, std::min(per_task, end - i)});

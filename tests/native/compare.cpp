@@ -91,11 +91,12 @@ void check_products(const FormatInfo& info) {
 // After kDense committed slots come siblings, each of which sees those and itself.
 void check_attention(int head_dim, bool quantized) {
   constexpr int kDense = 5 * kPage - 7, kSlots = kDense + kMaxQueries, kStride = 6 * kPage;
-  const AttentionShape shape(2, head_dim, kSlots, quantized);
+  const AttentionShape shape(2, head_dim, quantized);
   const Floats q = normal(kMaxQueries * head_dim), k = normal(kSlots * head_dim), v = normal(kSlots * head_dim);
   const auto attend = [&](const Kernels& kernels, int first, int count, float* out) {
-    std::vector<uint8_t> memory(shape.bytes());
-    const HeadCache cache = AttentionLayer{shape, memory.data()}.head(1);
+    std::vector<uint8_t> one(shape.bytes()), two(shape.bytes());
+    const BlockTable table{shape.bytes(), {one.data(), two.data()}};
+    const HeadCache cache = AttentionLayer{shape, &table, 0}.head(1);
     for (int slot = 0; slot < kDense + count; ++slot) {
       const int at = (slot < kDense ? slot : slot + first) * head_dim;
       kernels.store(cache, slot, &k[at], &v[at], head_dim);
@@ -137,9 +138,10 @@ void check_rowwise() {
   });
   // NaN must not reach the cache: a masked slot has weight 0, and 0 * NaN is NaN.
   compare("clamping", kTile, [&](const Kernels& k, float* out) {
-    const AttentionShape shape(1, kTile, 1, false);
+    const AttentionShape shape(1, kTile, false);
     std::vector<uint8_t> memory(shape.bytes());
-    const HeadCache cache = AttentionLayer{shape, memory.data()}.head(0);
+    const BlockTable table{shape.bytes(), {memory.data()}};
+    const HeadCache cache = AttentionLayer{shape, &table, 0}.head(0);
     const float wild[kTile] = {NAN, INFINITY, -INFINITY, 1e9f, 3.f};
     k.store(cache, 0, wild, wild, kTile);
     std::copy_n(slot_data<Half>(cache, 0).value, kTile, out);

@@ -17,5 +17,5 @@ spec.loader.exec_module(sys.modules[NAME])
 def pytest_configure():
     from tokenleap.backends.cpu import packed_cache, storage, weights
 
-    storage.allocate = weights.allocate = lambda num_bytes, gradual=False: np.zeros(num_bytes, np.uint8)
+    storage.allocate = weights.allocate = lambda num_bytes: np.zeros(num_bytes, np.uint8)
     packed_cache.allocate = weights.allocate

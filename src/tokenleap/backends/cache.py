@@ -1,78 +1,50 @@
 """One sequence's cache: which tokens it holds, and which rows of a pass it keeps. Backends store the numbers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
-KV_QUANTS = ("none", "q8_0")
-_MAX_SNAPSHOTS = 3
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    """A layer of keys and values: for every token, or with a sliding `window` in a ring."""
-
-    heads: int
-    head_dim: int
-    window: int = 0
-    quantized: bool = False  # bytes and a float scale for each key and value, in place of half precision
-
-    def slots(self, total: int, max_pending: int) -> int:
-        return min(total, self.window + max_pending) if self.window else total
-
-    def bytes_read(self, length: int) -> int:
-        """How much of the layer a pass reads after `length` tokens."""
-        vector_bytes = self.head_dim + 4 if self.quantized else 2 * self.head_dim
-        return 2 * self.heads * vector_bytes * min(length, self.window or length)
-
-
-@dataclass(frozen=True)
-class HistorySpec:
-    """The last `kept` inputs of a short convolution."""
-
-    width: int
-    kept: int
-
-    def bytes_read(self, length: int) -> int:
-        return 4 * self.width * self.kept
-
-
-@dataclass(frozen=True)
-class DeltaSpec:
-    """The state of the gated delta rule."""
-
-    heads: int
-    key_dim: int
-    value_dim: int
-
-    def bytes_read(self, length: int) -> int:
-        return 4 * self.heads * self.key_dim * self.value_dim
-
-
-CacheSpec: TypeAlias = AttentionSpec | HistorySpec | DeltaSpec
-
-
-def with_kv_quant(specs: Sequence[CacheSpec], kv_quant: str) -> list[CacheSpec]:
-    quantized = kv_quant != "none"
-    return [replace(spec, quantized=quantized) if isinstance(spec, AttentionSpec) else spec for spec in specs]
-
-
-def needs_snapshots(spec: CacheSpec, slots: int, max_pending: int) -> bool:
-    """Whether the layer overwrites old state (it is recurrent, or a ring), so that it cannot be truncated."""
-    return not isinstance(spec, AttentionSpec) or spec.slots(slots, max_pending) < slots
+from tokenleap.backends.blocks import BlockPool, BlockStore, BlockTable, Bytes, Share
+from tokenleap.backends.budget import MemoryBudget
+from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
 
 
 class Storage(Protocol):
-    needs_snapshots: bool  # whether any layer `needs_snapshots`
+    """A cache as a backend's passes see it: the block tables of its attention layers, and its recurrent layers."""
 
     def keep(self, length: int, path: Sequence[int]) -> None:
         """Commits the pending nodes of `path` after `length` tokens."""
 
-    def save(self) -> Any:
-        """A copy of the layers that need snapshots. Nothing may be pending."""
+    def state(self) -> list[Any]:
+        """Views of the recurrent layers' committed state. Nothing may be pending."""
 
-    def restore(self, saved: Any | None) -> None:
-        """Puts back what `save` returned, or with None resets those layers to an empty text."""
+    def save(self) -> list[Any]:
+        """A copy of `state`. May raise MemoryError."""
+
+    def read(self, saved: Sequence[Any]) -> list[Bytes]:
+        """What `save` returned, as bytes on the host."""
+
+    def restore(self, saved: Sequence[Any] | None) -> None:
+        """Puts back what `save` or `read` returned, or with None resets the recurrent layers to an empty text."""
+
+
+class Place(NamedTuple):
+    """Where an attention layer lies: in which table's blocks, and as which of their layers."""
+
+    table: BlockTable
+    position: int
+
+
+class CacheDevice(Protocol):
+    """The part of a `Runtime` that holds caches."""
+
+    def new_block_store(self, specs: BlockSpecs) -> BlockStore: ...
+
+    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> Storage:
+        """`places` has the attention layers, by number. May raise MemoryError."""
+
+    def state_bytes(self, specs: Sequence[CacheSpec], max_pending: int) -> int:
+        """What `new_storage` allocates."""
 
 
 class Segment(NamedTuple):
@@ -85,17 +57,76 @@ class Segment(NamedTuple):
     first: int = 0  # earlier slots hold nothing
 
 
+class CacheLayout:
+    """Makes the caches of one network, which can share blocks. Attention layers of one window have one block table.
+
+    A cache holds up to `slots` tokens, of which `max_pending` may be pending. A window that is hardly shorter counts
+    as none, since that spares the snapshots.
+    """
+
+    def __init__(
+        self,
+        device: CacheDevice,
+        specs: Sequence[CacheSpec],
+        slots: int,
+        max_pending: int | None = None,
+        budget: MemoryBudget | None = None,
+    ) -> None:
+        self.budget = budget or MemoryBudget()
+        self._device, self._specs, self._max_pending = device, specs, max_pending or slots
+        self._groups: dict[int, dict[int, AttentionSpec]] = {}  # by window, then by layer
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, AttentionSpec):
+                self._groups.setdefault(spec.window * (spec.window + self._max_pending < slots), {})[layer] = spec
+        self._pools = {
+            window: BlockPool(device.new_block_store(list(layers.values())), self.budget)
+            for window, layers in self._groups.items()
+        }
+        self.state_bytes = device.state_bytes(specs, self._max_pending)
+        self.needs_snapshots = self.state_bytes > 0 or any(self._groups)  # such layers forget, so cannot be truncated
+        self.description = repr((specs, list(self._groups)))
+
+    def new_cache(self) -> "Cache":
+        tables = [BlockTable(pool, window) for window, pool in self._pools.items()]
+        places = {
+            layer: Place(table, position)
+            for table in tables
+            for position, layer in enumerate(self._groups[table.window])
+        }
+        storage = self.budget.allocate(
+            lambda: self.state_bytes, lambda: self._device.new_storage(self._specs, places, self._max_pending)
+        )
+        self.budget.state_bytes += self.state_bytes
+        return Cache(self, storage, tables)
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """What sliding and recurrent layers held at one length."""
+
+    windows: list[dict[int, Share]]  # for each sliding table, its blocks by index
+    state: list[Any]
+    budget: MemoryBudget
+
+    def drop(self) -> None:
+        windows, state, self.windows, self.state = self.windows, self.state, [], []
+        self.budget.snapshot_bytes -= sum(array.nbytes for array in state)
+        for window in windows:
+            for share in window.values():
+                share.drop()
+
+
 class Cache:
     """Committed tokens, followed by a tree of pending nodes that passes add to and `keep` resolves.
 
     Node i lies in slot len(tokens) + i. Its parent is an earlier node, or -1 for the last committed token.
     """
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        self.needs_snapshots = storage.needs_snapshots
+    def __init__(self, layout: CacheLayout, storage: Storage, tables: list[BlockTable]) -> None:
+        self.layout, self.storage, self.tables = layout, storage, tables
+        self.full_tables = [table for table in tables if not table.window]
+        self.sliding_tables = [table for table in tables if table.window]
         self.first = 0  # a draft may leave earlier slots unfilled
-        self._snapshots: dict[int, Any] = {}  # by length
         self.tokens: list[int] = []
         self._pending: list[int] = []
         self._parents: list[int] = []
@@ -105,13 +136,15 @@ class Cache:
     def num_pending(self) -> int:
         return len(self._pending)
 
-    @property
-    def num_snapshots(self) -> int:
-        return len(self._snapshots)
+    def reserve(self, end: int) -> None:
+        """Allocates now what the slots up to `end` need. May raise MemoryError."""
+        for table in self.tables:
+            table.reserve(end)
 
     def extend(self, tokens: Sequence[int], parents: Sequence[int]) -> tuple[Segment, list[int]]:
-        """Adds pending nodes for a pass to fill. Returns their segment and their positions."""
+        """Adds pending nodes for a pass to fill. Returns their segment and their positions. May raise MemoryError."""
         first, positions = len(self._pending), self._positions
+        self.reserve(len(self.tokens) + first + len(tokens))
         for parent in parents:
             positions.append(len(self.tokens) if parent < 0 else positions[parent] + 1)
         self._pending += tokens
@@ -124,6 +157,8 @@ class Cache:
         self._pending, self._parents, self._positions = [], [], []
         self.storage.keep(len(self.tokens), path)
         self.tokens += kept
+        for table in self.tables:
+            table.commit(len(kept))
 
     def follow(self, tokens: Sequence[int]) -> None:
         """Commits the pending nodes whose tokens are a prefix of `tokens`, and drops the rest."""
@@ -133,29 +168,47 @@ class Cache:
                 path.append(node)
         self.keep(path)
 
-    def snapshot(self) -> None:
-        """Lets `reuse` return to the present length, in layers that cannot be truncated."""
-        if len(self._snapshots) == _MAX_SNAPSHOTS:
-            del self._snapshots[min(self._snapshots)]
-        self._snapshots[len(self.tokens)] = self.storage.save()
-
     def reuse(self, tokens: Sequence[int]) -> int:
-        """Truncates the cache to the longest prefix of `tokens` that it can resume from, and returns its length."""
-        self.keep([])
+        """Truncates the cache to the longest prefix of `tokens` that it can go on from, and returns its length."""
         length = common_prefix(self.tokens, tokens)
-        if self.needs_snapshots and length < len(self.tokens):
-            self._snapshots = {at: saved for at, saved in self._snapshots.items() if at <= length}
-            length = max(self._snapshots, default=0)
-            self.storage.restore(self._snapshots.get(length))
-        del self.tokens[length:]
+        if self.layout.needs_snapshots and length < len(self.tokens):
+            length = 0
+            self.storage.restore(None)
+        self.move_to(self.tokens[:length])
         return length
 
-    def resume(self, length: int, first: int) -> None:
-        """For a draft's attention layers: continues at position `length`, and treats slots before `first` as empty."""
+    def move_to(self, tokens: Sequence[int], first: int = 0) -> None:
+        """Goes on after `tokens`, which the caller knows the layers to hold from slot `first` on."""
         self.keep([])
-        self.tokens = [0] * length
-        self.first = min(first, length)
+        self.tokens, self.first = list(tokens), min(first, len(tokens))
+        for table in self.tables:
+            table.move_to(len(tokens))
+            table.drop_before(self.first)
+
+    def snapshot(self) -> Snapshot:
+        """Nothing may be pending. Raises MemoryError if the budget has no room for it."""
+        budget, size = self.layout.budget, sum(array.nbytes for array in self.storage.state())
+        state = budget.allocate(lambda: size, self.storage.save, optional=True)
+        budget.snapshot_bytes += size
+        windows = [{i: table.share(i) for i in table.needed_blocks(table.length)} for table in self.sliding_tables]
+        return Snapshot(windows, state, budget)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """For an empty cache. `move_to` must follow, with the tokens that the snapshot was taken after."""
+        self.storage.restore(snapshot.state)
+        for table, window in zip(self.sliding_tables, snapshot.windows, strict=True):
+            for index, share in window.items():
+                table.attach(index, share)
+
+    def release(self) -> None:
+        """Lets go of all its memory. It cannot be used again."""
+        self.move_to([])
+        del self.storage
+        self.layout.budget.state_bytes -= self.layout.state_bytes
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    start, end = 0, min(len(a), len(b))
+    while start + 64 <= end and a[start : start + 64] == b[start : start + 64]:  # far quicker than token by token
+        start += 64
+    return next((i for i in range(start, end) if a[i] != b[i]), end)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.cache import Cache, CacheSpec, Segment
+from tokenleap.backends.cache import CacheDevice, Segment
 from tokenleap.backends.stored import StoredTensor
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -202,15 +202,15 @@ class SamplingRule(NamedTuple):
         return list(struct.unpack("<6i", struct.pack("<fiffQ", *self.filter, self.key)))
 
 
-class Runtime(Protocol):
+class Runtime(CacheDevice, Protocol):
     """One engine's threads and working memory."""
 
     def compile(self, function: PassFunction) -> Program: ...
     def to_numpy(self, array: Array) -> Floats: ...
     def join(self, arrays: Sequence[Array], axis: int) -> Array: ...
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
-        """A cache for `slots` tokens, pending nodes included. `max_pending` sizes sliding and recurrent layers."""
+    def memory(self) -> tuple[int, int]:
+        """The bytes that the device has, and how many of them are free."""
 
     def rank(self, logits: Array, row: int, rule: SamplingRule, count: int) -> list[tuple[int, float]]:
         """The best `count` tokens by logit + temperature * Gumbel noise, among those that pass the rule's filter.
@@ -221,6 +221,9 @@ class Runtime(Protocol):
 
     def bandwidth_meter(self) -> Callable[[], float]:
         """A function that measures how many bytes per second the device reads from its memory."""
+
+    def arithmetic(self) -> str:
+        """Names whatever about the device and its kernels can change the bits of a result."""
 
     def describe(self) -> str: ...
 

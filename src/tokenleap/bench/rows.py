@@ -4,7 +4,8 @@ import time
 from statistics import median
 from typing import Any
 
-from tokenleap.backends.cache import with_kv_quant
+from tokenleap.backends.cache import CacheLayout
+from tokenleap.backends.cache_specs import with_kv_quant
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import ModelRunner, SequenceInput
@@ -22,7 +23,8 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
         raise OptionError(f"depth can be at most {network.max_context - ROW_COUNTS[-1]:,} for {target.name}")
     runner = ModelRunner(network, runtime)
     specs = with_kv_quant(network.cache_specs, kv_quant)
-    cache = runtime.new_cache(specs, depth + _PREFILL_CHUNK)
+    cache = CacheLayout(runtime, specs, depth + _PREFILL_CHUNK).new_cache()
+    cache.reserve(depth + _PREFILL_CHUNK)  # so that no timed pass allocates
 
     def tokens(count: int) -> list[int]:  # varied, or all rows would share the same experts
         return [(len(cache.tokens) + i) * 7919 % network.vocab_size for i in range(count)]

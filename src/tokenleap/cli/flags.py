@@ -15,6 +15,9 @@ ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A hub repo, repo:
 ThinkFlag = Annotated[
     bool | None, Option("--think/--no-think", help="Switch reasoning on or off. Default: as the chat template has it.")
 ]
+PersistCacheFlag = Annotated[
+    bool, Option("--persist-cache", help="Keep the prefix cache on disk, so that a prompt is read only once.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -47,10 +50,10 @@ class EngineFlags:
         """As `Engine.load` takes them."""
         return asdict(self) | {"draft": self.draft or "auto"}
 
-    def load(self, model: str) -> "Engine":
+    def load(self, model: str, *, persist_cache: bool = False) -> "Engine":
         from tokenleap import Engine
 
-        return Engine.load(model, **self.options())
+        return Engine.load(model, **self.options(), persist_cache=persist_cache)
 
 
 @dataclass(frozen=True)

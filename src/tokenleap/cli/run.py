@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain, pairwise
 from json import loads
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,15 +11,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenleap.checks import check_int
-from tokenleap.cli.flags import EngineFlags, JsonFlag, ModelArgument, SamplingFlags, ThinkFlag, with_groups
+from tokenleap.cli.flags import (
+    EngineFlags,
+    JsonFlag,
+    ModelArgument,
+    PersistCacheFlag,
+    SamplingFlags,
+    ThinkFlag,
+    with_groups,
+)
 from tokenleap.cli.terminal import print_json, printable
 from tokenleap.errors import OptionError, PromptError
+from tokenleap.reporting import progress
 
 if TYPE_CHECKING:
     from tokenleap.engine.generation import Generation
     from tokenleap.engine.prompts import Prompt
     from tokenleap.engine.results import Stats
 
+_PATIENCE_SECONDS = 1.0
 _COLOURS = (32, 36, 35, 33, 34)  # ANSI codes, given to a request's drafters in order
 
 
@@ -44,6 +55,7 @@ def run(
         bool, Option("--show-drafts", help="Colour the text by the drafter that proposed it.")
     ] = False,
     json: JsonFlag = False,
+    persist_cache: PersistCacheFlag = False,
     sampling_flags: SamplingFlags,
     engine_flags: EngineFlags,
 ) -> None:
@@ -61,11 +73,12 @@ def run(
     options["schema"] = None if schema is None else _schema(schema)
     options["prediction"] = None if prediction is None else _file_text("--prediction", prediction)
 
-    engine = engine_flags.load(model)
+    engine = engine_flags.load(model, persist_cache=persist_cache)
     sampling = sampling_flags.over(engine.sampling)
 
     def answer(request: "Prompt") -> str:
         with engine.begin(request, sampling=sampling, **options) as generation:
+            _read_prompt(generation)
             _print_answer(generation, as_json=json, coloured=show_drafts)
         return generation.text
 
@@ -128,6 +141,18 @@ def _chat(answer: Callable[["Prompt"], str], opening: list[dict[str, str]], raw:
                 print(file=sys.stderr)
             except PromptError as error:
                 print(f"error: {printable(str(error))}", file=sys.stderr)
+
+
+def _read_prompt(generation: "Generation") -> None:
+    """On a terminal, a bar appears once this has taken a while."""
+    from tokenleap.engine.generation import read_prompt
+
+    stats, reading = generation.stats, read_prompt(generation)
+    for read in reading if sys.stderr.isatty() else ():
+        if stats.prefill_seconds > _PATIENCE_SECONDS:
+            with progress(f"reading {stats.prompt_tokens:,} tokens", stats.prompt_tokens) as advance:
+                for before, after in pairwise(chain((0, read), reading)):
+                    advance(after - before)
 
 
 def _print_answer(generation: "Generation", *, as_json: bool, coloured: bool) -> None:

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from tokenleap.cli.flags import EngineFlags, ModelArgument, with_groups
+from tokenleap.cli.flags import EngineFlags, ModelArgument, PersistCacheFlag, with_groups
+from tokenleap.reporting import log
 
 
 @with_groups
@@ -16,8 +17,9 @@ def serve(
     parallel: Annotated[int, Option(help="Maximum requests that share a pass.")] = 8,
     queue: Annotated[int, Option(help="Maximum waiting requests; further ones get 429.")] = 64,
     cache_gb: Annotated[
-        float | None, Option(help="Memory for the prefix cache. Default: a quarter of the machine's.")
+        float | None, Option(help="Memory for caches, running and idle. Default: a quarter of the device's.")
     ] = None,
+    persist_cache: PersistCacheFlag = False,
     isolate: Annotated[
         bool, Option("--isolate", help="Keep no prefix cache or lookup history: timing can reveal others' text.")
     ] = False,
@@ -37,4 +39,6 @@ def serve(
     options = ServerOptions(
         host, port, parallel, queue, cache_gb, isolate, api_key, allow_origin or (), allow_host or ()
     )
-    launcher.serve(lambda: engine_flags.load(model), options)
+    if isolate and persist_cache:
+        log.warning("--isolate stores nothing, so --persist-cache has no effect")
+    launcher.serve(lambda: engine_flags.load(model, persist_cache=persist_cache and not isolate), options)

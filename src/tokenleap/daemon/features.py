@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.interface import Backend, Floats, Precision
+from tokenleap.models.drafts.block.context import ContextRunner
 from tokenleap.models.drafts.block.network import BlockCheckpoint
-from tokenleap.models.drafts.block.ring import RingRunner
 
 # RoPE angles lose precision at large positions, so beyond this one positions restart from a new origin.
 _MAX_POSITION = 1 << 15
@@ -24,8 +24,8 @@ class FeatureRing:
         self._features = np.zeros((capacity, outline.feature_width), np.float32)
         self._runtime = backend.runtime(threads)
         backbone = checkpoint.load_backbone(backend.weights(Precision(quant, quant)), capacity)
-        self._runner = RingRunner(backbone, self._runtime, backend.prefill_chunk)
-        self._ring = self._runner.new_ring()
+        self._runner = ContextRunner(backbone, self._runtime, backend.prefill_chunk)
+        self._context = self._runner.new_context()
         self._origin = 0  # the position that RoPE treats as 0
         self._changed = np.zeros(capacity, bool)  # per slot: whether its features changed since its KV was written
 
@@ -43,20 +43,20 @@ class FeatureRing:
         Returns [block_size, hidden], after the final norm. Keys and values are recomputed only from the first
         position that is new or whose features have changed.
         """
-        ring, backbone, first = self._ring, self._runner.backbone, committed - context_length
+        context, backbone, first = self._context, self._runner.backbone, committed - context_length
         # The protocol puts the context at position 0. With one RoPE base only distances matter, so any offset will do.
         max_offset = _MAX_POSITION if backbone.rope is backbone.context_rope else 0
         if not 0 <= first - self._origin <= max_offset:
             self._origin = first
-            ring.cache.resume(0, 0)
+            context.move_to([])
         start = first - self._origin
-        reusable = max(min(ring.length - start, context_length), 0) if ring.cache.first <= start else 0
+        reusable = max(min(len(context.tokens) - start, context_length), 0) if context.first <= start else 0
         if len(changed := np.flatnonzero(self._changed[self._slots(first, reusable)])):
             reusable = int(changed[0])
-        ring.cache.resume(start + reusable, start)
-        self._runner.add(ring, self.read(first + reusable, context_length - reusable))
+        context.move_to([0] * (start + reusable), start)
+        self._runner.add(context, self.read(first + reusable, context_length - reusable))
         self._changed[self._slots(first, context_length)] = False
-        return self._runtime.to_numpy(self._runner.run([ring], embeddings).normed)
+        return self._runtime.to_numpy(self._runner.run([context], embeddings).normed)
 
     def _slots(self, start: int, count: int) -> NDArray[np.intp]:
         return (start % self.capacity + np.arange(count)) % self.capacity

@@ -7,29 +7,29 @@ from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+from tokenleap.backends.blocks import BlockTable
+from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Array, Backend, Precision
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.drafters.block_tree import TreeGrower
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPass, DraftPasses, DraftTree
 from tokenleap.drafters.remote import RemoteBackbone
 from tokenleap.models.drafts.block.backbone import Backbone
+from tokenleap.models.drafts.block.context import Block, ContextRunner
 from tokenleap.models.drafts.block.heads import Heads
 from tokenleap.models.drafts.block.network import BlockCheckpoint
-from tokenleap.models.drafts.block.ring import Block, Ring, RingRunner
 from tokenleap.models.loading import Model, unread_weights
-
-# A ring holds this many tokens beyond the draft's window, so that a cached prefix can be rewound so far with no loss.
-_SPARE_CONTEXT = 1024
 
 
 class BackboneRunner(Protocol):
     """Where a backbone runs, and keeps the context of each sequence."""
 
     def new_context(self) -> Any: ...
-    def end(self, context: Any) -> None: ...
+    def tables(self, context: Any) -> list[BlockTable]: ...
+    def release(self, context: Any) -> None: ...
 
     def begin(self, context: Any, length: int) -> None:
-        """Moves the context to position `length`, for a new request."""
+        """The tables have been given the first `length` positions."""
 
     def serves(self, context: Any) -> bool:
         """Whether `run` can take this context now."""
@@ -41,17 +41,17 @@ class BackboneRunner(Protocol):
         """`embeddings` is [contexts * block_size, hidden]: for each context, its anchor and then masks."""
 
 
-class LocalBackbone(RingRunner):
-    def new_context(self) -> Ring:
-        return self.new_ring(_SPARE_CONTEXT)
+class LocalBackbone(ContextRunner):
+    def tables(self, context: Cache) -> list[BlockTable]:
+        return context.tables
 
-    def begin(self, context: Ring, length: int) -> None:
-        context.rewind(length)
+    def begin(self, context: Cache, length: int) -> None:
+        context.move_to([0] * length)
 
-    def end(self, context: Ring) -> None:
-        pass
+    def release(self, context: Cache) -> None:
+        context.release()
 
-    def serves(self, context: Ring) -> bool:
+    def serves(self, context: Cache) -> bool:
         return True
 
 
@@ -76,10 +76,10 @@ class BlockDraft(Draft):
                 self._backbone = checkpoint.load_backbone(self._new_weights())
         backbone: BackboneRunner
         if ctx.draft_device:
-            backbone = RemoteBackbone(checkpoint, self.quant, ctx.draft_device, ctx.runtime)
+            backbone = RemoteBackbone(checkpoint, self.quant, ctx.draft_device, ctx)
         else:
             assert self._backbone
-            backbone = LocalBackbone(self._backbone, ctx.runtime, ctx.prefill_chunk)
+            backbone = LocalBackbone(self._backbone, ctx.runtime, ctx.prefill_chunk, ctx.caches.budget)
         return BlockDrafter(checkpoint, self._fitted[target], backbone, capture, ctx)
 
 
@@ -101,7 +101,7 @@ class BlockDrafter(Drafter):
         ctx: DrafterContext,
     ) -> None:
         self.name, self.capture = checkpoint.method, capture
-        self._backbone, self._outline, self._ctx = backbone, checkpoint.outline, ctx
+        self._backbone, self._ctx = backbone, ctx
         self._block_size, self._num_proposals = checkpoint.outline.block_size, checkpoint.num_proposals
         self._masks = [heads.mask_token] * (self._block_size - 1)
         self._embed = ctx.runtime.compile(lambda ops, context, tokens: {"rows": heads.embed(ops, tokens)})
@@ -111,18 +111,17 @@ class BlockDrafter(Drafter):
     def new_state(self) -> _State:
         return _State(self._backbone.new_context())
 
-    def held_bytes(self, length: int) -> int:
-        return sum(spec.bytes_read(min(length, self._outline.max_context)) for spec in self._outline.cache_specs)
+    def tables(self, state: _State) -> list[BlockTable]:
+        return self._backbone.tables(state.context)
 
     def begin(self, state: _State, prompt: list[int], cached: int) -> None:
-        if cached:
-            self._catch_up(state)
-        state.backlog = []
         self._backbone.begin(state.context, cached)
 
-    def end(self, state: _State, text: list[int]) -> None:
+    def flush(self, state: _State, tokens: list[int]) -> None:
         self._catch_up(state)
-        self._backbone.end(state.context)
+
+    def release(self, state: _State) -> None:
+        self._backbone.release(state.context)
 
     def commit(self, state: _State, captured: Mapping[int, Array], rows: list[int]) -> None:
         state.backlog.append(self._ctx.runtime.join([captured[index][rows] for index in self.capture], 1))

@@ -20,8 +20,8 @@ from typing import NamedTuple, TypeAlias
 
 from tokenleap.backends.interface import Array, Context, Ops, SamplingRule, Tensor
 from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPasses, DraftTree, NotFiniteError
+from tokenleap.models.drafts.block.context import Block
 from tokenleap.models.drafts.block.heads import Heads
-from tokenleap.models.drafts.block.ring import Block
 
 _Path: TypeAlias = tuple[int, ...]  # the tokens from below the root down to a node; its length is the node's depth
 _Children: TypeAlias = list[tuple[int, float]]  # tokens with their confidences, best first

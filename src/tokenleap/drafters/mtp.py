@@ -1,11 +1,13 @@
 """Drafts with a multi-token prediction head, which goes on from the target's last state one token at a time."""
 
-from bisect import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
-from tokenleap.backends.cache import Cache, Segment
-from tokenleap.backends.interface import Array, Backend, Context, Ops, Precision, Tensor, Weights
+from tokenleap.backends.blocks import BlockTable
+from tokenleap.backends.cache import Cache, CacheLayout, Segment
+from tokenleap.backends.cache_specs import without_windows
+from tokenleap.backends.interface import Array, Backend, Context, Ops, Precision, Program, Tensor, Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPasses, DraftTree, TokenTree
 from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter, rows_of
@@ -86,27 +88,36 @@ class _MtpDrafter(StepwiseDrafter):
 
 @dataclass
 class _HeadState:
-    """Slot t of the head's cache is made from the target's hidden state at t and the token at t + 1.
+    """Slot t of the head's cache is made from the target's hidden state at t - 1 and the token at t. Slot 0 is empty.
 
     All the target's states are kept: the head may be far behind, and a later prompt may share any prefix of this one.
     """
 
     cache: Cache
-    runs: list[Array] = field(default_factory=list)  # consecutive states, each [tokens, hidden]
-    starts: list[int] = field(default_factory=lambda: [0])  # the position of each run, and of the next
+    target_states: BlockTable
     num_exact: int = 0  # how many of the pending nodes were made from the target's states, not the head's own
 
     def states(self, count: int) -> list[Array]:
-        """The target's states for the next `count` slots."""
-        start, stop = len(self.cache.tokens), len(self.cache.tokens) + count
-        runs = range(bisect(self.starts, start) - 1, bisect(self.starts, stop - 1))
-        return [self.runs[i][max(start - self.starts[i], 0) : stop - self.starts[i]] for i in runs]
+        """The target's states for the next `count` slots. Use them before anything is allocated."""
+        start = len(self.cache.tokens) - 1
+        return list(self.target_states.row_views(start, start + count))
+
+
+def _shifted(program: Program) -> Program:
+    """A head was trained with each row at the position of its hidden state, which is one before its slot."""
+
+    def run(segments: Sequence[Segment], **inputs: Any) -> Mapping[str, Array]:
+        return program(segments, **inputs | {"positions": [position - 1 for position in inputs["positions"]]})
+
+    return run
 
 
 class HeadDrafter(_MtpDrafter):
     def __init__(self, head: MtpHead, ctx: DrafterContext) -> None:
         super().__init__(ctx)
-        self._specs, target = head.cache_specs, ctx.target.network
+        target, specs = ctx.target.network, without_windows(head.cache_specs)
+        self._layout = CacheLayout(ctx.runtime, specs, ctx.slots, ctx.max_pending, ctx.caches.budget)
+        self._pool = ctx.rows_pool(target.sizes.hidden)
 
         def step(
             ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
@@ -120,36 +131,39 @@ class HeadDrafter(_MtpDrafter):
             head.write_kv(ops, context, head.embed(ops, tokens, target), states, positions)
             return {}
 
-        self._step, self._write_kv = ctx.runtime.compile(step), ctx.runtime.compile(write_kv)
+        self._step, self._write_kv = _shifted(ctx.runtime.compile(step)), _shifted(ctx.runtime.compile(write_kv))
 
     def new_state(self) -> _HeadState:
-        return _HeadState(self.ctx.runtime.new_cache(self._specs, self.ctx.slots, self.ctx.max_pending))
+        return _HeadState(self._layout.new_cache(), BlockTable(self._pool))
 
-    def held_bytes(self, length: int) -> int:
-        states = 4 * self.ctx.target.network.sizes.hidden * length
-        return states + sum(spec.bytes_read(length) for spec in self._specs)
+    def tables(self, state: _HeadState) -> list[BlockTable]:
+        return [*state.cache.tables, state.target_states]
 
     def begin(self, state: _HeadState, prompt: list[int], cached: int) -> None:
-        kept = bisect(state.starts, cached - 1)
-        del state.runs[kept:], state.starts[kept:]
-        if kept:
-            state.runs[-1] = state.runs[-1][: cached - state.starts[-1]]
-        state.starts.append(cached)
-        state.cache.reuse(prompt[1:cached])
+        state.cache.move_to(prompt[: max(cached, 1)], first=1)
 
     def commit(self, state: _HeadState, captured: Mapping[int, Array], rows: list[int]) -> None:
-        state.runs.append(captured[NORMED][rows])
-        state.starts.append(state.starts[-1] + len(rows))
+        state.target_states.append_rows(captured[NORMED][rows])
         state.cache.keep(range(min(state.num_exact, state.cache.num_pending)))
+
+    def flush(self, state: _HeadState, tokens: list[int]) -> None:
+        state.cache.keep([])
+        state.cache.reserve(len(tokens))  # the empty slot needs a block too
+        self.catch_up(state, tokens[len(state.cache.tokens) :])
+
+    def release(self, state: _HeadState) -> None:
+        state.cache.release()
 
     def unread(self, tree: TokenTree, state: _HeadState) -> list[int]:
         state.cache.keep([])
-        return tree.token_ids[len(state.cache.tokens) + 1 : -1]
+        return tree.token_ids[len(state.cache.tokens) : -1]
 
     def catch_up(self, state: _HeadState, tokens: list[int]) -> None:
-        states = self.ctx.runtime.join(state.states(len(tokens)), 0)
-        run_sequences(self._write_kv, [SequenceInput.chain(state.cache, tokens)], states=states)
-        state.cache.keep(range(len(tokens)))
+        for start in range(0, len(tokens), self.ctx.prefill_chunk):
+            chunk = tokens[start : start + self.ctx.prefill_chunk]
+            states = self.ctx.runtime.join(state.states(len(chunk)), 0)
+            run_sequences(self._write_kv, [SequenceInput.chain(state.cache, chunk)], states=states)
+            state.cache.keep(range(len(chunk)))
 
     def run(self, expansions: Sequence[Expansion]) -> Array:
         sequences, states = [], []

@@ -1,13 +1,16 @@
 """What the engine and a drafter expect of each other. A drafter can change the speed of a request, never its text."""
 
 from collections.abc import Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from tokenleap.backends.blocks import BlockPool, BlockTable
 from tokenleap.backends.cache import Cache
+from tokenleap.backends.cache_specs import RowsSpec
 from tokenleap.backends.interface import Array, Runtime, SamplingRule
 from tokenleap.errors import DraftError
 from tokenleap.models.loading import Model
+from tokenleap.prefix_cache.prefixes import CacheManager
 
 ROOT = 0
 
@@ -124,12 +127,19 @@ class Drafter:
     def new_state(self) -> Any:
         return None
 
-    def held_bytes(self, length: int) -> int:
-        """About what a state takes for a text of `length` tokens, for the prefix cache's budget."""
-        return 0
+    def tables(self, state: Any) -> list[BlockTable]:
+        """What the state holds for each of the target's tokens. It is shared and stored with the target's prefix.
+
+        A slot may depend only on the tokens up to its own. A drafter that reads the text itself has no such tables,
+        and keeps a `PrefixCache` of its own.
+        """
+        return []
 
     def begin(self, state: Any, prompt: list[int], cached: int) -> None:
-        """The state passes to a new request, for whose first `cached` tokens there will be no `commit`."""
+        """A new state gets its request. Its tables hold the first `cached` tokens, for which there is no `commit`."""
+
+    def flush(self, state: Any, tokens: list[int]) -> None:
+        """Brings the tables up to `tokens`, which are all that the target has committed."""
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[Any]) -> DraftPasses:
         """Adds proposals to the trees. It yields before each costly pass, and is resumed only if that should pay.
@@ -142,7 +152,10 @@ class Drafter:
         """The target has added these rows of its pass to its cache. Called only if `capture` names any states."""
 
     def end(self, state: Any, token_ids: list[int]) -> None:
-        """The request is over, and this was its prompt and output."""
+        """The request leaves the batch in good order, and this is its prompt and output."""
+
+    def release(self, state: Any) -> None:
+        """Lets go of what the state holds beside its tables. Every state gets this call, and no later one."""
 
     def reset(self) -> None:
         """Drops all that was learnt from earlier text."""
@@ -160,17 +173,22 @@ class DrafterContext:
     tree_temperature: float = 1.0
     draft_device: str | None = None
     max_expanded: int = 70  # nodes of one tree that can be pending in a cache
+    caches: CacheManager = field(default_factory=CacheManager)
 
     @property
     def max_pending(self) -> int:
         return self.prefill_chunk + self.max_expanded + 8
+
+    def rows_pool(self, width: int) -> BlockPool:
+        """For tables with `width` floats for each token."""
+        return BlockPool(self.runtime.new_block_store(RowsSpec(width)), self.caches.budget)
 
 
 class Draft:
     """A loaded draft. Its weights never change, so any number of engines and threads may share it."""
 
     name: str
-    identity: str = ""  # the same in every run that loads the same weights; it keys what was measured of them
+    identity: str = ""  # the same in every run that loads the same weights; it keys what is stored for them
     device: str | None = None  # where its weights lie, if it has any
 
     def drafter(self, ctx: DrafterContext) -> Drafter:

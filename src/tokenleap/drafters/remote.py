@@ -10,15 +10,16 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
-from tokenleap.backends.interface import Array, Runtime
+from tokenleap.backends.blocks import BlockTable
+from tokenleap.backends.interface import Array
+from tokenleap.drafters.protocol import DrafterContext
 from tokenleap.errors import DraftError, OptionError
+from tokenleap.models.drafts.block.context import Block
 from tokenleap.models.drafts.block.network import BlockCheckpoint
-from tokenleap.models.drafts.block.ring import Block
 
 PARENT_VARIABLE = "TOKENLEAP_DAEMON_PARENT"  # the daemon exits as soon as this process is no longer its parent
 START_SECONDS = 600.0
@@ -124,66 +125,61 @@ def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes], descriptors: Seque
         os.close(descriptor)
 
 
-@dataclass(eq=False)
-class _Context:
-    first: int = 0  # the daemon has the features from here to `length`, while this context is the one it serves
-    length: int = 0
-    running: bool = False
-
-
 class RemoteBackbone:
-    """The daemon has one ring, so one sequence at a time gets proposals: the first of those that are running."""
+    """The daemon has one ring, so one sequence at a time gets proposals: the first of those that are running.
 
-    def __init__(self, checkpoint: BlockCheckpoint, quant: str, device: str, runtime: Runtime) -> None:
+    A context is a table of features, which stays in this process. The daemon is sent what it lacks of them.
+    """
+
+    def __init__(self, checkpoint: BlockCheckpoint, quant: str, device: str, ctx: DrafterContext) -> None:
         confidence = checkpoint.heads_outline.confidence
         if confidence and confidence.before_norm:
             raise DraftError(
                 f"{checkpoint.name} has a confidence head that reads the state before the final norm, "
                 "which the draft daemon does not return; leave out draft_device"
             )
-        self._outline, self._num_captured, self._runtime = checkpoint.outline, checkpoint.num_captured, runtime
-        self._capacity = 2 * self._outline.max_context
-        self._served: _Context | None = None
-        self._unprocessed_rows = 0
+        self._outline, self._num_captured, self._runtime = checkpoint.outline, checkpoint.num_captured, ctx.runtime
+        self._pool = ctx.rows_pool(self._outline.feature_width)
+        self._served: BlockTable | None = None
+        self._num_sent = 0  # of the served context's positions
+        capacity = 2 * self._outline.max_context
         path = str(checkpoint.standard.path.absolute())
-        self.daemon = Daemon([f"--ring-cap={self._capacity}", f"--device={device}", f"--quant={quant}", path])
+        self.daemon = Daemon([f"--ring-cap={capacity}", f"--device={device}", f"--quant={quant}", path])
 
-    def new_context(self) -> _Context:
-        return _Context()
+    def new_context(self) -> BlockTable:
+        return BlockTable(self._pool)
 
-    def begin(self, context: _Context, length: int) -> None:
-        first = max(context.first, context.length - self._capacity)
-        context.first = min(first, length) if length <= context.length else length
-        context.length, context.running = length, True
+    def tables(self, context: BlockTable) -> list[BlockTable]:
+        return [context]
 
-    def end(self, context: _Context) -> None:
-        context.running = False
+    def begin(self, context: BlockTable, length: int) -> None:
+        pass
 
-    def serves(self, context: _Context) -> bool:
-        """Gives the daemon's ring to this context, empty, unless another running one has it."""
-        if self._served is not context and not (self._served and self._served.running):
-            self._served, context.first = context, context.length
+    def release(self, context: BlockTable) -> None:
+        if self._served is context:
+            self._served, self._num_sent = None, 0
+
+    def serves(self, context: BlockTable) -> bool:
+        """Gives the daemon's ring to this context, unless another has it."""
+        self._served = self._served or context
         return self._served is context
 
-    def add(self, context: _Context, features: Array) -> None:
-        """A failure is raised by the next `run`, where the engine can drop this drafter and continue."""
-        if self.serves(context):
-            self._unprocessed_rows += len(features)
-            for index, part in enumerate(np.hsplit(self._runtime.to_numpy(features), self._num_captured)):
-                line = f"feature_slice_pipe {index} {context.length} {len(part)} {part.nbytes}\n"
-                try:
-                    self.daemon.ask(line, part.tobytes(), 0, REPLY_SECONDS)
-                except DraftError:
-                    break
-        context.length += len(features)
+    def add(self, context: BlockTable, features: Array) -> None:
+        context.append_rows(features)
 
-    def run(self, contexts: Sequence[_Context], embeddings: Array) -> Block:
+    def run(self, contexts: Sequence[BlockTable], embeddings: Array) -> Block:
         (context,), rows = contexts, self._runtime.to_numpy(embeddings)
-        seen = min(context.length - context.first, self._outline.max_context)
-        seconds = REPLY_SECONDS + _SECONDS_PER_ROW * min(self._unprocessed_rows, seen)
+        seen = min(context.length, self._outline.max_context)
+        position = max(self._num_sent, context.length - seen)
+        seconds = REPLY_SECONDS + _SECONDS_PER_ROW * (context.length - position)
+        for features in context.row_views(position, context.length) if position < context.length else ():
+            for index, part in enumerate(np.hsplit(self._runtime.to_numpy(features), self._num_captured)):
+                line = f"feature_slice_pipe {index} {position} {len(part)} {part.nbytes}\n"
+                self.daemon.ask(line, part.tobytes(), 0, REPLY_SECONDS)
+            position += len(features)
+        self._num_sent = position
         reply = self.daemon.ask(
             f"propose_pipe {context.length} {seen} {rows.nbytes}\n", rows.tobytes(), rows.nbytes, seconds
         )
-        self._unprocessed_rows = 0
         normed = np.frombuffer(reply, np.float32).reshape(rows.shape).copy()
         return Block(normed, normed)

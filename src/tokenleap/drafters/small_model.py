@@ -2,35 +2,47 @@
 
 from collections.abc import Sequence
 
+from tokenleap.backends.cache import CacheLayout
 from tokenleap.backends.interface import Array, Floats
 from tokenleap.drafters.protocol import DrafterContext, DraftPasses, TokenTree
 from tokenleap.drafters.shortlist import Shortlist
 from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter
-from tokenleap.drafters.window import Window
+from tokenleap.drafters.window import SavedWindows, Window
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import ModelRunner, SequenceInput
+from tokenleap.prefix_cache.prefixes import PrefixCache
 
 
 class SmallModelDrafter(StepwiseDrafter):
     name = "model"
 
-    def __init__(self, model: Model, ctx: DrafterContext, shortlist: Shortlist | None) -> None:
+    def __init__(self, model: Model, ctx: DrafterContext, shortlist: Shortlist | None, window: int = 0) -> None:
+        """It reads at most `window` tokens of a text, or with 0 as many as the model can."""
         super().__init__(ctx)
         self._shortlist = shortlist
         self._mask: dict[str, Floats] = {}  # for this step
         self._runner = ModelRunner(model.network, ctx.runtime)
-        self._window_size = min(ctx.slots, model.network.max_context)
+        self._window_size = min(window or ctx.slots, model.network.max_context)
+        slots, specs = self._window_size + ctx.max_pending, model.network.cache_specs
+        self._layout = CacheLayout(ctx.runtime, specs, slots, ctx.max_pending, ctx.caches.budget)
+        identity = repr((model.identity, ctx.runtime.arithmetic()))
+        self._windows = SavedWindows(PrefixCache(ctx.caches, self._layout, model.name, identity))
         self.relative_cost = model.bytes_per_pass / ctx.target.bytes_per_pass
 
     def new_state(self) -> Window:
-        pending = self.ctx.max_pending
-        return Window(self._runner.new_cache(self._window_size + pending, pending), self._window_size)
-
-    def held_bytes(self, length: int) -> int:
-        return sum(spec.bytes_read(min(length, self._window_size)) for spec in self._runner.network.cache_specs)
+        return Window(self._layout.new_cache(), self._window_size)
 
     def begin(self, state: Window, prompt: list[int], cached: int) -> None:
-        state.restart(self._known(prompt))
+        self._windows.resume(state, self._known(prompt[:-1]))
+
+    def end(self, state: Window, token_ids: list[int]) -> None:
+        self._windows.save(state)
+
+    def release(self, state: Window) -> None:
+        state.cache.release()
+
+    def reset(self) -> None:
+        self._windows.forget()
 
     def expand(self, trees: Sequence[TokenTree], states: Sequence[Window]) -> DraftPasses:
         if self._shortlist:
@@ -41,8 +53,9 @@ class SmallModelDrafter(StepwiseDrafter):
         return state.unread(tree.token_ids, tree.max_backlog)
 
     def catch_up(self, state: Window, tokens: list[int]) -> None:
-        self._runner.run([SequenceInput.chain(state.cache, self._known(tokens))], **self._mask)
-        state.cache.keep(range(len(tokens)))
+        for chunk in self._windows.uncached_chunks(state, self._known(tokens), self.ctx.prefill_chunk):
+            self._runner.run([SequenceInput.chain(state.cache, chunk)], **self._mask)
+            state.cache.keep(range(len(chunk)))
 
     def run(self, expansions: Sequence[Expansion]) -> Array:
         inputs = [expansion.next_input(expansion.state.cache) for expansion in expansions]

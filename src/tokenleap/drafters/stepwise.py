@@ -63,7 +63,7 @@ class StepwiseDrafter(Drafter):
         raise NotImplementedError
 
     def catch_up(self, state: Any, tokens: list[int]) -> None:
-        """Reads and commits the next unread tokens."""
+        """Reads and commits the unread tokens, a prefill chunk at a time."""
         raise NotImplementedError
 
     def run(self, expansions: Sequence[Expansion]) -> Array:
@@ -88,8 +88,7 @@ class StepwiseDrafter(Drafter):
             rows = sum(len(each.nodes) + len(each.unread) for each in active) - backlog
             yield DraftPass([each.nodes for each in expansions], rows, backlog, repeats=True)
             for each in behind:
-                for start in range(0, len(each.unread), self.ctx.prefill_chunk):
-                    self.catch_up(each.state, each.unread[start : start + self.ctx.prefill_chunk])
+                self.catch_up(each.state, each.unread)
                 each.unread = []
             logits = self.run(active)
             for row, (each, node) in enumerate(rows_of(active)):

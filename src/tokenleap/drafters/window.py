@@ -1,13 +1,19 @@
 """Which part of a text a small model reads: all of it if that is affordable, and otherwise its start and its end."""
 
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from tokenleap.backends.cache import Cache
+from tokenleap.prefix_cache.prefixes import PrefixCache
 
 _SINK_TOKENS = 4  # the first of a text are always read, since attention leans on them
 _FINGERPRINT = 16  # tokens that must match for a cache with gaps to be kept for a new prompt
+_SAVED_GAPS = 64
 
 
 class Window:
-    """The cache holds the text's first `_intact` tokens, and then later stretches with `_skipped` tokens left out.
+    """The cache holds the text's first `intact` tokens, and then later stretches with `skipped` tokens left out.
 
     The model sees no gaps: positions count the tokens that it has read, of which there are at most `size`.
     """
@@ -15,13 +21,7 @@ class Window:
     def __init__(self, cache: Cache, size: int) -> None:
         self.cache = cache
         self._size = max(size, 4 * _SINK_TOKENS)
-        self._intact = self._skipped = 0
-
-    def restart(self, token_ids: list[int]) -> None:
-        """Keeps what is of use for another text."""
-        self.cache.keep([])
-        if not self._skipped or token_ids[: self._position][-_FINGERPRINT:] != self.cache.tokens[-_FINGERPRINT:]:
-            self._cut(token_ids)
+        self.intact = self.skipped = 0
 
     def unread(self, token_ids: list[int], limit: int) -> list[int]:
         """Commits the pending nodes that the text has followed. Returns the tokens to read before its last.
@@ -33,31 +33,31 @@ class Window:
             self._cut(token_ids[:end])
         if cache.num_pending:
             cache.follow(token_ids[self._position : end])
-        if not self._skipped:
-            self._intact = len(cache.tokens)
+        if not self.skipped:
+            self.intact = len(cache.tokens)
 
         if len(cache.tokens) + min(end - self._position, limit) > self._size:
             self._cut(token_ids[:_SINK_TOKENS])
-        elif self._skipped:
+        elif self.skipped:
             # Reading again must close the gaps or double what is known, so its cost stays in proportion.
-            count = self._affordable(end - self._intact, self._intact, limit)
-            if count >= min(end - self._intact, 2 * (len(cache.tokens) - self._intact)):
-                self._cut(token_ids[: self._intact])
+            count = self._affordable(end - self.intact, self.intact, limit)
+            if count >= min(end - self.intact, 2 * (len(cache.tokens) - self.intact)):
+                self._cut(token_ids[: self.intact])
 
         start = self._position
         count = self._affordable(end - start, len(cache.tokens), limit)
         if count == end - start:
             return token_ids[start:end]
         sink = token_ids[len(cache.tokens) : _SINK_TOKENS]
-        if not self._skipped:
-            self._intact = len(cache.tokens) + len(sink)
-        self._skipped += end - start - count
+        if not self.skipped:
+            self.intact = len(cache.tokens) + len(sink)
+        self.skipped += end - start - count
         return sink + token_ids[end - count + len(sink) : end]
 
     @property
     def _position(self) -> int:
         """In the text, of the next token to read."""
-        return len(self.cache.tokens) + self._skipped
+        return len(self.cache.tokens) + self.skipped
 
     def _affordable(self, wanted: int, held: int, limit: int) -> int:
         """What does not fit takes only half of the room, so that the window need not slide again at once."""
@@ -65,4 +65,52 @@ class Window:
         return wanted if wanted <= min(limit, room) else min(limit, room if wanted <= room else room // 2)
 
     def _cut(self, token_ids: list[int]) -> None:
-        self._intact, self._skipped = self.cache.reuse(token_ids), 0
+        self.intact, self.skipped = self.cache.reuse(token_ids), 0
+
+
+class _Gaps(NamedTuple):
+    tokens: list[int]
+    intact: int
+    skipped: int
+
+
+class SavedWindows:
+    """A small model's prefix cache. Its keys are the tokens that the model read, so a window with gaps fits too."""
+
+    def __init__(self, prefixes: PrefixCache) -> None:
+        self._prefixes = prefixes
+        self._gaps: deque[_Gaps] = deque(maxlen=_SAVED_GAPS)  # the latest first
+
+    def resume(self, window: Window, token_ids: list[int]) -> None:
+        """Gives an empty window what was read of this text before."""
+        for tokens, intact, skipped in self._gaps:
+            if token_ids[: len(tokens) + skipped][-_FINGERPRINT:] == tokens[-_FINGERPRINT:]:
+                self._prefixes.resume(window.cache, tokens)
+                if len(window.cache.tokens) == len(tokens):
+                    window.intact, window.skipped = intact, skipped
+                    return
+                window.cache.reuse([])
+                break
+        self._prefixes.resume(window.cache, token_ids)
+
+    def uncached_chunks(self, window: Window, tokens: list[int], size: int) -> Iterator[list[int]]:
+        """Adds `tokens` to the window. The caller reads and commits each chunk that no other sequence has read."""
+        cache, persist = window.cache, not window.skipped
+        text = cache.tokens + tokens
+        parting = self._prefixes.resume(cache, text)
+        while (start := len(cache.tokens)) < len(text):
+            yield text[start : parting if start < parting else None][:size]
+            self._prefixes.publish(cache, final=False, persist=persist)
+            if len(cache.tokens) == parting:
+                self._prefixes.snapshot(cache, lasting=True, persist=persist)
+
+    def save(self, window: Window) -> None:
+        cache, persist = window.cache, not window.skipped
+        cache.keep([])
+        self._prefixes.publish(cache, final=True, persist=persist)
+        self._prefixes.snapshot(cache, lasting=False, persist=persist)
+        if window.skipped:
+            self._gaps.appendleft(_Gaps(list(cache.tokens), window.intact, window.skipped))
+
+    def forget(self) -> None:
+        self._gaps.clear()

@@ -1,7 +1,7 @@
-"""The engine that callers hold: a target, its drafters, and the caches of one conversation."""
+"""The engine that callers hold: a target, its drafters, and their prefix cache."""
 
-import math
 import platform
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,12 +15,12 @@ from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.engine.input_processor import InputProcessor
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.options import Options
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Result
 from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.scheduling.profile import profile_path
+from tokenleap.engine.sequences import cache_manager
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model, load_model
@@ -39,15 +39,17 @@ class Engine:
         self._target = target
         self._context = chosen.context_for(target)
         policy = DraftPolicy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
+        runtime = target.backend.runtime(chosen.threads)
         ctx = DrafterContext(
             target,
-            target.backend.runtime(chosen.threads),
+            runtime,
             self._context + policy.max_expanded,
             int(chosen.batch or target.backend.prefill_chunk),
             float(chosen.min_confidence),
             float(chosen.tree_temperature),
             chosen.draft_device,
             policy.max_expanded,
+            cache_manager(runtime, persist=chosen.persist_cache),
         )
         drafters = start_drafters(chosen.draft, chosen.draft_quant, ctx)
         stored = None
@@ -55,8 +57,8 @@ class Engine:
             setting = repr((ctx.runtime.describe(), platform.node(), chosen.kv_quant, chosen.draft_device))
             stored = profile_path(setting, target.identity, *(each.name + each.identity for each in drafters))
         self._loop = DecodeLoop(ctx, drafters, policy, kv_quant=chosen.kv_quant, profile_path=stored)
-        self._sequence = self._loop.new_sequence()
-        self._processor = InputProcessor(target, self._context, self._sequence.cache.needs_snapshots)
+        weakref.finalize(self._loop, ctx.caches.budget.free_all)  # or the blocks would wait for the cycle collector
+        self._processor = InputProcessor(target, self._context, self._loop.sequences.layout.needs_snapshots)
         self._generation: Generation | None = None
 
     @classmethod
@@ -97,8 +99,12 @@ class Engine:
         """
         request = self._request(prompt, max_tokens, sampling, stop, think, schema, prediction)
         self._close()
-        self._loop.admit(request, self._sequence)
-        self._generation = Generation(self._loop, request)
+        batch = Batch(self._loop, 1)
+        self._generation = Generation(batch, request)
+        batch.waiting.append(request)
+        batch.admit()
+        if request.error:
+            raise request.error
         return self._generation
 
     def generate(
@@ -152,7 +158,7 @@ class Engine:
             for prompt, each in zip(prompts, samplings, strict=True)
         ]
         self._close()
-        batch = Batch(self._loop, PrefixCache(self._loop, parallel, math.inf), parallel)
+        batch = Batch(self._loop, parallel)
         batch.waiting += requests
         try:
             while batch:
@@ -165,9 +171,9 @@ class Engine:
         return [_result(request) for request in requests]
 
     def reset(self) -> None:
-        """Forgets the prefix cache, lookup's history and the drafters' calibrations."""
+        """Forgets the prefixes in memory, lookup's history and the drafters' calibrations."""
         self._close()
-        self._loop.reset([self._sequence])
+        self._loop.reset()
 
     def _request(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from types import TracebackType
 
-from tokenleap.engine.loop import DecodeLoop
+from tokenleap.engine.batch import Batch
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import FinishReason, Stats, Step
 
@@ -11,8 +11,8 @@ from tokenleap.engine.results import FinishReason, Stats, Step
 class Generation:
     """Made by `Engine.begin`. Call `step`, or iterate; `close` or `with` ends it early."""
 
-    def __init__(self, loop: DecodeLoop, request: Request) -> None:
-        self._loop = loop
+    def __init__(self, batch: Batch, request: Request) -> None:
+        self._batch = batch
         self._request = request
         self._open = True
         self._pieces: list[str] = []
@@ -39,18 +39,9 @@ class Generation:
         """One round of drafting, verifying and committing. The first also reads the prompt."""
         if not self._open:
             return Step([], [], done=True)
-        request = self._request
-        try:
-            while not request.finish_reason:
-                self._loop.step([request])
-                if request.error:
-                    raise request.error
-                if request.decoding:
-                    break
-        except BaseException:
-            self.close()
-            raise
-        step = request.take_step()
+        while not self._request.has_news:
+            self._advance()
+        step = self._request.take_step()
         self._pieces.append(step.text)
         if step.done:
             self.close()
@@ -59,7 +50,18 @@ class Generation:
     def close(self) -> None:
         if self._open:
             self._open = False
-            self._loop.release(self._request)
+            self._batch.remove(self._request)
+
+    def _advance(self) -> bool:
+        """Runs one pass. Returns whether the prompt has been read."""
+        try:
+            self._batch.step()
+            if self._request.error:
+                raise self._request.error
+        except BaseException:
+            self.close()
+            raise
+        return self._request.decoding
 
     def __iter__(self) -> Iterator[Step]:
         while self._open:
@@ -72,3 +74,9 @@ class Generation:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
+
+
+def read_prompt(generation: Generation) -> Iterator[int]:
+    """For a progress bar: reads a new generation's prompt, and yields how many of its tokens have been read so far."""
+    while not generation._advance():
+        yield len(generation._request.sequence.cache.tokens)

@@ -20,7 +20,7 @@ _CHARACTERS_A_TOKEN = 8  # generous; it keeps a huge prediction from being token
 
 class EncodedPrompt(NamedTuple):
     tokens: list[int]
-    snapshots: list[int]
+    resume_points: dict[int, bool]
     reasoning: Reasoning | None
 
 
@@ -39,11 +39,11 @@ class InputProcessor:
             variables["enable_thinking"] = think
         target = self.target
         tokens = encode_prompt(target, prompt, self.context, **variables)
-        snapshots = resume_points(target, prompt, tokens, **variables) if self._needs_snapshots else []
+        points = resume_points(target, prompt, tokens, **variables) if self._needs_snapshots else {}
         reasoning = None
         if target.template and isinstance(prompt[0], Mapping):
             reasoning = reasoning_after(target.template.source, target.tokenizer.decode(tokens[-24:]))
-        return EncodedPrompt(tokens, snapshots, reasoning)
+        return EncodedPrompt(tokens, points, reasoning)
 
     def request(
         self,
@@ -74,7 +74,7 @@ class InputProcessor:
             grammar=None if grammar is None else Grammar(self._vocabulary, grammar),
             prediction=tokenizer.encode_literal(prediction[: _CHARACTERS_A_TOKEN * self.context]) if prediction else (),
         )
-        request.snapshots = prompt.snapshots
+        request.resume_points = prompt.resume_points
         return request
 
     @cached_property

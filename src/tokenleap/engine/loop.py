@@ -1,20 +1,23 @@
 """The step: draft, schedule, verify, walk, commit. Plain decoding has no proposals; one request is a batch of one."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tokenleap.backends.cache import needs_snapshots, with_kv_quant
 from tokenleap.backends.interface import Array
 from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext
 from tokenleap.engine.logprobs import token_logprobs
-from tokenleap.engine.request import Request, SequenceState
+from tokenleap.engine.request import Request
 from tokenleap.engine.results import DrafterStats
 from tokenleap.engine.scheduling.profile import Profile
 from tokenleap.engine.scheduling.scheduler import Clock, Scheduler
+from tokenleap.engine.sequences import Sequences
 from tokenleap.engine.tree import DraftPolicy, MergedTree
 from tokenleap.errors import CheckpointError
 from tokenleap.models.runner import ModelRunner, PassOutput, SequenceInput
+
+_WORTH_A_SNAPSHOT = 8  # tokens beyond the cached prefix
 
 
 class DecodeLoop:
@@ -30,53 +33,67 @@ class DecodeLoop:
         self.ctx = ctx
         self.drafters = drafters
         self._clock = clock
-        self._specs = with_kv_quant(ctx.target.network.cache_specs, kv_quant)
+        self.sequences = Sequences(ctx, drafters, kv_quant)
+        self._oldest_first = False
         self._scheduler = Scheduler(drafters, policy, clock, Profile([d.name for d in drafters], profile_path))
         self._runner = ModelRunner(
             ctx.target.network, ctx.runtime, [i for drafter in drafters for i in drafter.capture]
         )
 
-    def new_sequence(self) -> SequenceState:
-        cache = self.ctx.runtime.new_cache(self._specs, self.ctx.slots, self.ctx.max_pending)
-        return SequenceState(cache, [drafter.new_state() for drafter in self.drafters])
+    def attach(self, request: Request) -> None:
+        """Gives the request a sequence, and with it whatever start of its text is cached."""
+        request.decoding = False
+        with self._timing(request):
+            request.sequence = self.sequences.start(request.token_ids[:-1])  # the last token's logits are needed
 
-    def held_bytes(self, sequence: SequenceState) -> int:
-        """About what the sequence's text takes: in the target's layers, in their snapshots and in the drafters."""
-        length, ctx = len(sequence.cache.tokens), self.ctx
-        total = sum(drafter.held_bytes(length) for drafter in self.drafters)
-        for spec in self._specs:
-            copies = 1 + sequence.cache.num_snapshots * needs_snapshots(spec, ctx.slots, ctx.max_pending)
-            total += copies * spec.bytes_read(length)
-        return total
-
-    def admit(self, request: Request, sequence: SequenceState) -> None:
-        """Gives the request a sequence, and with it whatever start of its prompt is cached there."""
-        request.sequence = sequence
-        request.stats.cached_tokens = sequence.cache.reuse(request.token_ids[:-1])  # the last token's logits are needed
-        for drafter, state in zip(self.drafters, sequence.states, strict=True):
-            drafter.begin(state, request.token_ids, request.stats.cached_tokens)
-        if self.drafters:  # with none, decoding is plain even under a grammar or a prediction
-            request.stats.by_drafter = {each.name: DrafterStats() for each in (*self.drafters, *request.drafters)}
+    def admit(self, request: Request) -> None:
+        """Makes an attached request ready for `step`."""
+        sequence, stats = request.sequence, request.stats
+        cached = len(sequence.cache.tokens)
+        if not stats.generated:
+            stats.cached_tokens = cached
+        points = request.resume_points | {sequence.parting: True}
+        request.resume_points = {at: lasts for at, lasts in points.items() if at >= cached + _WORTH_A_SNAPSHOT}
+        with self._timing(request):
+            for drafter, state in zip(self.drafters, sequence.states, strict=True):
+                drafter.begin(state, request.token_ids, cached)
+        if self.drafters and not request.statuses:  # with none, decoding is plain even under a grammar or a prediction
+            stats.by_drafter = {each.name: DrafterStats() for each in (*self.drafters, *request.drafters)}
             self._scheduler.admit(request)
+        sequence.intact = True
+
+    def reserve(self, request: Request) -> None:
+        """Allocates the blocks that the request's next step can need. May raise MemoryError."""
+        end = min(len(request.sequence.cache.tokens) + self.ctx.prefill_chunk, len(request.token_ids))
+        with self._timing(request):
+            request.sequence.reserve(end + request.decoding * self.ctx.max_expanded)
 
     def release(self, request: Request) -> None:
-        for drafter, state in zip(self.drafters, request.sequence.states, strict=True):
-            drafter.end(state, request.token_ids)
+        """Keeps what later requests can use of an admitted one that leaves the batch."""
+        sequence = request.sequence
         self._scheduler.release(request)
+        if sequence.intact and not request.error:
+            for drafter, state in zip(self.drafters, sequence.states, strict=True):
+                drafter.end(state, request.token_ids)
+            with suppress(MemoryError):
+                self.sequences.publish(sequence, final=True)
+                self.sequences.snapshot(sequence, lasting=False)
+
+    def detach(self, request: Request) -> None:
+        self.sequences.release(request.sequence)
+        del request.sequence
 
     def store_nothing(self) -> None:
-        """From now on, what the scheduler measures is not written to disk."""
+        """From now on, no prefix is kept, and what the scheduler measures is not written to disk."""
         self._scheduler.profile.path = None
+        self.ctx.caches.in_memory, self.ctx.caches.folder = False, None
 
-    def reset(self, sequences: Sequence[SequenceState]) -> None:
-        """Empties the sequences, and drops lookup's history and the drafters' calibrations."""
+    def reset(self) -> None:
+        """Drops the idle prefixes in memory, lookup's history and the drafters' calibrations."""
         self._scheduler.reset()
-        for index, drafter in enumerate(self.drafters):
+        for drafter in self.drafters:
             drafter.reset()
-            for sequence in sequences:
-                drafter.begin(sequence.states[index], [], 0)
-        for sequence in sequences:
-            sequence.cache.reuse([])
+        self.ctx.caches.budget.evict_all()
 
     def step(self, requests: Sequence[Request]) -> None:
         """One target pass: a draft tree for each request that is decoding, and a chunk of prefill for the others.
@@ -102,9 +119,8 @@ class DecodeLoop:
         for request, chunk in chunks:
             with request.containing_failure():
                 self._commit(request, result, row, range(len(chunk.tokens)))
-                if len(chunk.cache.tokens) in request.snapshots:
-                    chunk.cache.snapshot()
                 if chunk.num_logits:
+                    request.stats.steps += bool(request.stats.generated)  # it was preempted
                     request.emit(self._next_token(result.logits, logits_row, request), None)
             row, logits_row = row + len(chunk.tokens), logits_row + chunk.num_logits
 
@@ -113,22 +129,47 @@ class DecodeLoop:
         for request in decoding:
             request.stats.steps += 1
             request.stats.decode_seconds += ended - started
-        for request, _ in chunks:
+        for request, chunk in chunks:
             request.stats.prefill_seconds += ended - started
+            if not request.error:
+                with request.containing_failure(), self._timing(request):
+                    self._publish(request)
+            request.decoding = bool(chunk.num_logits)
 
     def _prefill_chunks(self, requests: Sequence[Request]) -> list[tuple[Request, SequenceInput]]:
-        """The prompt that is nearest its end goes first, so that a short one does not wait for a long one."""
+        """Passes take turns to put first the prompt that is nearest its end, and the one that came first.
+
+        So a short prompt does not wait for a long one, and a long one gets half of the passes whatever else arrives.
+        """
+        self._oldest_first = len(requests) > 1 and not self._oldest_first
+        if not self._oldest_first:
+            requests = sorted(requests, key=lambda r: (r.awaited or len(r.token_ids)) - len(r.sequence.cache.tokens))
         chunks, room = [], self.ctx.prefill_chunk
-        for request in sorted(
-            requests, key=lambda request: len(request.token_ids) - len(request.sequence.cache.tokens)
-        ):
+        for request in requests:
             cache = request.sequence.cache
-            pause = next((length for length in request.snapshots if length > len(cache.tokens)), None)
-            if tokens := request.token_ids[len(cache.tokens) : pause][:room]:
+            points = request.resume_points if cache.layout.needs_snapshots else ()
+            pause = min((length for length in points if length > len(cache.tokens)), default=len(request.token_ids))
+            if tokens := request.token_ids[len(cache.tokens) : min(pause, len(cache.tokens) + room)]:
                 reaches_end = len(cache.tokens) + len(tokens) == len(request.token_ids)
                 chunks.append((request, SequenceInput.chain(cache, tokens, int(reaches_end))))
                 room -= len(tokens)
         return chunks
+
+    def _publish(self, request: Request) -> None:
+        """Each chunk of a prompt is shared at once, since other requests may be waiting for it."""
+        self.sequences.publish(request.sequence)
+        if (lasting := request.resume_points.get(len(request.sequence.cache.tokens))) is not None:
+            self.sequences.snapshot(request.sequence, lasting=lasting)
+
+    @contextmanager
+    def _timing(self, request: Request) -> Iterator[None]:
+        """Counts work outside a pass in the request's statistics, and keeps it out of the scheduler's."""
+        started = self._clock()
+        yield
+        if request.decoding:
+            request.stats.decode_seconds += self._clock() - started
+        else:
+            request.stats.prefill_seconds += self._clock() - started
 
     def _walk(self, tree: MergedTree, nodes: list[int], logits: Array, first_row: int) -> list[int]:
         """Emits the target's own choice at the root, and goes on from each child that held it. Returns the rows walked.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenleap.backends import check_device
-from tokenleap.backends.cache import KV_QUANTS
+from tokenleap.backends.cache_specs import KV_QUANTS
 from tokenleap.checks import check_choice, check_int, check_names, check_number
 from tokenleap.drafters.loading import DraftOption, draft_choices
 from tokenleap.engine.tree import SCHEDULES
@@ -30,6 +30,7 @@ class Options:
     tree_width: int = 3
     tree_temperature: float = 1.0
     draft_device: str | None = None
+    persist_cache: bool = False
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -51,6 +52,8 @@ class Options:
         check_number("tree_temperature", self.tree_temperature, 0.001, 100)
         if self.draft_device is not None:
             check_device("draft_device", self.draft_device)
+        if not isinstance(self.persist_cache, bool):
+            raise OptionError(f"persist_cache must be True or False, not {self.persist_cache!r:.80}")
 
     def context_for(self, target: Model) -> int:
         longest = target.network.max_context

@@ -63,18 +63,32 @@ def _too_long(count: str, context: int) -> ContextError:
     )
 
 
-def resume_points(model: Model, prompt: Prompt, tokens: list[int], **template_variables: Any) -> list[int]:
-    """Where a later prompt is likely to part from this one.
+def resume_points(model: Model, prompt: Prompt, tokens: list[int], **template_variables: Any) -> dict[int, bool]:
+    """Where later prompts are likely to part from this one, and whether many different ones are.
 
-    That is before its last token, if it is asked again, and where the answer's header begins: a thinking template
-    writes that header differently once the turn is over.
+    Other conversations part where the user first speaks, and an edit at the last message. The next turn parts where the
+    answer's header begins, which a thinking template writes differently once the turn is over. The same prompt, asked
+    again, parts before its last token.
     """
-    points = {len(tokens) - 1}
+    points = {len(tokens) - 1: False}
     items: Any = prompt
-    if model.template and isinstance(items[0], Mapping):
-        history = model.template.encode(checked_messages(items), **template_variables, add_generation_prompt=False)
-        points.add(common_prefix(history, tokens[:-1]))
-    return sorted(points - {0})
+    if (template := model.template) and isinstance(items[0], Mapping):
+        messages = checked_messages(items)
+
+        def shared_with(others: list[Message]) -> int:
+            try:
+                encoded = template.encode(others, **template_variables, add_generation_prompt=False)
+            except PromptError:  # a template may refuse any conversation
+                return 0
+            return common_prefix(encoded, tokens[:-1])
+
+        def start_of(index: int) -> int:
+            other = "B" if messages[index]["content"].startswith("A") else "A"
+            return shared_with([*messages[:index], {**messages[index], "content": other}])
+
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        points |= {shared_with(messages): False, start_of(len(messages) - 1): False, start_of(first): True}
+    return {length: lasting for length, lasting in points.items() if length}
 
 
 def checked_stops(stop: str | Sequence[str] | None) -> list[str]:

@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import Floats, SamplingRule
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.forced import ForcedDrafter
@@ -17,21 +14,14 @@ from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.results import FinishReason, Stats, Step
 from tokenleap.engine.sampling import Sampler, Sampling
 from tokenleap.engine.scheduling.status import DrafterStatus
+from tokenleap.engine.sequences import SequenceState
 from tokenleap.engine.text_stream import Span, TextStream
-
-
-@dataclass(eq=False)
-class SequenceState:
-    """What the target and each drafter hold of one sequence. It outlives a request, so its prefix can be reused."""
-
-    cache: Cache
-    states: list[Any]
 
 
 class Request:
     """`token_ids` is the prompt and the output so far. While decoding, all but the last are in the sequence's cache."""
 
-    sequence: SequenceState
+    sequence: SequenceState  # only while it runs
 
     def __init__(
         self,
@@ -54,7 +44,9 @@ class Request:
         self.max_tokens = max_tokens
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
-        self.snapshots: list[int] = []  # lengths at which prefill pauses for the cache to take one
+        self.decoding = False  # whether its sequence has read all of the text; one that was preempted reads it again
+        self.resume_points: dict[int, bool] = {}  # lengths at which to take a snapshot, and whether it should last
+        self.awaited = 0  # the shortest start of its prompt that a waiting request will share
         self.num_top_logprobs: int | None = None  # unless None, each token is scored along with this many others
         self.logprobs: list[TokenLogprobs] = []
         self.drafting = True
@@ -70,16 +62,17 @@ class Request:
         self._new_spans: list[Span] = []
 
     @property
-    def decoding(self) -> bool:
-        return self.stats.generated > 0
-
-    @property
     def remaining(self) -> int:
         return self.max_tokens - self.stats.generated
 
     @property
     def over(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `take_step` would tell of any token, or of the end."""
+        return bool(self._new_tokens) or self.finish_reason is not None
 
     def sampling_rule(self) -> SamplingRule:
         """How the target picks the next token."""

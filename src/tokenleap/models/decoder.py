@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
 from tokenleap.models.layers import Layer, Norm, Sizes, soft_cap

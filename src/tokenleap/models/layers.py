@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from tokenleap.backends.cache import AttentionSpec, CacheSpec
+from tokenleap.backends.cache_specs import AttentionSpec, CacheSpec
 from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
 from tokenleap.models.parameters import Parameters

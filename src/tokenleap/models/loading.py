@@ -1,6 +1,8 @@
 """Loads a language model: its network on a backend, its tokenizer and its chat template."""
 
+import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tokenleap.backends import backend_for
@@ -32,16 +34,18 @@ class Model:
     network: Network = field(repr=False)
     tokenizer: Tokenizer = field(repr=False)
     template: ChatTemplate | None = field(repr=False)
-
-    @property
-    def identity(self) -> str:
-        return identity_of(self.checkpoint, self.quant)
+    identity: str = field(default="", repr=False)
 
 
 def identity_of(checkpoint: Checkpoint, quant: str) -> str:
-    """The same in every run that loads the same files at the same precision."""
-    files = sorted({tensor.path for tensor in checkpoint.tensors.values()})
-    return repr([quant, *((os.path.realpath(f), f.stat().st_mtime_ns if f.exists() else 0) for f in files)])
+    """The same in every run that loads the same files, unchanged, at the same precision."""
+    parts: list[object] = [quant, checkpoint.config.values]
+    for file in sorted({tensor.path for tensor in checkpoint.tensors.values()}):
+        parts.append(os.path.realpath(file))
+        with suppress(OSError):
+            status = file.stat()
+            parts += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # a copy can keep the mtime
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Model:
@@ -57,11 +61,20 @@ def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Mo
 def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
     """Reads an open checkpoint's weights onto the backend."""
     precision = Precision(quant, "none" if quant == "none" else "q8_0")  # a 4-bit LM head costs too much accuracy
+    identity = identity_of(checkpoint, precision.body)
     network, params = _build_network(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)
     return Model(
-        checkpoint.name, precision.body, params.bytes_per_pass, checkpoint, backend, network, tokenizer, template
+        checkpoint.name,
+        precision.body,
+        params.bytes_per_pass,
+        checkpoint,
+        backend,
+        network,
+        tokenizer,
+        template,
+        identity,
     )
 
 

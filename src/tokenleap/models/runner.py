@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tokenleap.backends.cache import Cache
+from tokenleap.backends.cache import Cache, CacheLayout
 from tokenleap.backends.interface import Array, Context, Floats, Ops, Program, Runtime, Tensor
 from tokenleap.models.decoder import Network
 
@@ -53,7 +53,7 @@ class ModelRunner:
 
     def new_cache(self, slots: int, max_pending: int | None = None) -> Cache:
         """A cache for `slots` tokens in all, of which up to `max_pending` may be pending at once."""
-        return self.runtime.new_cache(self.network.cache_specs, slots, max_pending)
+        return CacheLayout(self.runtime, self.network.cache_specs, slots, max_pending).new_cache()
 
     def run(self, sequences: Sequence[SequenceInput], **mask: Floats) -> PassOutput:
         """Runs one pass, which adds each sequence's rows to its cache as pending nodes.
@@ -71,13 +71,13 @@ def run_sequences(program: Program, sequences: Sequence[SequenceInput], **others
     and `others`.
     """
     segments, tokens, positions, wanted = [], [], [], []
-    for sequence in sequences:
-        segment, new_positions = sequence.cache.extend(sequence.tokens, sequence.parents)
-        segments.append(segment)
-        tokens += sequence.tokens
-        positions += new_positions
-        wanted += list(range(len(tokens) - sequence.num_logits, len(tokens)))
     try:
+        for sequence in sequences:
+            segment, new_positions = sequence.cache.extend(sequence.tokens, sequence.parents)
+            segments.append(segment)
+            tokens += sequence.tokens
+            positions += new_positions
+            wanted += list(range(len(tokens) - sequence.num_logits, len(tokens)))
         return program(segments, tokens=tokens, positions=positions, wanted=wanted, **others)
     except BaseException:
         for sequence in sequences:  # the new nodes may not have been written

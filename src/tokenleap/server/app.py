@@ -11,7 +11,6 @@ from starlette.types import ASGIApp
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import Engine, parts_of
 from tokenleap.engine.input_processor import InputProcessor
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
@@ -21,7 +20,6 @@ from tokenleap.server.openai.routes import add_openai_routes
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.worker import Worker
 
-_SPARE_SEQUENCES = 8  # keep idle conversations cached while `parallel` others run
 _PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
 _MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _PAGE_HEADERS = {
@@ -34,9 +32,12 @@ _PAGE_HEADERS = {
 def build_app(engine: Engine, options: ServerOptions) -> tuple[ASGIApp, Worker]:
     """Once the worker is started, nothing else may use the engine."""
     processor, loop = parts_of(engine)
-    prefix_cache = PrefixCache(loop, options.parallel + _SPARE_SEQUENCES, options.cache_bytes)
-    batch = Batch(loop, prefix_cache, options.parallel, isolate=options.isolate)
-    metrics = Metrics(batch, prefix_cache)
+    if options.cache_gb:
+        loop.ctx.caches.budget.limit = options.cache_gb * 1e9
+    elif options.cache_gb == 0:
+        loop.ctx.caches.in_memory = False
+    batch = Batch(loop, options.parallel, isolate=options.isolate)
+    metrics = Metrics(batch, loop)
     worker = Worker(batch, options.parallel + options.queue, metrics)
 
     app: ASGIApp = _routes(processor, worker, metrics)

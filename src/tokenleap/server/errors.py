@@ -1,6 +1,7 @@
 """Errors that a client is told of, with their HTTP status. A protocol gives them their shape."""
 
 from tokenleap.chat.tools import ToolError
+from tokenleap.engine.batch import OutOfMemoryError
 from tokenleap.engine.prompts import ContextError
 from tokenleap.errors import OptionError, PromptError, TokenleapError
 from tokenleap.reporting import log
@@ -27,6 +28,9 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(str(error), code="context_length_exceeded")
     if isinstance(error, ToolError):
         return ApiError(str(error), error.option)
+    if isinstance(error, OutOfMemoryError):
+        log.error("a request failed: %s", error)
+        return ApiError(str(error), status=503, code="out_of_memory")
     if isinstance(error, OptionError | PromptError):
         return ApiError(str(error))
     log.error("a request failed: %r", error)

@@ -3,14 +3,15 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.prefix_cache.pool import PrefixCache
+from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
-    def __init__(self, batch: Batch, prefix_cache: PrefixCache) -> None:
+    def __init__(self, batch: Batch, loop: DecodeLoop) -> None:
+        budget, prefixes = loop.ctx.caches.budget, loop.sequences.prefixes
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -32,10 +33,12 @@ class Metrics:
             registry=registry,
         )
         for name, description, measure in (
-            ("requests_running", "Choices that are in the batch", lambda: prefix_cache.num_busy),
+            ("requests_running", "Choices that are in the batch", lambda: len(batch.running)),
             ("requests_waiting", "Choices that wait to join the batch", lambda: len(batch.waiting)),
-            ("cache_slots", "Idle sequences in the prefix cache", lambda: prefix_cache.num_idle),
-            ("cache_bytes", "Estimated memory of those sequences", lambda: prefix_cache.idle_bytes),
+            ("cache_slots", "Texts in the prefix cache", lambda: prefixes.tree.num_texts),
+            ("cache_bytes", "Memory of the prefixes that no running choice uses", lambda: budget.idle),
+            ("cache_allocated_bytes", "Memory of all caches, running or idle", lambda: budget.allocated),
+            ("cache_budget_bytes", "The most memory that caches should have", lambda: budget.limit),
         ):
             Gauge(f"tokenleap_{name}", description, registry=registry).set_function(measure)
 

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
-
 from tokenleap.checks import check_int, check_number
 from tokenleap.engine.batch import MAX_PARALLEL
 from tokenleap.errors import OptionError
@@ -39,9 +37,3 @@ class ServerOptions:
         for host in self.allowed_hosts:
             if not re.fullmatch(r"\*|[\w.\-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", host):
                 raise OptionError(f"--allow-host takes * or a name or address with no port, not {host!r}")
-
-    @property
-    def cache_bytes(self) -> float:
-        if self.isolate:
-            return 0
-        return psutil.virtual_memory().total / 4 if self.cache_gb is None else self.cache_gb * 1e9

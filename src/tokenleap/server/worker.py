@@ -101,4 +101,5 @@ class Worker:
     def _drop(self, request: Request) -> None:
         if self._listeners.pop(request, None):
             self._batch.remove(request)
+            self._batch.settle()
             self._metrics.record(request)

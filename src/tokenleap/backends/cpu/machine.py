@@ -1,9 +1,7 @@
 """What this computer offers: cores, instruction sets and memory."""
 
-import math
 import mmap
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,10 +10,13 @@ import psutil
 from numpy.typing import NDArray
 
 from tokenleap.backends.cpu import _native
+from tokenleap.backends.cpu.container import MemoryLimit, cpu_quotas, memory_limits
 from tokenleap.checks import check_choice
 from tokenleap.errors import OptionError
+from tokenleap.reporting import format_bytes
 
 HUGE_PAGE = 2 << 20
+_WORKING_BYTES = 64 << 20  # for a pass's activations and scores
 
 
 def new_executor(threads: int | None = None) -> tuple[_native.Executor, str]:
@@ -38,31 +39,31 @@ def usable_cores(root: Path = Path("/")) -> int:
         with suppress(OSError):
             topology = root / "sys/devices/system/cpu"
             cores = len({(topology / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
-    return max(min([cores, *_quotas(root)]), 1)
+    return max(min([cores, *cpu_quotas(root)]), 1)
 
 
-def _quotas(root: Path) -> Iterator[int]:
-    """The CPU quotas, in cores, of this process's cgroup (v1 or v2) and its ancestors."""
-    mount, groups = root / "sys/fs/cgroup", {Path("/")}
-    with suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, own = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                groups |= {Path(own), *Path(own).parents}
-    for group in groups:
-        for files in ([f".{group}/cpu.max"], [f"cpu{group}/cpu.cfs_quota_us", f"cpu{group}/cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-                quota, period = map(int, " ".join((mount / name).read_text() for name in files).split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+def system_memory(root: Path = Path("/")) -> MemoryLimit:
+    """The machine's memory, or its container's if that is less."""
+    memory = psutil.virtual_memory()
+    limits = [MemoryLimit(memory.total, memory.available), *memory_limits(root)]
+    return MemoryLimit(min(limit.total for limit in limits), min(limit.free for limit in limits))
 
 
-def allocate(num_bytes: int, *, gradual: bool = False) -> NDArray[np.uint8]:
-    """Zeroed memory that costs nothing until touched, on huge pages where the system has them.
+def unmapped_memory() -> MemoryLimit:
+    """`system_memory`, where the files that this process has mapped, such as packed weights, do not count as free."""
+    total, free = system_memory()
+    return MemoryLimit(total, free - getattr(psutil.Process().memory_info(), "shared", 0))
 
-    `gradual` memory starts with small pages. Zeroing a huge page per layer would add up to 0.1 s to a cache's first
-    pass, and the scheduler would mistake that for the cost of a pass.
-    """
+
+def check_room(num_bytes: int, root: Path = Path("/")) -> None:
+    """Raises MemoryError where an allocation would succeed, and the container's limit would then kill the process."""
+    for limit in memory_limits(root):
+        if num_bytes + _WORKING_BYTES > limit.free:
+            raise MemoryError(f"the container's limit of {format_bytes(limit.total)} is reached")
+
+
+def allocate(num_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory that costs nothing until touched, on huge pages where the system has them."""
     huge = num_bytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
     try:
         pages = mmap.mmap(-1, max(num_bytes, 1) + huge * HUGE_PAGE, access=mmap.ACCESS_COPY)
@@ -72,8 +73,6 @@ def allocate(num_bytes: int, *, gradual: bool = False) -> NDArray[np.uint8]:
     if huge:
         start = -memory.ctypes.data % HUGE_PAGE
         with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, start + gradual * HUGE_PAGE)
-            if gradual:
-                pages.madvise(mmap.MADV_NOHUGEPAGE, start, HUGE_PAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, start, num_bytes)
         memory = memory[start:]
     return memory[:num_bytes]

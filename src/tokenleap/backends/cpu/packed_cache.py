@@ -5,9 +5,7 @@ A file is the packed bytes, then a 64-bit sum of each chunk. Its name ends in a 
 
 import hashlib
 import mmap
-import os
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -15,15 +13,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenleap import cache_files
 from tokenleap.backends.cpu.machine import HUGE_PAGE, allocate, usable_cores
-from tokenleap.checks import check_number
-from tokenleap.files import PARTIAL_SUFFIX, cache_folder, replacing
+from tokenleap.files import cache_folder, replacing
 from tokenleap.reporting import log
 
 DEFAULT_LIMIT_GB = 32.0
 _CHUNK = 4 << 20
 _SUFFIX = ".packed"
-_ABANDONED_SECONDS = 3600
 _MADV_COLLAPSE = 25  # since Linux 6.1; the mmap module has no name for it
 
 
@@ -64,7 +61,7 @@ def read(key: str, size: int) -> NDArray[np.uint8] | None:
             pool.shutdown(cancel_futures=True)
     except OSError:
         return None
-    _mark_used(path)
+    cache_files.mark_used(path)
     return memory if intact else None
 
 
@@ -88,53 +85,27 @@ def _make_huge(pages: mmap.mmap, start: int, length: int) -> bool:
 
 
 def write(key: str, memory: NDArray[np.uint8]) -> None:
-    limit = _limit_bytes()
+    limit = cache_files.size_cap("TOKENLEAP_CACHE_GB", DEFAULT_LIMIT_GB)
     if memory.size > limit:
         return
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        _evict(limit - memory.size)
+        cache_files.evict(entries(), limit - memory.size)
         if shutil.disk_usage(path.parent).free < 2 * memory.size:
             raise OSError(0, "the disk is nearly full")
         with replacing(path) as file:
             chunks = [memory[start : start + _CHUNK] for start in range(0, memory.size, _CHUNK)]
             file.writelines(chunk.data for chunk in chunks)
             file.write(np.array([_checksum(chunk) for chunk in chunks], "<u8").tobytes())
-        _mark_used(path)
+        cache_files.mark_used(path)
     except OSError as error:
         log.warning("cannot keep the packed weights in %s (%s); they will be packed again", path.parent, error.strerror)
 
 
-def entries() -> list[tuple[Path, os.stat_result]]:
+def entries() -> list[cache_files.Entry]:
     """Complete and half-written files, most recently used first."""
-    found = []
-    for path in folder().glob(f"*{_SUFFIX}*"):
-        with suppress(OSError):  # another process has just removed it
-            found.append((path, path.stat()))
-    return sorted(found, key=lambda entry: -entry[1].st_mtime)
-
-
-def _mark_used(path: Path) -> None:
-    with suppress(OSError):
-        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's clock is too coarse to order two uses
-
-
-def _evict(room: float) -> None:
-    """Deletes abandoned partial files, and the least recently used entries until the rest fit in `room` bytes."""
-    for path, status in entries():
-        if path.suffix == PARTIAL_SUFFIX:
-            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                path.unlink(missing_ok=True)
-        elif (room := room - status.st_size) < 0:
-            path.unlink(missing_ok=True)
-
-
-def _limit_bytes() -> float:
-    value: str | float = os.environ.get("TOKENLEAP_CACHE_GB") or DEFAULT_LIMIT_GB
-    with suppress(ValueError):
-        value = float(value)
-    return check_number("TOKENLEAP_CACHE_GB", value, 0, 1e6) * 1e9
+    return cache_files.by_last_use(folder().glob(f"*{_SUFFIX}*"))
 
 
 def _checksum(chunk: NDArray[np.uint8]) -> int:

@@ -1,16 +1,16 @@
 """`Runtime` for the CPU: one engine's threads, programs and caches."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tokenleap.backends.cache import Cache, CacheSpec
-from tokenleap.backends.cpu.machine import allocate, new_executor
+from tokenleap.backends.cache import Place
+from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
+from tokenleap.backends.cpu.machine import allocate, check_room, new_executor, unmapped_memory
 from tokenleap.backends.cpu.program import CpuProgram
-from tokenleap.backends.cpu.storage import CpuStorage
+from tokenleap.backends.cpu.storage import CpuBlockStore, CpuStorage, recurrent_shape
 from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
-from tokenleap.errors import OptionError
 
 _OWN_NOISE = np.empty(0, np.int32)
 
@@ -22,14 +22,25 @@ class CpuRuntime:
     def describe(self) -> str:
         return f"cpu ({self._description})"
 
+    def arithmetic(self) -> str:
+        return self._description.partition(",")[0]  # the instruction set; no result depends on the threads
+
     def compile(self, function: PassFunction) -> CpuProgram:
         return CpuProgram(self._executor, function)
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
-        try:
-            return Cache(CpuStorage(specs, slots, max_pending or slots))
-        except MemoryError:
-            raise OptionError(f"not enough memory for a cache of {slots:,} tokens; lower context") from None
+    def new_block_store(self, specs: BlockSpecs) -> CpuBlockStore:
+        return CpuBlockStore(specs)
+
+    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> CpuStorage:
+        if size := self.state_bytes(specs, max_pending):
+            check_room(size)
+        return CpuStorage(specs, places, max_pending)
+
+    def state_bytes(self, specs: Sequence[CacheSpec], max_pending: int) -> int:
+        return sum(recurrent_shape(spec, max_pending).bytes for spec in specs if not isinstance(spec, AttentionSpec))
+
+    def memory(self) -> tuple[int, int]:
+        return unmapped_memory()
 
     def join(self, arrays: Sequence[Floats], axis: int) -> Floats:
         return np.concatenate(arrays, axis)

@@ -1,46 +1,116 @@
-"""The memory behind one sequence's cache."""
+"""The memory behind caches: blocks, and each sequence's recurrent layers."""
 
-from collections.abc import Sequence
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.cache import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec, needs_snapshots
+from tokenleap.backends.blocks import BLOCK_SLOTS, Bytes
+from tokenleap.backends.cache import Place
+from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec, DeltaSpec, HistorySpec, RowsSpec
 from tokenleap.backends.cpu import _native
-from tokenleap.backends.cpu.machine import allocate
+from tokenleap.backends.cpu.machine import allocate, check_room
+
+assert BLOCK_SLOTS == _native.BLOCK_SLOTS
+_PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS  # in a block
+
+
+class CpuBlockStore:
+    """Each block is an allocation of its own. csrc/layouts.h has the layout."""
+
+    def __init__(self, specs: BlockSpecs) -> None:
+        if isinstance(specs, RowsSpec):
+            self.shapes, self._runs, sizes = [], [1], [4 * BLOCK_SLOTS * specs.width]
+        else:
+            self.shapes = [_native.AttentionShape(spec.heads, spec.head_dim, spec.quantized) for spec in specs]
+            self._runs, sizes = [2 * spec.heads for spec in specs], [shape.bytes for shape in self.shapes]
+        self.offsets = [0, *accumulate(sizes)]  # of each layer
+        self.block_bytes = self.offsets[-1]
+        self.allocated = 0
+        self._spare: list[Bytes] = []
+
+    @property
+    def num_spare(self) -> int:
+        return len(self._spare)
+
+    def grow(self, room: float) -> None:
+        check_room(self.block_bytes)
+        memory = allocate(self.block_bytes)
+        memory[:: mmap.PAGESIZE] = 0  # or the scheduler would take the page faults for the cost of a pass
+        self._spare.append(memory)
+        self.allocated += self.block_bytes
+
+    def trim(self) -> None:
+        self.allocated -= len(self._spare) * self.block_bytes
+        self._spare.clear()
+
+    def take(self) -> Bytes:
+        return self._spare.pop()
+
+    def give_back(self, memory: Bytes) -> None:
+        self._spare.append(memory)
+
+    def new_table(self) -> _native.BlockTable:
+        return _native.BlockTable(self.block_bytes)
+
+    def copy(self, source: Bytes, target: Bytes, slots: int) -> None:
+        for old, new in zip(self._pages(source, slots), self._pages(target, slots), strict=True):
+            new[:] = old
+
+    def read(self, memory: Bytes, slots: int) -> Bytes:
+        if slots > BLOCK_SLOTS - _native.PAGE_SLOTS:
+            return memory
+        return np.concatenate(list(self._pages(memory, slots)), axis=None)
+
+    def write(self, memory: Bytes, slots: int, data: Bytes) -> None:
+        for pages in self._pages(memory, slots):
+            pages[:], data = data[: pages.size].reshape(pages.shape), data[pages.size :]
+
+    def rows(self, memory: Bytes) -> NDArray[np.float32]:
+        return memory.view(np.float32).reshape(BLOCK_SLOTS, -1)
+
+    def _pages(self, memory: Bytes, slots: int) -> Iterator[Bytes]:
+        """For each layer, the pages that hold the first `slots` slots: [runs of pages, pages, bytes]."""
+        for runs, start, stop in zip(self._runs, self.offsets, self.offsets[1:], strict=False):
+            yield memory[start:stop].reshape(runs, _PAGES, -1)[:, : -(-slots // _native.PAGE_SLOTS)]
 
 
 class CpuStorage(_native.Cache):
-    def __init__(self, specs: Sequence[CacheSpec], slots: int, max_pending: int) -> None:
+    def __init__(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> None:
         super().__init__()
-        self._snapshotted: dict[int, NDArray[np.uint8]] = {}
-        self._recurrent = [index for index, spec in enumerate(specs) if not isinstance(spec, AttentionSpec)]
-        for index, spec in enumerate(specs):
-            shape = _shape(spec, slots, max_pending)
-            memory = allocate(shape.bytes, gradual=isinstance(spec, AttentionSpec))
-            self.add_layer(shape, memory)
-            if needs_snapshots(spec, slots, max_pending):
-                self._snapshotted[index] = memory
-        self.needs_snapshots = bool(self._snapshotted)
+        self._recurrent: dict[int, Bytes] = {}  # by layer
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, AttentionSpec):
+                table, position = places[layer]
+                store = table.pool.store
+                assert isinstance(store, CpuBlockStore) and isinstance(table.on_device, _native.BlockTable)
+                self.add_attention(store.shapes[position], table.on_device, store.offsets[position])
+            else:
+                shape = recurrent_shape(spec, max_pending)
+                self._recurrent[layer] = allocate(shape.bytes)
+                self.add_layer(shape, self._recurrent[layer])
 
-    def save(self) -> dict[int, NDArray[np.uint8]]:
-        return {index: memory[: self.committed_bytes(index)].copy() for index, memory in self._snapshotted.items()}
+    def state(self) -> list[Bytes]:
+        return [memory[: self.committed_bytes(layer)] for layer, memory in self._recurrent.items()]
 
-    def restore(self, saved: dict[int, NDArray[np.uint8]] | None) -> None:
+    def save(self) -> list[Bytes]:
+        return [view.copy() for view in self.state()]
+
+    def read(self, saved: Sequence[Bytes]) -> list[Bytes]:
+        return list(saved)
+
+    def restore(self, saved: Sequence[Bytes] | None) -> None:
         if saved is None:
-            for index in self._recurrent:
-                self._snapshotted[index][: self.committed_bytes(index)] = 0
-        for index, copy in (saved or {}).items():
-            self._snapshotted[index][: len(copy)] = copy
+            for view in self.state():
+                view[:] = 0
+        else:
+            for memory, copy in zip(self._recurrent.values(), saved, strict=True):
+                memory[: len(copy)] = copy
 
 
-def _shape(
-    spec: CacheSpec, slots: int, max_pending: int
-) -> _native.AttentionShape | _native.HistoryShape | _native.DeltaShape:
-    match spec:
-        case AttentionSpec():
-            return _native.AttentionShape(spec.heads, spec.head_dim, spec.slots(slots, max_pending), spec.quantized)
-        case HistorySpec():
-            return _native.HistoryShape(spec.width, spec.kept, max_pending)
-        case DeltaSpec():
-            return _native.DeltaShape(spec.heads, spec.key_dim, spec.value_dim, max_pending)
+def recurrent_shape(spec: HistorySpec | DeltaSpec, max_pending: int) -> _native.HistoryShape | _native.DeltaShape:
+    if isinstance(spec, HistorySpec):
+        return _native.HistoryShape(spec.width, spec.kept, max_pending)
+    return _native.DeltaShape(spec.heads, spec.key_dim, spec.value_dim, max_pending)

@@ -4,11 +4,10 @@ import re
 from dataclasses import dataclass, field
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from tokenleap.backends.cpu import _native, packed_cache
-from tokenleap.backends.cpu.machine import allocate, new_executor
+from tokenleap.backends.cpu.machine import allocate, new_executor, system_memory
 from tokenleap.backends.interface import Floats, Precision, Role
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
@@ -75,14 +74,14 @@ class CpuWeights:
             )
 
     def _check_fit(self, label: str) -> None:
-        memory = psutil.virtual_memory()
+        memory = system_memory()
         needs = f"{label} needs {format_bytes(self._size)} of memory"
         if self._size > memory.total:
             raise CheckpointError(
-                f"{needs} and this machine has {format_bytes(memory.total)}; use a smaller quantisation"
+                f"{needs} and this machine or container has {format_bytes(memory.total)}; use a smaller quantisation"
             )
-        if self._size > memory.available:
-            log.warning("%s and only %s is free, so it may be slow or fail", needs, format_bytes(memory.available))
+        if self._size > memory.free:
+            log.warning("%s and only %s is free, so it may be slow or fail", needs, format_bytes(memory.free))
 
     def _digest(self) -> str:
         parts: list[object] = [_native.LAYOUT_VERSION, PACKER_VERSION]

@@ -7,68 +7,95 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from tokenleap.backends.blocks import BLOCK_SLOTS, blocks_for
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.interface import AttentionMask
-from tokenleap.backends.pytorch.storage import TorchStorage
+from tokenleap.backends.pytorch.storage import KeysAndValues, TorchStorage
 
 _Layer = TypeVar("_Layer")
 
 
+def storage_of(segment: Segment) -> TorchStorage:
+    assert isinstance(segment.storage, TorchStorage)
+    return segment.storage
+
+
 def segment_metadata(segment: Segment) -> torch.Tensor:
-    """Integers for `SequenceView`: length, first, depths [nodes], then the ancestor mask [nodes * nodes]."""
+    """Integers for `SequenceView`: length, first, depths [nodes], the ancestor mask [nodes * nodes], block tables."""
     count = len(segment.parents)
     ancestors = np.eye(count, dtype=np.int64)
     for node, parent in enumerate(segment.parents):
         if parent >= 0:
             ancestors[node] |= ancestors[parent]
+    tables = [table.indices(span_of(segment)) for table in storage_of(segment).tables.values()]
     return torch.from_numpy(
-        np.concatenate([[segment.length, segment.first], ancestors.sum(1) - 1, ancestors.reshape(-1)])
+        np.concatenate([[segment.length, segment.first], ancestors.sum(1) - 1, ancestors.reshape(-1), *tables])
     )
 
 
 def span_of(segment: Segment) -> int:
-    """How many slots attention reads. It is rounded up, so that one graph serves many lengths."""
-    end = segment.length + len(segment.parents)
-    step = max(256, 1 << max(end.bit_length() - 3, 0))
-    return -(-end // step) * step
+    """How many blocks a pass's tables list. It is rounded up, so that one graph serves many lengths."""
+    blocks = blocks_for(segment.length + len(segment.parents))
+    step = 1 << max(blocks.bit_length() - 3, 0)
+    return -(-blocks // step) * step
 
 
 @dataclass
 class SequenceView:
     segment: Segment  # only its shapes may be used in a pass that is captured
     metadata: torch.Tensor  # from `segment_metadata`
-    _masks: dict[tuple[AttentionMask, int], torch.Tensor] = field(default_factory=dict)
+    # What the layers of a pass have in common, by mask and by store.
+    _masks: dict[AttentionMask, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    _written: dict[int, torch.Tensor] = field(default_factory=dict)
 
     @property
     def first_node(self) -> int:
         return len(self.segment.parents) - self.segment.rows
 
     def layer(self, index: int, kind: type[_Layer]) -> _Layer:
-        storage = self.segment.storage
-        assert isinstance(storage, TorchStorage)
-        layer = storage.layers[index]
+        layer = storage_of(self.segment).layers[index]
         assert isinstance(layer, kind)
         return layer
 
-    def slots(self) -> torch.Tensor:
+    def written(self, layer: KeysAndValues) -> torch.Tensor:
+        """[rows]: where each row's key and value go, among all the slots of the layer's blocks."""
+        if layer.store.serial not in self._written:
+            slots = self._slots()
+            self._written[layer.store.serial] = (
+                self._table(layer)[slots // BLOCK_SLOTS] * BLOCK_SLOTS + slots % BLOCK_SLOTS
+            )
+        return self._written[layer.store.serial]
+
+    def attended(self, layer: KeysAndValues, mask: AttentionMask) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys and values, [2, heads, slots, head_dim], and [rows, slots]: whether each row attends to each."""
+        if mask not in self._masks:
+            blocks = self._blocks_in_view(mask.window)
+            slots = (blocks[:, None] * BLOCK_SLOTS + torch.arange(BLOCK_SLOTS, device=blocks.device)).flatten()
+            self._masks[mask] = blocks, self._visible(mask, slots)
+        blocks, visible = self._masks[mask]
+        return layer.blocks.index_select(2, self._table(layer)[blocks]).flatten(2, 3), visible
+
+    def _slots(self) -> torch.Tensor:
         return self.metadata[0] + torch.arange(self.first_node, len(self.segment.parents), device=self.metadata.device)
 
-    def mask(self, mask: AttentionMask, capacity: int) -> torch.Tensor:
-        """[rows, min(span, capacity)]: whether each row attends to the key at each index of a ring."""
-        if (mask, capacity) not in self._masks:
-            self._masks[mask, capacity] = self._mask(mask, capacity)
-        return self._masks[mask, capacity]
+    def _table(self, layer: KeysAndValues) -> torch.Tensor:
+        serials, span = list(storage_of(self.segment).tables), span_of(self.segment)
+        return self.metadata[-len(serials) * span :].view(-1, span)[serials.index(layer.store.serial)]
 
-    def _mask(self, mask: AttentionMask, capacity: int) -> torch.Tensor:
+    def _blocks_in_view(self, window: int) -> torch.Tensor:
+        """The sequence's last blocks, as many as can hold the window and the pending nodes."""
+        span, count = span_of(self.segment), len(self.segment.parents)
+        wanted = min(span, blocks_for(window + count) + 1) if window else span
+        end = (self.metadata[0] + count - 1) // BLOCK_SLOTS + 1
+        return (end - wanted).clamp(min=0) + torch.arange(wanted, device=end.device)
+
+    def _visible(self, mask: AttentionMask, slots: torch.Tensor) -> torch.Tensor:
         count, length = len(self.segment.parents), self.metadata[0]
-        indices = torch.arange(min(span_of(self.segment), capacity), device=length.device)
-        last = length + count - 1
-        slots = last - (last - indices) % capacity  # the newest slot at each index; negative if never written
-        positions, own = slots, self.slots()
-        visible = (slots >= self.metadata[1]).expand(self.segment.rows, -1)
+        positions, own = slots, self._slots()
+        visible = ((slots >= self.metadata[1]) & (slots < length + count)).expand(self.segment.rows, -1)
         if mask.causal:
-            depths, ancestors = self.metadata[2 : 2 + count], self.metadata[2 + count :].view(count, count)
-            nodes = (slots - length).clamp(min=0)
+            depths, ancestors = self.metadata[2 : 2 + count], self.metadata[2 + count :][: count**2].view(count, count)
+            nodes = (slots - length).clamp(0, count - 1)
             visible = visible & ((slots < length) | ancestors[self.first_node :, nodes].bool())
             positions = torch.where(slots < length, slots, length + depths[nodes])
             own = length + depths[self.first_node :]

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tokenleap.backends.interface import AttentionMask, Experts
 from tokenleap.backends.pytorch.context import PassContext
@@ -14,6 +15,8 @@ from tokenleap.backends.pytorch.sampling import choose
 from tokenleap.backends.pytorch.storage import DeltaState, History, KeysAndValues
 from tokenleap.backends.pytorch.weights import TorchMatrix
 
+# Not cuDNN's, which builds a plan for each new shape, while rows and blocks change from pass to pass.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
@@ -69,9 +72,11 @@ class TorchOps:
 
     def write_kv(self, context: PassContext, layer: int, k: Tensor, v: Tensor) -> None:
         for sequence, pair in context.split(k, v):
-            ring = sequence.layer(layer, KeysAndValues)
-            new = torch.stack(pair).unflatten(2, (ring.committed.shape[1], -1)).transpose(1, 2).clamp(-65504, 65504)
-            ring.committed.index_copy_(2, sequence.slots() % ring.capacity, new.to(ring.committed.dtype))
+            own = sequence.layer(layer, KeysAndValues)
+            new = torch.stack(pair).unflatten(2, (own.blocks.shape[1], -1)).transpose(1, 2)
+            # Blocks stay finite, or a masked slot's zero weight would not cancel what an earlier request left there.
+            finite = new.nan_to_num().clamp(-65504, 65504).to(own.blocks.dtype)
+            own.blocks.flatten(2, 3).index_copy_(2, sequence.written(own), finite)
 
     def attention(
         self,
@@ -85,9 +90,7 @@ class TorchOps:
     ) -> Tensor:
         outs = []
         for sequence, (rows,) in context.split(q):
-            ring = sequence.layer(layer, KeysAndValues)
-            visible = sequence.mask(mask, ring.capacity)
-            held = ring.committed[:, :, : visible.shape[1]]
+            held, visible = sequence.attended(sequence.layer(layer, KeysAndValues), mask)
             outs.append(attention(rows, held, visible, scale, cap, sinks))
         return torch.cat(outs)
 
@@ -197,7 +200,8 @@ def attention(rows: Tensor, held: Tensor, mask: Tensor, scale: float, cap: float
             total = total.logaddexp(_repeat_columns(sinks.view(len(keys), -1), len(rows))[..., None])
         out: Tensor = (scores - total).exp().to(values.dtype) @ values
     else:
-        out = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            out = functional.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
     return out.reshape(heads.shape).transpose(0, 1).flatten(1).float()
 
 

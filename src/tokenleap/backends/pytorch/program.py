@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.interface import Array, PassFunction
-from tokenleap.backends.pytorch.context import PassContext, SequenceView, segment_metadata, span_of
+from tokenleap.backends.pytorch.block_store import allocating
+from tokenleap.backends.pytorch.context import PassContext, SequenceView, segment_metadata, span_of, storage_of
 from tokenleap.backends.pytorch.ops import TorchOps
 from tokenleap.errors import first_line
 from tokenleap.reporting import log
@@ -27,13 +28,14 @@ _capturing = threading.Lock()
 
 def cuda_capture(device: torch.device) -> Capture:
     pool = torch.cuda.graph_pool_handle()  # one program's graphs never run together, so they can share memory
+    stream = torch.cuda.Stream(device)  # which the allocator lets them do only if they are captured on one stream
 
     def capture(function: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
         with (
             _capturing,
             torch.cuda.device(device),
-            torch.cuda.graph(graph, pool, torch.cuda.Stream(device), capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
         ):
             outputs = function()
         return outputs, graph.replay
@@ -48,20 +50,29 @@ class _Graph(NamedTuple):
 
 
 class TorchProgram:
-    def __init__(self, function: PassFunction, device: torch.device, capture: Capture | None) -> None:
+    def __init__(self, function: PassFunction, device: torch.device, new_capture: Callable[[], Capture | None]) -> None:
         self._function = function
         self._device = device
-        self._capture = capture
+        self._new_capture = new_capture
+        self._capture = new_capture()
         self._runs: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, _Graph] = {}  # least recently used first
 
+    def drop_graphs(self) -> None:
+        if self.graphs and self._capture:  # a memory pool cannot be used again once its last graph is gone
+            self._capture = self._new_capture()
+        self.graphs.clear()
+        self._runs.clear()
+
     @torch.no_grad()
+    @allocating()
     def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Array) -> Outputs:
         tensors = [
             torch.tensor(v, dtype=torch.long) if isinstance(v, list) else torch.as_tensor(v) for v in inputs.values()
         ]
         tensors += map(segment_metadata, segments)
-        shapes = [(s.storage, len(s.parents), s.rows, span_of(s)) for s in segments]
+        # Block tables are inputs, so one graph serves every sequence whose blocks are in the same stores.
+        shapes = [(tuple(storage_of(s).tables), len(s.parents), s.rows, span_of(s)) for s in segments]
         key: tuple[Any, ...] = (*shapes, *(tensor.shape for tensor in tensors))
         non_blocking = self._device.type == "cuda"  # a copy to the device need not wait for the work before it
         if graph := self.graphs.pop(key, None):

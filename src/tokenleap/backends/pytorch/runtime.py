@@ -2,19 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenleap.backends.cache import AttentionSpec, Cache, CacheSpec
+from tokenleap.backends.cache import Place
+from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
 from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
+from tokenleap.backends.pytorch.block_store import TorchBlockStore, allocating
 from tokenleap.backends.pytorch.program import Capture, TorchProgram, cuda_capture
 from tokenleap.backends.pytorch.sampling import SHORTLIST
 from tokenleap.backends.pytorch.storage import TorchStorage
-from tokenleap.errors import OptionError
 
 
 class TorchRuntime:
@@ -22,22 +24,39 @@ class TorchRuntime:
         self._device, self._dtype = device, dtype
         self._host = CpuRuntime(1)
         self._shortlisted: tuple[Tensor, Floats] | None = None
+        self._programs: WeakSet[TorchProgram] = WeakSet()
 
     def describe(self) -> str:
         return (
             f"{self._device} ({torch.cuda.get_device_name(self._device) if self._device.type == 'cuda' else 'torch'})"
         )
 
-    def compile(self, function: PassFunction) -> TorchProgram:
-        return TorchProgram(function, self._device, self._new_capture())
+    def arithmetic(self) -> str:
+        return f"{self.describe()}, {self._dtype}, torch {torch.__version__}"
 
-    def new_cache(self, specs: Sequence[CacheSpec], slots: int, max_pending: int | None = None) -> Cache:
-        if any(isinstance(spec, AttentionSpec) and spec.quantized for spec in specs):
-            raise OptionError("kv_quant needs the device cpu; the torch backend has no 8-bit cache")
-        try:
-            return Cache(TorchStorage(specs, slots, max_pending or slots, self._device, self._dtype))
-        except (torch.OutOfMemoryError, MemoryError):
-            raise OptionError(f"{self._device} has no room for a cache of {slots:,} tokens; lower context") from None
+    def compile(self, function: PassFunction) -> TorchProgram:
+        self._programs.add(program := TorchProgram(function, self._device, self._new_capture))
+        return program
+
+    def new_block_store(self, specs: BlockSpecs) -> TorchBlockStore:
+        return TorchBlockStore(specs, self._device, self._dtype, self._drop_graphs)
+
+    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> TorchStorage:
+        with allocating():
+            return TorchStorage(specs, places, self._device)
+
+    def state_bytes(self, specs: Sequence[CacheSpec], max_pending: int) -> int:
+        return sum(spec.bytes_read(0) for spec in specs if not isinstance(spec, AttentionSpec))
+
+    def memory(self) -> tuple[int, int]:
+        device = self._device
+        if device.type == "cuda":  # what torch has reserved and is not using counts as free
+            free, total = torch.cuda.mem_get_info(device)
+            return total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if device.type == "mps":
+            total = torch.mps.recommended_max_memory()
+            return total, total - torch.mps.current_allocated_memory()
+        return self._host.memory()
 
     def to_numpy(self, array: Tensor) -> Floats:
         return array.cpu().numpy()
@@ -70,6 +89,11 @@ class TorchRuntime:
             return memory.nbytes / (time.perf_counter() - start)
 
         return measure
+
+    def _drop_graphs(self) -> None:
+        """A graph holds the addresses of the blocks' tensors, which are about to change."""
+        for program in self._programs:
+            program.drop_graphs()
 
     def _new_capture(self) -> Capture | None:
         return cuda_capture(self._device) if self._device.type == "cuda" else None

@@ -1,29 +1,40 @@
-"""One sequence's cache as tensors that never move, so that a captured graph can go on using them."""
+"""One sequence's cache: where its keys and values are, and its recurrent layers."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 
-from tokenleap.backends.cache import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec, needs_snapshots
+from tokenleap.backends.blocks import BLOCK_SLOTS, Bytes
+from tokenleap.backends.cache import Place
+from tokenleap.backends.cache_specs import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec
+from tokenleap.backends.pytorch.block_store import Position, TorchBlockStore, allocating, from_bytes, to_bytes
 
 
-class KeysAndValues:
-    """A ring: slot s lies at index s % capacity."""
+class Table(NamedTuple):
+    store: TorchBlockStore
+    blocks: dict[int, Position]
 
-    def __init__(self, spec: AttentionSpec, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.capacity = capacity
-        shape = (2, spec.heads, capacity, spec.head_dim)
-        if device.type == "cpu":  # as on the native backend: half precision, and memory that is touched as it fills
-            self.committed = torch.from_numpy(np.zeros(shape, np.float16))
-        else:
-            self.committed = torch.zeros(shape, dtype=dtype, device=device)
+    def indices(self, count: int) -> list[int]:
+        """Of the first `count` blocks. Where there is none, any will do, since its slots are masked."""
+        return [self.blocks[index].index if index in self.blocks else 0 for index in range(count)]
 
-    def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
+    def keep(self, length: int, path: Sequence[int], device: torch.device) -> None:
         if path[-1] != len(path) - 1:
-            targets = (length + torch.arange(len(path), device=index.device)) % self.capacity
-            self.committed[:, :, targets] = self.committed[:, :, (length + index) % self.capacity]
+            places = [divmod(length + node, BLOCK_SLOTS) for node in (*path, *range(len(path)))]
+            slots = torch.tensor([self.blocks[block].index * BLOCK_SLOTS + slot for block, slot in places])
+            sources, targets = slots.to(device, non_blocking=device.type == "cuda").chunk(2)
+            for layer in self.store.layers:
+                layer.flatten(2, 3)[:, :, targets] = layer.flatten(2, 3)[:, :, sources]
+
+
+class KeysAndValues(NamedTuple):
+    store: TorchBlockStore
+    position: int  # among the store's layers
+
+    @property
+    def blocks(self) -> torch.Tensor:
+        return self.store.layers[self.position]
 
 
 class History:
@@ -31,8 +42,8 @@ class History:
         self.committed = torch.zeros(spec.kept, spec.width, device=device)
         self.pending = self.committed[:0]
 
-    def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
-        self.committed.copy_(torch.cat([self.committed, self.pending[index]])[len(path) :])
+    def keep(self, path: Sequence[int]) -> None:
+        self.committed.copy_(torch.cat([self.committed, self.pending[list(path)]])[len(path) :])
 
 
 class DeltaState:
@@ -47,7 +58,7 @@ class DeltaState:
         change = (value - torch.einsum("hk,hkv->hv", key, state)) * beta[:, None]
         return state + key[:, :, None] * change[:, None, :]
 
-    def keep(self, length: int, path: Sequence[int], index: torch.Tensor) -> None:
+    def keep(self, path: Sequence[int]) -> None:
         for node in path:
             self.committed.copy_(self.step(self.committed, node))
 
@@ -56,33 +67,42 @@ Layer: TypeAlias = KeysAndValues | History | DeltaState
 
 
 class TorchStorage:
-    def __init__(
-        self, specs: Sequence[CacheSpec], slots: int, max_pending: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        def layer(spec: CacheSpec) -> Layer:
+    def __init__(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], device: torch.device) -> None:
+        self.layers: list[Layer] = []
+        self.tables: dict[int, Table] = {}  # by the store's serial
+        for layer, spec in enumerate(specs):
             if isinstance(spec, AttentionSpec):
-                return KeysAndValues(spec, spec.slots(slots, max_pending), device, dtype)
-            return History(spec, device) if isinstance(spec, HistorySpec) else DeltaState(spec, device)
-
-        self.layers = [layer(spec) for spec in specs]
+                table, position = places[layer]
+                store = table.pool.store
+                assert isinstance(store, TorchBlockStore) and isinstance(table.on_device, dict)
+                self.tables[store.serial] = Table(store, table.on_device)
+                self.layers.append(KeysAndValues(store, position))
+            else:
+                self.layers.append(History(spec, device) if isinstance(spec, HistorySpec) else DeltaState(spec, device))
+        self._recurrent = [layer for layer in self.layers if not isinstance(layer, KeysAndValues)]
         self._device = device
-        self._snapshotted = [
-            own for own, spec in zip(self.layers, specs, strict=True) if needs_snapshots(spec, slots, max_pending)
-        ]
-        self.needs_snapshots = bool(self._snapshotted)
 
     def keep(self, length: int, path: Sequence[int]) -> None:
         if path:
-            index = torch.tensor(path).to(self._device, non_blocking=self._device.type == "cuda")
-            for layer in self.layers:
-                layer.keep(length, path, index)
+            for table in self.tables.values():
+                table.keep(length, path, self._device)
+            for layer in self._recurrent:
+                layer.keep(path)
+
+    def state(self) -> list[torch.Tensor]:
+        return [layer.committed for layer in self._recurrent]
 
     def save(self) -> list[torch.Tensor]:
-        return [layer.committed.clone() for layer in self._snapshotted]
+        with allocating():
+            return [view.clone() for view in self.state()]
 
-    def restore(self, saved: list[torch.Tensor] | None) -> None:
-        for index, layer in enumerate(self._snapshotted):
+    def read(self, saved: Sequence[torch.Tensor]) -> list[Bytes]:
+        return [to_bytes(tensor) for tensor in saved]
+
+    def restore(self, saved: Sequence[torch.Tensor | Bytes] | None) -> None:
+        for index, view in enumerate(self.state()):
             if saved is None:
-                layer.committed.zero_()
+                view.zero_()
             else:
-                layer.committed.copy_(saved[index])
+                copy = saved[index]
+                view.copy_(copy if isinstance(copy, torch.Tensor) else from_bytes(copy, view))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import psutil
 import torch
 
+from tokenleap.backends.cpu.machine import system_memory
 from tokenleap.backends.interface import Floats, Role
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
@@ -48,9 +48,7 @@ class TorchWeights:
                 kind,
                 format_bytes(size),
             )
-        available = (
-            torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else psutil.virtual_memory().total
-        )
+        available = torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else system_memory().total
         if size > available:
             raise CheckpointError(
                 f"{label} needs {format_bytes(size)} on {self._device}, which has {format_bytes(available)}; "

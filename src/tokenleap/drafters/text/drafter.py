@@ -28,18 +28,15 @@ class TextDrafter(SmallModelDrafter):
     name = "universal"
 
     def __init__(self, model: Model, ctx: DrafterContext, shortlist: Shortlist | None, bridge: Bridge) -> None:
-        super().__init__(model, ctx, shortlist)
+        super().__init__(model, ctx, shortlist, _WINDOW)
         self._bridge = bridge
-        self._window_size = min(_WINDOW, model.network.max_context)
 
     def new_state(self) -> _TextWindow:
-        return _TextWindow(super().new_state().cache, self._window_size)
+        return _TextWindow(self._layout.new_cache(), self._window_size)
 
     def begin(self, state: Window, prompt: list[int], cached: int) -> None:
         assert isinstance(state, _TextWindow)
-        state.num_prompt_tokens, state.transcript = len(prompt), None
-        if not prompt:
-            state.restart([])
+        state.num_prompt_tokens = len(prompt)
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[_TextWindow]) -> DraftPasses:
         transcripts = [self._transcript(tree, state) for tree, state in zip(trees, states, strict=True)]
@@ -77,6 +74,6 @@ class TextDrafter(SmallModelDrafter):
     def _transcript(self, tree: DraftTree, state: _TextWindow) -> Transcript:
         if state.transcript is None:
             state.transcript = Transcript(self._bridge, tree.token_ids, state.num_prompt_tokens)
-            state.restart(state.transcript.token_ids)
+            self._windows.resume(state, state.transcript.token_ids[:-1])
         state.transcript.follow(tree.token_ids)
         return state.transcript

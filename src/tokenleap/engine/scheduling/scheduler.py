@@ -139,7 +139,7 @@ class Scheduler:
         started, warm = self._clock(), profile.warm
         try:
             estimate = self._run_passes(index, trees, awake, estimate)
-        except DraftError as error:
+        except (DraftError, MemoryError) as error:
             self._warn(drafter, f"going on without the {drafter.name} drafter: {error}")
             for tree in awake:
                 if not isinstance(error, NotFiniteError) or tree is error.tree:

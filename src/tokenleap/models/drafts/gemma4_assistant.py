@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import replace
 
-from tokenleap.backends.cache import AttentionSpec
+from tokenleap.backends.cache_specs import AttentionSpec
 from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config

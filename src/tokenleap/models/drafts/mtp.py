@@ -5,7 +5,7 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import Context, Floats, Matrix, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config

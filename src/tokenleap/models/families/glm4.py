@@ -1,6 +1,6 @@
 """GLM-4.5 and its successors: a few dense layers, then mixture-of-experts layers with sigmoid routing."""
 
-from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import AttentionMask
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenleap.backends.cache import CacheSpec, DeltaSpec, HistorySpec
+from tokenleap.backends.cache_specs import CacheSpec, DeltaSpec, HistorySpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config

@@ -1,6 +1,5 @@
 """Generates the training text with the target, in batches, using the decode loop that serves requests."""
 
-import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.interface import Array, Runtime, SamplingFilter, SamplingRule
+from tokenleap.backends.blocks import BlockTable
+from tokenleap.backends.budget import MemoryBudget
+from tokenleap.backends.interface import Array, SamplingFilter, SamplingRule
 from tokenleap.drafters.protocol import Drafter, DrafterContext
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
-from tokenleap.engine.prefix_cache.pool import PrefixCache
 from tokenleap.engine.request import Request
 from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
+from tokenleap.prefix_cache.prefixes import CacheManager
 from tokenleap.training.data.dataset import TOP_K, Sample, to_bfloat16
 from tokenleap.training.data.prompts import MAX_GENERATED_PROMPT_TOKENS, GeneratedPrompts, PromptTask, UserPrompts
 
@@ -26,27 +27,23 @@ _KV_CACHE_BYTES = 2e9  # for all sequences in the batch
 _UNFILTERED = SamplingRule(SamplingFilter(0, 0, 1, 0), 0)
 
 
-_FeatureRows = list[NDArray[np.uint16]]
-
-
 class _StateRecorder(Drafter):
     """A drafter that proposes nothing and keeps the target's hidden states for every committed token."""
 
     name = "recorder"
 
-    def __init__(self, capture: Sequence[int], runtime: Runtime) -> None:
-        self.capture, self._runtime = capture, runtime
+    def __init__(self, capture: Sequence[int], ctx: DrafterContext) -> None:
+        self.capture, self._runtime = capture, ctx.runtime
+        self._pool = ctx.rows_pool(len(capture) * ctx.target.network.sizes.hidden)
 
-    def new_state(self) -> _FeatureRows:
-        return []
+    def new_state(self) -> BlockTable:
+        return BlockTable(self._pool)
 
-    def begin(self, state: _FeatureRows, prompt: list[int], cached: int) -> None:
-        del state[cached:]
+    def tables(self, state: BlockTable) -> list[BlockTable]:
+        return [state]
 
-    def commit(self, state: _FeatureRows, captured: Mapping[int, Array], rows: list[int]) -> None:
-        state.extend(
-            to_bfloat16(self._runtime.to_numpy(self._runtime.join([captured[i][rows] for i in self.capture], 1)))
-        )
+    def commit(self, state: BlockTable, captured: Mapping[int, Array], rows: list[int]) -> None:
+        state.append_rows(self._runtime.join([captured[i][rows] for i in self.capture], 1))
 
 
 @dataclass
@@ -59,18 +56,19 @@ class _RecordingLoop(DecodeLoop):
     """Plain decoding that also records each request's hidden states and the target's top-k at each position."""
 
     def __init__(self, ctx: DrafterContext, capture: Sequence[int]) -> None:
-        super().__init__(
-            ctx, [_StateRecorder(capture, ctx.runtime)], DraftPolicy("chain", 0, ctx.target.network.vocab_size)
-        )
+        super().__init__(ctx, [_StateRecorder(capture, ctx)], DraftPolicy("chain", 0, ctx.target.network.vocab_size))
         self.records: dict[Request, _Record] = {}
-        self.features: dict[Request, _FeatureRows] = {}
+        self.features: dict[Request, NDArray[np.uint16]] = {}
 
     def _next_token(self, logits: Array, row: int, request: Request) -> int:
         self.records[request].top_k[len(request.token_ids)] = self.ctx.runtime.rank(logits, row, _UNFILTERED, TOP_K)
         return super()._next_token(logits, row, request)
 
     def release(self, request: Request) -> None:
-        self.features[request] = list(request.sequence.states[0])
+        table, runtime = request.sequence.states[0], self.ctx.runtime
+        if table.length:
+            self.features[request] = to_bfloat16(runtime.to_numpy(runtime.join([*table.row_views(0, table.length)], 0)))
+        super().release(request)
 
 
 class DataGenerator:
@@ -87,11 +85,14 @@ class DataGenerator:
         self._parallel = int(
             min(max(_KV_CACHE_BYTES // sequence_bytes, 2), 48 if target.backend.device == "cpu" else 128)
         )
-        ctx = DrafterContext(
-            target, target.backend.runtime(threads), context + 8, target.backend.prefill_chunk, max_expanded=1
+        sequence_bytes += 512 * 4 * len(capture) * target.network.sizes.hidden
+        runtime, caches = (
+            target.backend.runtime(threads),
+            CacheManager(MemoryBudget(1.5 * self._parallel * sequence_bytes)),
         )
+        ctx = DrafterContext(target, runtime, context + 8, target.backend.prefill_chunk, max_expanded=1, caches=caches)
         self._loop = _RecordingLoop(ctx, capture)
-        self._batch = Batch(self._loop, PrefixCache(self._loop, self._parallel, math.inf), self._parallel)
+        self._batch = Batch(self._loop, self._parallel)
         self.num_started = 0
 
     @property
@@ -163,5 +164,5 @@ class DataGenerator:
         top_ids, top_probs = np.zeros((len(text), TOP_K), np.int32), np.zeros((len(text), TOP_K), np.float16)
         for position, ranked in record.top_k.items():
             top_ids[position, : len(ranked)], top_probs[position, : len(ranked)] = zip(*ranked, strict=True)
-        rows = np.stack([*features[: len(text) - 1], np.zeros_like(features[0])])
+        rows = np.concatenate([features[: len(text) - 1], np.zeros_like(features[:1])])
         return Sample(len(task.prompt), task.held_out, np.array(text, np.int32), rows, top_ids, top_probs)

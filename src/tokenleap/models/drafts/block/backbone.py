@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from tokenleap.backends.cache import CacheSpec
+from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError

@@ -1,0 +1,52 @@
+"""The limits that a Linux container sets on this process: those of its cgroup (v1 or v2) and of the ones above."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+# The folder, the limit, the usage, and how memory.stat begins the names of totals: in v2, then in v1.
+_MEMORY_FILES = (
+    (".", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+class MemoryLimit(NamedTuple):
+    total: int
+    free: int  # cached files count as free, since the system drops them before it kills a process
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """In cores."""
+    mount = root / "sys/fs/cgroup"
+    for group in _groups(root, "cpu"):
+        for files in ([f".{group}/cpu.max"], [f"cpu{group}/cpu.cfs_quota_us", f"cpu{group}/cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                quota, period = map(int, " ".join((mount / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def memory_limits(root: Path) -> Iterator[MemoryLimit]:
+    for group in _groups(root, "memory"):
+        for controller, limit, usage, prefix in _MEMORY_FILES:
+            folder = root / f"sys/fs/cgroup/{controller}{group}"
+            with suppress(OSError, ValueError):  # no such file, or the limit is "max"
+                total, used = int((folder / limit).read_text()), 0
+                with suppress(OSError, ValueError):  # some sandboxes give only the limit
+                    used = int((folder / usage).read_text())
+                    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    used -= sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                yield MemoryLimit(total, total - used)
+
+
+def _groups(root: Path, controller: str) -> set[Path]:
+    groups = {Path("/")}
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                groups |= {Path(own), *Path(own).parents}
+    return groups

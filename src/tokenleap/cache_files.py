@@ -1,0 +1,47 @@
+"""What the caches on disk have in common: a size cap, which the least recently used files make way for."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from tokenleap.checks import check_number
+from tokenleap.files import PARTIAL_SUFFIX
+
+_ABANDONED_SECONDS = 3600
+
+Entry: TypeAlias = tuple[Path, os.stat_result]
+
+
+def size_cap(variable: str, default_gb: float) -> float:
+    """In bytes, from an environment variable."""
+    value: str | float = os.environ.get(variable) or default_gb
+    with suppress(ValueError):
+        value = float(value)
+    return check_number(variable, value, 0, 1e6) * 1e9
+
+
+def by_last_use(paths: Iterable[Path]) -> list[Entry]:
+    """The most recently used first."""
+    found = []
+    for path in paths:
+        with suppress(OSError):  # another process has just removed it
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's clock is too coarse to order two uses
+
+
+def evict(entries: Iterable[Entry], room: float) -> None:
+    """Deletes abandoned partial files, and the last of the others until the rest fit in `room` bytes."""
+    for path, status in entries:
+        if path.suffix == PARTIAL_SUFFIX:
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+        elif (room := room - status.st_size) < 0:
+            path.unlink(missing_ok=True)
