@@ -1,6 +1,7 @@
 """Prefixes in memory: who shares them, what that costs, and which of them make way."""
 
 import gc
+import json
 import weakref
 from itertools import groupby
 
@@ -185,8 +186,8 @@ def test_a_failed_allocation_costs_only_the_request_that_cannot_fit(target, monk
         for _ in range(2):
             refused = server.call(TEXT, {"prompt": SYSTEM, "max_tokens": 2})
             assert (refused.status, "not enough memory" in refused.text) == (503, True)
-            answer = server.client.completions.create(model="", prompt=SYSTEM[:300], max_tokens=8, temperature=0, n=3)
-            assert [choice.text for choice in answer.choices] == [expected] * 3
+            answer = server.call(TEXT, {"prompt": SYSTEM[:300], "max_tokens": 8, "temperature": 0, "n": 3})
+            assert [choice["text"] for choice in json.loads(answer.text)["choices"]] == [expected] * 3
     with pytest.raises(OptionError, match="not enough memory for a text of 552 tokens"):
         Engine(target, "none", threads=1).generate([1, *SYSTEM[1:]])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BufferedIOBase
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -46,7 +47,7 @@ class BlockStore(Protocol):
     def read(self, memory: Memory, slots: int) -> Bytes:
         """What `write` needs to bring back the first `slots` slots."""
 
-    def write(self, memory: Memory, slots: int, data: Bytes) -> None: ...
+    def write(self, memory: Memory, slots: int, file: BufferedIOBase) -> None: ...
     def rows(self, memory: Memory) -> Any:
         """For `RowsSpec`: the block as an array [BLOCK_SLOTS, width], valid until the next `grow` or `trim`."""
 
@@ -187,10 +188,10 @@ class BlockTable:
     def read(self, index: int) -> Bytes:
         return self.pool.store.read(self._blocks[index].memory, self.slots_in(index))
 
-    def load(self, index: int, slots: int, data: Bytes) -> None:
-        """Puts what `read` gave for `slots` slots in a new block."""
+    def load(self, index: int, slots: int, file: BufferedIOBase) -> None:
+        """Fills a new block from a file that goes on with what `read` gave for `slots` slots."""
         self._put(index, None)
-        self.pool.store.write(self._own_copy(index, 0).memory, slots, data)
+        self.pool.store.write(self._own_copy(index, 0).memory, slots, file)
 
     def append_rows(self, rows: Any) -> None:
         """For a table of `RowsSpec`: commits an array [count, width]."""

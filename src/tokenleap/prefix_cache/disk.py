@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache as memoised
+from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class Stored(NamedTuple):
 
     shared: int  # tokens in common with a stored text
     length: int  # how many of them a sequence can go on from
-    blocks: list[Name]
+    blocks: list[tuple[Name, int]]  # each with the number of its tokens
     snapshot: Name | None
 
 
@@ -39,16 +40,16 @@ class DiskPrefixes:
 
     def find(self, tokens: Sequence[int]) -> Stored:
         children = self._children()
-        blocks: list[Name] = []
+        blocks: list[tuple[Name, int]] = []
         shared = 0
         while shared == len(blocks) * BLOCK_SLOTS < len(tokens):
-            own, parent = block_of(tokens, len(blocks)), blocks[-1].key if blocks else self._root
+            own, parent = block_of(tokens, len(blocks)), blocks[-1][0].key if blocks else self._root
             exact = Name(self._label, parent, key_after(parent, own), "block")
             siblings = [exact] if exact in children[parent, "block"] else children[parent, "block"]
             count, name = max(((common_prefix(self._folder.tokens(n), own), n) for n in siblings), default=(0, exact))
             if not count:
                 break
-            blocks.append(name)
+            blocks.append((name, len(self._folder.tokens(name))))
             shared += count
         if not self._needs_snapshots:
             return Stored(shared, shared, blocks, None)
@@ -57,23 +58,24 @@ class DiskPrefixes:
 
     def load(self, stored: Stored, cache: Cache, tables: Sequence[BlockTable], first: int) -> bool:
         """Fills the tables from block `first` on, and the other layers. Returns False if a file was damaged or gone."""
-        for index, name in enumerate(stored.blocks[first:], first):
-            slots, parts = len(self._folder.tokens(name)), self._folder.read(name)
-            if not slots or parts is None:
-                for later in stored.blocks[index + 1 :]:  # they will be computed anyway, and may be damaged too
-                    self._folder.delete(later)
+        for index, (name, slots) in enumerate(stored.blocks[first:], first):
+            try:
+                with self._folder.reading(name) as file:
+                    for table in tables:
+                        table.load(index, slots, file)
+            except OSError:
+                for unusable, _ in stored.blocks[index:]:  # later ones are computed anyway, and may be damaged too
+                    self._folder.delete(unusable)
                 return False
-            for table, part in zip(tables, parts, strict=True):
-                table.load(index, slots, part)
         if stored.snapshot:
-            if (parts := self._folder.read(stored.snapshot)) is None:
+            try:
+                with self._folder.reading(stored.snapshot) as file:
+                    _load_snapshot(cache, stored.length, file)
+            except OSError:
+                self._folder.delete(stored.snapshot)
                 return False
-            for table in cache.sliding_tables:
-                for index in table.needed_blocks(stored.length):
-                    table.load(index, min(stored.length - index * BLOCK_SLOTS, BLOCK_SLOTS), parts.pop(0))
-            cache.storage.restore(parts)
             self._folder.mark_used(stored.snapshot)
-        self._mark_used(stored.blocks)
+        self._mark_used([name for name, _ in stored.blocks])
         return True
 
     def store(self, tokens: Sequence[int], tables: Sequence[BlockTable]) -> None:
@@ -104,7 +106,8 @@ class DiskPrefixes:
             *blocks, last = self._names(tokens)
             self._mark_used(blocks)
             windows = [table.read(i) for table in cache.sliding_tables for i in table.needed_blocks(len(tokens))]
-            parts = [*windows, *cache.storage.read(cache.storage.state())]
+            state = cache.storage.read(cache.storage.state())
+            parts = [*windows, np.array([layer.size for layer in state], np.int64).view(np.uint8), *state]
             self._folder.write(last._replace(kind="snapshot"), block_of(tokens, len(blocks)), parts)
         elif name:
             self._folder.mark_used(name)
@@ -137,6 +140,15 @@ class DiskPrefixes:
         """In such an order that a text is evicted from its end."""
         for name in reversed(names):
             self._folder.mark_used(name)
+
+
+def _load_snapshot(cache: Cache, length: int, file: BufferedIOBase) -> None:
+    """The file has the sliding layers' blocks, then the size of each recurrent layer's state, and then those."""
+    for table in cache.sliding_tables:
+        for index in table.needed_blocks(length):
+            table.load(index, min(length - index * BLOCK_SLOTS, BLOCK_SLOTS), file)
+    sizes = np.frombuffer(file.read(8 * len(cache.storage.state())), np.int64).tolist()
+    cache.storage.restore([np.frombuffer(file.read(size), np.uint8) for size in sizes])
 
 
 @memoised

@@ -1,16 +1,18 @@
 """The files of stored prefixes: their format, their privacy and their size cap. No failure here costs more than time.
 
 A file is named `LABEL.PARENT.KEY.KIND`. KEY is a digest of PARENT and of the file's tokens, and PARENT is the key of
-the block before. It holds 64-bit numbers (a checksum, the counts of tokens and of parts, the tokens, the parts' sizes)
-and then the parts. The checksum covers KEY, so a file is valid only in its own place in its own model's text.
+the block before. It holds a checksum, the number of tokens and the tokens, each in 64 bits, and then the cache's bytes.
+The checksum covers KEY, so a file is valid only in its own place in a text, and for its own model.
 """
 
 import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,33 +74,29 @@ class PrefixFolder:
         """Empty if the file is damaged or gone."""
         if name not in self._tokens:
             try:
-                head = np.fromfile(self._file(name), _WORD, 3 + BLOCK_SLOTS).tolist()
+                head = np.fromfile(self._file(name), _WORD, 2 + BLOCK_SLOTS).tolist()
             except OSError:
                 return ()
-            tokens = tuple(head[3 : 3 + head[1]]) if len(head) > 3 else ()
+            tokens = tuple(head[2 : 2 + head[1]]) if len(head) > 2 else ()
             if key_after(name.parent, tokens) != name.key:
                 self.delete(name)
                 return ()
             self._tokens[name] = tokens
         return self._tokens[name]
 
-    def read(self, name: Name) -> list[Bytes] | None:
-        """The parts, or None if the file is damaged or gone."""
-        try:
-            data = np.fromfile(self._file(name), np.uint8)
-        except OSError:
-            return None
-        if data[:8].tobytes() != _checksum(name, [data[8:]]):
-            self.delete(name)
-            return None
-        num_tokens, num_parts = data[8:24].view(_WORD).tolist()
-        start = 8 * (3 + num_tokens + num_parts)
-        sizes = data[start - 8 * num_parts : start].view(_WORD).astype(np.int64)
-        return np.split(data[start:], np.cumsum(sizes))[:-1]
+    @contextmanager
+    def reading(self, name: Name) -> Iterator[BufferedIOBase]:
+        """The file, checked and at the cache's bytes. Raises OSError if it is damaged or gone."""
+        with self._file(name).open("rb") as file:
+            expected, count = file.read(8), file.peek(8)[:8]
+            if expected != _checksum(name, iter(partial(file.read, 1 << 18), b"")):
+                raise OSError(0, "it is damaged")
+            file.seek(8 * (2 + int.from_bytes(count, "little")))
+            yield file
 
     def write(self, name: Name, tokens: Tokens, parts: Sequence[Bytes]) -> bool:
         """Returns whether it was stored."""
-        head = np.array([len(tokens), len(parts), *tokens, *(part.size for part in parts)], _WORD).view(np.uint8)
+        head = np.array([len(tokens), *tokens], _WORD).view(np.uint8)
         size = 8 + head.size + sum(part.size for part in parts)
         if size > self.limit:
             return False
@@ -108,8 +106,8 @@ class PrefixFolder:
             if shutil.disk_usage(self._path).free < size + _LEFT_FREE:
                 raise OSError(0, "the disk is nearly full")
             with replacing(self._file(name), private=True) as file:
-                file.write(_checksum(name, [head, *parts]))
-                file.writelines(part.data for part in (head, *parts))
+                pieces = [part.data for part in (head, *parts)]
+                file.writelines([_checksum(name, pieces), *pieces])
         except OSError as error:
             self._warn(error)
             return False
@@ -146,8 +144,8 @@ class PrefixFolder:
             log.warning("cannot keep prefixes in %s (%s); they will be read again", self._path, error.strerror)
 
 
-def _checksum(name: Name, parts: Sequence[Bytes]) -> bytes:
+def _checksum(name: Name, pieces: Iterable[bytes | memoryview]) -> bytes:
     total = xxh3_64(f"{name.key}.{name.kind}".encode())
-    for part in parts:
-        total.update(part.data)
+    for piece in pieces:
+        total.update(piece)
     return total.digest()

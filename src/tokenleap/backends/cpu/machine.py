@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -76,3 +77,16 @@ def allocate(num_bytes: int) -> NDArray[np.uint8]:
             pages.madvise(mmap.MADV_HUGEPAGE, start, num_bytes)
         memory = memory[start:]
     return memory[:num_bytes]
+
+
+def page_in(memory: NDArray[np.uint8], threads: int) -> None:
+    """Touches every page of new memory. In a virtual machine that can take 3 ms a megabyte, so threads share it."""
+
+    def touch(part: NDArray[np.uint8]) -> None:
+        part[:: mmap.PAGESIZE] = 0
+
+    if (count := min(threads, memory.size // (2 * HUGE_PAGE))) > 1:
+        # Without enough memory for their stacks, threads do not start, and this one does the rest.
+        with suppress(RuntimeError), ThreadPoolExecutor(count) as pool:
+            pool.map(touch, np.array_split(memory, count))
+    touch(memory)

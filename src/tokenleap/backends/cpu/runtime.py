@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenleap.backends.cache import Place
 from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
-from tokenleap.backends.cpu.machine import allocate, check_room, new_executor, unmapped_memory
+from tokenleap.backends.cpu.machine import allocate, check_room, new_executor, unmapped_memory, usable_cores
 from tokenleap.backends.cpu.program import CpuProgram
 from tokenleap.backends.cpu.storage import CpuBlockStore, CpuStorage, recurrent_shape
 from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
@@ -17,7 +17,8 @@ _OWN_NOISE = np.empty(0, np.int32)
 
 class CpuRuntime:
     def __init__(self, threads: int | None) -> None:
-        self._executor, self._description = new_executor(threads)
+        self._threads = threads or usable_cores()
+        self._executor, self._description = new_executor(self._threads)
 
     def describe(self) -> str:
         return f"cpu ({self._description})"
@@ -29,7 +30,7 @@ class CpuRuntime:
         return CpuProgram(self._executor, function)
 
     def new_block_store(self, specs: BlockSpecs) -> CpuBlockStore:
-        return CpuBlockStore(specs)
+        return CpuBlockStore(specs, self._threads)
 
     def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> CpuStorage:
         if size := self.state_bytes(specs, max_pending):

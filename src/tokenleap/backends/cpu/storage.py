@@ -1,8 +1,8 @@
 """The memory behind caches: blocks, and each sequence's recurrent layers."""
 
-import mmap
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from io import BufferedIOBase
+from itertools import accumulate, chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from tokenleap.backends.blocks import BLOCK_SLOTS, Bytes
 from tokenleap.backends.cache import Place
 from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec, DeltaSpec, HistorySpec, RowsSpec
 from tokenleap.backends.cpu import _native
-from tokenleap.backends.cpu.machine import allocate, check_room
+from tokenleap.backends.cpu.machine import allocate, check_room, page_in
 
 assert BLOCK_SLOTS == _native.BLOCK_SLOTS
 _PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS  # in a block
@@ -20,7 +20,8 @@ _PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS  # in a block
 class CpuBlockStore:
     """Each block is an allocation of its own. csrc/layouts.h has the layout."""
 
-    def __init__(self, specs: BlockSpecs) -> None:
+    def __init__(self, specs: BlockSpecs, threads: int) -> None:
+        self._threads = threads
         if isinstance(specs, RowsSpec):
             self.shapes, self._runs, sizes = [], [1], [4 * BLOCK_SLOTS * specs.width]
         else:
@@ -38,7 +39,7 @@ class CpuBlockStore:
     def grow(self, room: float) -> None:
         check_room(self.block_bytes)
         memory = allocate(self.block_bytes)
-        memory[:: mmap.PAGESIZE] = 0  # or the scheduler would take the page faults for the cost of a pass
+        page_in(memory, self._threads)  # or the scheduler would take the page faults for the cost of a pass
         self._spare.append(memory)
         self.allocated += self.block_bytes
 
@@ -64,9 +65,9 @@ class CpuBlockStore:
             return memory
         return np.concatenate(list(self._pages(memory, slots)), axis=None)
 
-    def write(self, memory: Bytes, slots: int, data: Bytes) -> None:
-        for pages in self._pages(memory, slots):
-            pages[:], data = data[: pages.size].reshape(pages.shape), data[pages.size :]
+    def write(self, memory: Bytes, slots: int, file: BufferedIOBase) -> None:
+        for run in chain.from_iterable(self._pages(memory, slots)):
+            file.readinto(run.data)
 
     def rows(self, memory: Bytes) -> NDArray[np.float32]:
         return memory.view(np.float32).reshape(BLOCK_SLOTS, -1)

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedIOBase
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,10 +103,9 @@ class TorchBlockStore:
     def read(self, memory: Position, slots: int) -> Bytes:
         return to_bytes(torch.cat([view.cpu().flatten() for view in self._views(memory, slots)]))
 
-    def write(self, memory: Position, slots: int, data: Bytes) -> None:
+    def write(self, memory: Position, slots: int, file: BufferedIOBase) -> None:
         for view in self._views(memory, slots):
-            view.copy_(from_bytes(data[: view.nbytes], view))
-            data = data[view.nbytes :]
+            view.copy_(from_bytes(np.frombuffer(file.read(view.nbytes), np.uint8), view))
 
     def rows(self, memory: Position) -> Tensor:
         return self.layers[0][0, 0, memory.index]
