@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.dialects import CALLS, FAMILIES, TOOLS, Speaker, calls_text, reasoning_text, stand_in_template
 
-from tokenleap import Engine, OptionError, PromptError, Sampling
+from tokenleap import Engine, OptionError, PromptError
 from tokenleap.chat.messages import tool_call_entry
 from tokenleap.chat.parser import OutputParser
-from tokenleap.chat.prompt import encode_chat
+from tokenleap.chat.preparation import prepare
+from tokenleap.chat.requests import AnswerOptions, ChatRequest
 from tokenleap.chat.tool_formats.detection import detect_tool_support
 from tokenleap.chat.tools import Tool, ToolSet
 from tokenleap.checkpoints.reasoning import reasoning_after
@@ -36,17 +37,21 @@ def test_a_forced_call_from_messages_to_parsed_output(target):
     ]
     unchanged = copy.deepcopy(messages)
     lamp = Tool("lamp", parameters={"properties": {"on": {"const": True}}, "required": ["on"]})
-    chat = encode_chat(processor, messages, ToolSet([Tool("now"), lamp], forced="lamp"))
+    options = AnswerOptions(99, {"temperature": 0})
+    prepared = prepare(processor, ChatRequest(messages, options, ToolSet([Tool("now"), lamp], forced="lamp")))
     assert messages == unchanged
-    assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in target.tokenizer.decode(chat.encoded.tokens)
+    (answer,) = prepared.answers(engine.sampling)
+    assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in target.tokenizer.decode(
+        answer.request.token_ids
+    )
 
-    request = processor.request(chat.encoded, 99, Sampling(temperature=0), None, grammar=chat.grammar())
     batch = Batch(loop, 1)
-    batch.waiting.append(request)
+    batch.waiting.append(answer.request)
     while batch:
         batch.step()
-    delta = chat.new_parser().push(request.take_step().text, last=True)
-    assert (delta.content, [call[1:] for call in delta.tool_calls]) == ("", [("lamp", '{"on": true}')])
+    events = answer.push(answer.request.take_step().text, 0, answer.request.finish_reason)
+    assert [(event.kind, event.text) for event in events] == [("start", ""), ("text", '{"on": true}'), ("end", "")]
+    assert ([call.name for call in answer.calls], answer.finish_reason) == (["lamp"], "tool_calls")
 
 
 @pytest.mark.parametrize(
@@ -66,16 +71,18 @@ def test_bad_tools_are_named(make, message):
 
 def test_an_empty_conversation_is_refused(target):
     with pytest.raises(PromptError, match="no messages"):
-        encode_chat(parts_of(Engine(target, "none", threads=1))[0], [], ToolSet([Tool("f")]))
+        prepare(parts_of(Engine(target, "none", threads=1))[0], ChatRequest([]))
 
 
 def split(family, pieces, tools):
     source = stand_in_template(family)
     tool_set = ToolSet([Tool(**tool["function"]) for tool in tools])
     parser = OutputParser(reasoning_after(source, family.opening), tool_set, detect_tool_support(source).format)
-    deltas = [parser.push(piece, last=False) for piece in pieces] + [parser.push("", last=True)]
-    calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.tool_calls]
-    return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas), calls
+    parsed = [each for piece in pieces for each in parser.push(piece, last=False)] + parser.push("", last=True)
+    reasoning, content = (
+        "".join(each.text for each in parsed if each.kind == kind) for kind in ("reasoning", "content")
+    )
+    return reasoning, content, [(each.call.name, json.loads(each.call.arguments)) for each in parsed if each.call]
 
 
 TRICKY = st.lists(st.sampled_from([*'a7 \n"\\{}[],:<>é', "None", "true", "</tool_call>", "[TOOL_CALLS]"])).map("".join)
@@ -108,3 +115,53 @@ def test_damaged_calls_never_raise_nor_depend_on_the_cutting(family, data):
     assert split(family, pieces, TOOLS) == split(family, text, TOOLS) == result
     if not result[2] and not family.thought:
         assert result[1] == text
+
+
+def tool(name, **parameters):
+    return {"function": {"name": name, "parameters": parameters}}
+
+
+SHIP = tool(
+    "ship", anyOf=[{"properties": {"postcode": {"type": "string"}}}, {"properties": {"locker": {"type": "integer"}}}]
+)
+FIND = tool("find", properties={"query": {"type": ["string", "null"]}, "tags": {"type": "array"}})
+NOW, CALL_NOW = tool("now"), ("now", {})
+QWEN, HERMES = FAMILIES["qwen3.5"]._replace(thought="", opening=""), FAMILIES["qwen3"]
+SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</function>"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "content", "calls"),
+    [
+        (QWEN, f"<tool_call>\n{SHIPPED}\n</tool_call>", "", [("ship", {"postcode": "12345"})]),
+        (QWEN, QWEN.call("ship", {"locker": 12345}), "", [("ship", {"locker": 12345})]),
+        (QWEN, f"So:\n{SHIPPED}\n</tool_call>", "So:", [("ship", {"postcode": "12345"})]),
+        (QWEN, f"<tool_call>\n{SHIPPED}", "", [("ship", {"postcode": "12345"})]),
+        (QWEN, "<tool_call><function=now></function><function=now></function></tool_call>", "", [CALL_NOW] * 2),
+        (QWEN, QWEN.call("find", {"query": '"exact phrase"'}), "", [("find", {"query": '"exact phrase"'})]),
+        (QWEN, QWEN.call("find", {"query": None}), "", [("find", {"query": None})]),
+        (QWEN, QWEN.call("find", {"tags": ["</parameter>"]}), "", [("find", {"tags": ["</parameter>"]})]),
+        (HERMES, '<tool_call>{"name": "now"}', "", [CALL_NOW]),
+        (HERMES, '<tool_call>\n```json\n{"name": "now"}\n```\n</tool_call>', "", [CALL_NOW]),
+        (HERMES, '<tool_call>[{"name": "now"}, {"name": "now"}]</tool_call>', "", [CALL_NOW] * 2),
+        (HERMES, '<tool_call>{"name": "now"}\n{"name": "now"}</tool_call>', "", [CALL_NOW] * 2),
+        (
+            HERMES,
+            '<tool_call>{oops</tool_call><tool_call>{"name": "now"}</tool_call>',
+            "<tool_call>{oops</tool_call>",
+            [CALL_NOW],
+        ),
+        (HERMES, '<think>Hm.<tool_call>{"name": "now"}</tool_call>', "", [CALL_NOW]),
+        (HERMES, '<think>Or <tool_call>{"name": "now"}</tool_call>?</think>No.', "No.", []),
+    ],
+)
+def test_a_call_that_was_plainly_made_is_returned(dialect, text, content, calls):
+    for pieces in ([text], text):
+        assert split(dialect, pieces, [SHIP, FIND, NOW])[1:] == (content, calls)
+
+
+def test_a_strict_tools_call_that_slips_past_the_grammar_is_still_checked():
+    strict = {"function": SHIP["function"] | {"strict": True}}
+    text = "<function=ship>\n<parameter=locker>\nseven\n</parameter>\n</function>"
+    assert split(QWEN, [text], [strict])[1:] == (text, [])
+    assert split(QWEN, [text], [SHIP])[2] == [("ship", {"locker": "seven"})]

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -25,7 +25,10 @@ from support.serving import CHAT, HI, TEXT, in_process, in_thread, wait_until
 
 from tokenleap import Engine, load_model
 from tokenleap.checkpoints.chat_template import ChatTemplate
-from tokenleap.server.openai import completion_response
+from tokenleap.engine.results import Step
+from tokenleap.server import answering, launcher
+from tokenleap.server.protocol import ServerEvent
+from tokenleap.server.worker import Update
 
 ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
 ENDLESS = {"messages": HI, "temperature": 0, "stream": True}
@@ -67,12 +70,12 @@ BAD_FIELDS = [
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
     ({"messages": [{"role": "user", "content": "x1" * 500_000}]}, "the prompt has about"),
     ({"temperature": "hot"}, "temperature"),
-    ({"max_tokens": 0}, "max_tokens"),
-    ({"n": 17}, "n must be"),
-    ({"stop": [""]}, "stop"),
-    ({"stop": ["x"] * 17}, "up to 16"),
-    ({"stream": 1}, "stream"),
-    ({"logit_bias": {"1": 101}}, "logit_bias[1]"),
+    ({"max_tokens": -3}, "max_tokens"),
+    ({"n": 129}, "n must be"),
+    ({"stop": [1]}, "stop[0]"),
+    ({"stop": ["x"] * 129}, "limit of 128"),
+    ({"stream": "often"}, "stream"),
+    ({"logit_bias": {"1": 101}}, "logit_bias.1"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}}, "thing"),
@@ -80,7 +83,7 @@ BAD_FIELDS = [
     ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
     ({"tool_choice": "required"}, "no tools"),
     ({"metadata": nested(64)}, "deeper than the limit of 64"),
-    ({"mirostat": 2}, "mirostat is not supported"),
+    ({"grammar": "root ::= x"}, "grammar is not supported"),
     ({"functions": [TOOL["function"]]}, "functions is not supported"),
     ({"modalities": ["audio"]}, "modalities is not supported"),
     # These two depend on the model.
@@ -112,7 +115,7 @@ def test_bad_bodies_and_routes_get_openais_shape(server):
     for body in BAD_BODIES:
         assert "the body" in error_of(server.call(CHAT, body))["message"]
     assert "4,194,304 bytes" in error_of(server.call(CHAT, b" " * (4 << 20) + b"1"), 413)["message"]
-    assert error_of(server.call(TEXT, {"prompt": "a", "echo": True}))["code"] == "unsupported_parameter"
+    assert error_of(server.call(TEXT, {"prompt": "a", "best_of": 2}))["code"] == "unsupported_parameter"
     assert "token id 264" in error_of(server.call(TEXT, {"prompt": [264]}))["message"]
     assert "GET" in error_of(server.call(CHAT), 405)["message"]
     assert error_of(server.call("/v1/models/other"), 404)["code"] == "model_not_found"
@@ -213,7 +216,7 @@ def test_a_full_queue_says_when_to_retry_and_leaving_frees_a_place(long_folder, 
 
 
 def test_a_client_that_stops_reading_is_dropped(long_folder, monkeypatch):
-    monkeypatch.setattr(completion_response, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(answering, "STALL_SECONDS", 0.3)
     with (
         in_thread(engine_of(load_model(long_folder), context=1 << 20), parallel=2) as server,
         closing(server.send(CHAT, ENDLESS | {"logprobs": True, "top_logprobs": 20})),
@@ -327,6 +330,39 @@ def test_sigterm_lets_answers_end(llama_folder, target):
     assert "".join(texts) == plain(target, HI, None).text * 2
 
 
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v1/chat/comp", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /hea"]
+)
+def test_a_connection_whose_headers_do_not_arrive_is_closed(target, monkeypatch, sent):
+    monkeypatch.setattr(launcher, "HEADER_SECONDS", 0.2)
+    with in_thread(engine_of(target)) as server, socket.create_connection(("127.0.0.1", server.port), 4) as idle:
+        idle.sendall(sent)
+        with suppress(ConnectionResetError):
+            while idle.recv(4096):
+                pass
+        assert server.call(CHAT, ASK | {"max_tokens": 900}).status == 200
+
+
+def test_sigterm_does_not_wait_for_connections_that_have_sent_no_request(llama_folder):
+    with (
+        in_process(llama_folder, "--draft", "none") as server,
+        socket.create_connection(("127.0.0.1", server.port)) as idle,
+    ):
+        idle.sendall(b"POST /v1/chat/comp")
+        server.call("/health")
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(launcher.HEADER_SECONDS + 30) == 0
+
+
+def test_when_the_worker_dies_requests_fail_and_health_says_so(target):
+    with in_thread(engine_of(target)) as server:
+        server.worker._batch.step = lambda: 1 / 0
+        for _ in range(2):
+            assert error_of(server.call(CHAT, ASK), 503)["code"] == "engine_stopped"
+        health = server.call("/health")
+        assert (health.status, json.loads(health.text)["status"]) == (503, "failed")
+
+
 def test_an_address_beyond_loopback_without_a_key_is_warned_of():
     """With no model to load, the server never gets as far as listening."""
     assert (
@@ -372,8 +408,8 @@ def visit(server, seed):
 def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
     async def messages_sent():
         updates, gone, sent = asyncio.Queue(), asyncio.Event(), []
-        for update in range(50):
-            updates.put_nowait(update)
+        for _ in range(50):
+            updates.put_nowait(Update(0, Step([], [], done=False), [], None, None))
 
         async def send(message):
             sent.append(message)
@@ -384,8 +420,9 @@ def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
             return {"type": "http.disconnect"}
 
         worker = SimpleNamespace(submit=lambda requests: updates, cancel=lambda requests: None)
-        writer = SimpleNamespace(completion=SimpleNamespace(requests=[], stream=True), done=False, add=str)
-        await completion_response.CompletionResponse(worker, writer)({}, receive, send)
+        answer = SimpleNamespace(request=None, push=lambda *step: [])
+        writer = SimpleNamespace(answers=[answer], opening=list, add=lambda update, events: [ServerEvent("text")])
+        await answering.Answering(worker, writer, {}, stream=True)({}, receive, send)
         return len(sent)
 
     assert 2 <= asyncio.run(messages_sent()) <= 5
@@ -409,4 +446,5 @@ def test_a_soak_ends_with_no_failure_no_lost_sequence_and_flat_memory(llama_fold
         assert 0 < server.metric("cache_allocated_bytes") <= server.metric("cache_budget_bytes")
         assert len(server.chat(n=4, max_tokens=2).choices) == 4
         server.process.terminate()
-        assert (server.process.stderr.read(), server.process.wait(60)) == ("", 0)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in "".join(server.log)

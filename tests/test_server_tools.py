@@ -22,16 +22,9 @@ from support.dialects import (
 )
 from support.serving import HI, in_thread
 
-from tokenleap import Engine, load_model
+from tokenleap import Engine
 
 PEER = Path(os.environ.get("TOKENLEAP_PEER", "~/.cache/tokenleap-peer")).expanduser()
-
-
-@pytest.fixture(scope="module")
-def padded_target(tmp_path_factory):
-    """Its embedding has spare rows, for a family's own tokens."""
-    model = tiny.llama(vocab_size=tiny.VOCAB + 8, max_position_embeddings=8192, num_hidden_layers=1)
-    return load_model(tiny.save_model(tmp_path_factory.mktemp("padded_target"), model))
 
 
 @contextmanager
@@ -109,6 +102,33 @@ def test_a_random_model_is_forced_into_a_valid_call(padded_target, family):
             ((name, arguments),) = calls_of(chat(None, tools=TOOLS, tool_choice=TOOLS[0], temperature=3, seed=seed))
             assert name == "weather"
             jsonschema.validate(arguments, WEATHER)
+
+
+def test_a_forced_string_may_end_without_a_line_break(padded_target):
+    family = FAMILIES["qwen3.5"]._replace(thought="", opening="")
+    text = family.call("weather", {"city": "Oslo", "days": 2}).replace("Oslo\n", "Oslo")
+    with scripted_chat(with_template(padded_target, family, stand_in_template(family))) as chat:
+        assert calls_of(chat(text, tools=TOOLS, tool_choice="required")) == [("weather", {"city": "Oslo", "days": 2})]
+
+
+def test_only_allowed_tools_are_called(chat, family):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [TOOLS[1]]}}
+    script = reasoning_text(family) + family.call(*CALLS[0])
+    assert calls_of(chat(script, tools=TOOLS, tool_choice=allowed, parallel_tool_calls=False)) == [("now", {})]
+
+
+def test_only_strict_tools_are_strict(chat, family):
+    lax = {"name": "tag", "parameters": {"properties": {"tags": {"type": "array", "uniqueItems": True, "maxItems": 1}}}}
+    tools = [TOOLS[1] | {"function": TOOLS[1]["function"] | {"strict": True}}, {"type": "function", "function": lax}]
+    call = ("tag", {"tags": [1, 1]})
+    assert calls_of(chat(reasoning_text(family) + family.call(*call), tools=tools)) == [call]
+
+
+def test_stop_strings_apply_to_the_answer_and_not_the_reasoning(chat, family):
+    script = reasoning_text(family).replace("Let me", "Let\n\nme") + "One.\n\nTwo."
+    for stream in (False, True):
+        choice = chat(script, stop="\n\n", stream=stream)
+        assert (choice.message.content, reasoning_of(choice)) == ("One.", "Let\n\nme see." if family.thought else None)
 
 
 def test_a_template_without_tools_gets_them_in_the_system_message(padded_target):

@@ -80,6 +80,6 @@ def test_the_stream_equals_decoding_everything_and_cutting(pieces, stop):
     stream, shown = TextStream([stop]), ""
     for index, piece in enumerate(pieces, 1):
         shown += "".join(span.text for span in stream.push(piece, last=index == len(pieces)))
-        if stream.stopped:
+        if stream.stopped_at:
             break
     assert shown == b"".join(pieces).decode(errors="replace").split(stop)[0]

@@ -17,6 +17,7 @@ from tokenleap.server.launcher import bind, http_server
 from tokenleap.server.options import ServerOptions
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -46,6 +47,18 @@ class Server:
             response = connection.getresponse()
             response.text = response.read().decode()
             return response
+
+    def reply(self, *arguments, **options):
+        """The JSON of a request that must succeed."""
+        response = self.call(*arguments, **options)
+        assert response.status == 200, response.text
+        return json.loads(response.text)
+
+    def events(self, path, body):
+        """The names and the data of a stream's events."""
+        blocks = self.call(path, body | {"stream": True}).text.split("\n\n")[:-1]
+        fields = [dict(line.split(": ", 1) for line in block.split("\n")) for block in blocks]
+        return [(each.get("event"), json.loads(each["data"])) for each in fields if each.get("data", "[")[0] == "{"]
 
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.call("/metrics").text) for s in family.samples)
@@ -97,7 +110,9 @@ def in_process(model, *flags):
                 notes += (line := process.stderr.readline())
                 assert line, notes
             server = Server(int(ready[1]), process)
-            server.notes = notes
+            server.notes, server.log = notes, []
+            threading.Thread(target=server.log.extend, args=(process.stderr,), daemon=True).start()
             yield server
         finally:
             process.kill()
+            process.wait()

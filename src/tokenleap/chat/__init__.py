@@ -1,3 +1,5 @@
-"""Conversations, for any front end: messages and tools become a prompt and a grammar, and the model's output becomes
-reasoning, content and tool calls. Start at `prompt.encode_chat`. Nothing here knows HTTP or a protocol's shapes.
+"""Requests and answers for any front end. Nothing here knows HTTP or a protocol's shapes.
+
+A front end fills in a request from `requests`, has `preparation.prepare` turn it into the engine's, and gives the
+engine's steps to an `answer.Answer`, whose events tell of reasoning, content and tool calls.
 """

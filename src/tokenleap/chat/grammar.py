@@ -1,36 +1,61 @@
 """The grammar of an answer that must fit a JSON Schema, call a tool, or both."""
 
-from tokenleap.chat.tool_formats.base import Schema, ToolFormat
+from typing import NamedTuple
+
+from tokenleap.chat.requests import AnswerOptions
+from tokenleap.chat.tool_formats.base import ToolFormat
 from tokenleap.chat.tools import NO_TOOLS, ToolError, ToolSet
 from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.engine.grammar_builder import ANY_TEXT, GrammarBuilder
+from tokenleap.engine.schemas.enforced import EnforcedSchema
+from tokenleap.errors import OptionError
+
+
+class AnswerGrammar(NamedTuple):
+    source: str | None  # None if any text will do
+    warnings: list[str]  # of what it does not enforce
 
 
 def answer_grammar(
     tokenizer: Tokenizer,
-    schema: Schema | None,
+    options: AnswerOptions,
     reasoning: Reasoning | None = None,
     tools: ToolSet = NO_TOOLS,
     tool_format: ToolFormat | None = None,
-) -> str | None:
-    """The grammar's source, or None if any text will do. Reasoning before the answer is never constrained."""
-    builder = GrammarBuilder(tokenizer)
-    answer = None if schema is None else builder.json(schema)
-    if tools and tool_format and (tools.must_call or tools.strict or answer):
-        answer = _with_calls(builder, answer, tools, tool_format)
-    return builder.source(answer, reasoning) if answer else None
+    strict: bool = False,
+) -> AnswerGrammar:
+    """Reasoning before the answer is never constrained. `strict` makes every schema that is enforced strict."""
+    builder, schemas, answer = GrammarBuilder(tokenizer), [], None
+    if options.schema is not None:
+        schemas.append(EnforcedSchema(options.schema, strict=strict or options.strict_schema))
+        answer = builder.json(schemas[0])
+    if tools and tool_format and (tools.constrains or answer):
+        calls = []
+        for name, tool in tools.callable.items():
+            enforced = tool.strict or tools.must_call
+            schemas.append(
+                tool.schema(strict=strict or tool.strict) if enforced else EnforcedSchema({"type": "object"})
+            )
+            try:
+                calls.append(tool_format.rule(builder, name, schemas[-1]))
+            except RecursionError:
+                raise OptionError(f"{schemas[-1].subject} is nested too deeply, counting references") from None
+        answer = _with_calls(builder, answer, builder.either(calls), tools, tool_format)
+    warnings = [warning for schema in schemas for warning in schema.warnings]
+    return AnswerGrammar(builder.source(answer, reasoning) if answer else None, warnings)
 
 
-def _with_calls(builder: GrammarBuilder, json_answer: str | None, tools: ToolSet, tool_format: ToolFormat) -> str:
+def _with_calls(
+    builder: GrammarBuilder, json_answer: str | None, call: str, tools: ToolSet, tool_format: ToolFormat
+) -> str:
     """The rule for an answer that may have calls. The first case that applies decides:
 
     a call is required:    calls
     there is a schema:     JSON that fits it | calls
-    some tool is strict:   any text | text up to the first opener, then calls
+    otherwise:             any text | text up to the first opener, then calls
     """
     opener, separator = tool_format.opener, tool_format.separator
-    call = builder.either(tool_format.rule(builder, name, parameters) for name, parameters in tools.schemas.items())
     calls = call  # from after the first opener
     if tools.allows_several_calls and separator is not None:
         calls += f" ({builder.literal(separator + opener)} {call})*"

@@ -1,15 +1,18 @@
-"""Messages in the shape that chat templates read, and rewritten for templates that lack support for tools.
+"""Messages in the shape that chat templates read, and rewritten for what a template lacks.
 
 A message has a `role` (system, user, assistant or tool) and a string as `content`. An assistant's may also have
 `reasoning_content` and `tool_calls`, whose entries `tool_call_entry` makes. A tool's may have `tool_call_id`.
 """
 
+import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from tokenleap.chat.tools import Tool
-from tokenleap.checkpoints.chat_template import Message
+from tokenleap.checkpoints.chat_template import ChatTemplate, Message
 
 _TOOL_INSTRUCTIONS = """You can call these functions:
 {functions}
@@ -22,6 +25,54 @@ To call one, write its name and arguments as JSON between tags, like this:
 
 def tool_call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant_message(content: str, reasoning: str = "", calls: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
+    extras = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": list(calls)}  # templates differ
+    return {"role": "assistant", "content": content} | {key: value for key, value in extras.items() if value}
+
+
+def with_results_linked(messages: Sequence[Message], *, short_ids: bool) -> list[Message]:
+    """Gives each result the id and the name of its call. `short_ids` are nine letters or digits, as Mistral demands."""
+
+    def written(given: str) -> str:
+        fits = not short_ids or re.fullmatch(r"[A-Za-z0-9]{9}", given)
+        return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    rewritten: list[Message] = []
+    unanswered: dict[str, str] = {}  # names by id
+    for message in messages:
+        changes: dict[str, Any] = {}
+        if calls := message.get("tool_calls"):
+            unanswered = {call["id"]: call["function"]["name"] for call in calls}
+            changes["tool_calls"] = [call | {"id": written(call["id"])} for call in calls]
+        elif message["role"] == "tool":
+            call_id = message.get("tool_call_id") or next(iter(unanswered), "")
+            changes["tool_call_id"] = written(call_id)
+            if name := unanswered.pop(call_id, None):
+                changes["name"] = message.get("name", name)
+        rewritten.append({**message, **changes})
+    return rewritten
+
+
+def with_roles_for(template: ChatTemplate, messages: Sequence[Message]) -> list[Message]:
+    """Merges the opening system messages. A later one becomes the user's, if the template would refuse or drop it."""
+    opening = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    rest = list(messages[opening:])
+    if any(each["role"] == "system" for each in rest) and not template.keeps(
+        "system", "user", "assistant", "system", "user"
+    ):
+        rest = [{**each, "role": "user"} if each["role"] == "system" else each for each in rest]
+    rewritten = [_merged(messages[:opening])] if opening else []
+    for role, group in groupby(rest, lambda message: message["role"]):
+        run = list(group)
+        must_alternate = role == "user" and len(run) > 1 and not template.keeps("user", "user")
+        rewritten += [_merged(run)] if must_alternate else run
+    return rewritten
+
+
+def _merged(messages: Sequence[Message]) -> Message:
+    return {**messages[0], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
 
 
 def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:

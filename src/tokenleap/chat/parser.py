@@ -4,13 +4,16 @@ import json
 import secrets
 import string
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeAlias
 
-from tokenleap.chat.tool_formats.base import ToolFormat
+from tokenleap.chat.tool_formats.base import ParsedCall, ToolFormat
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.checkpoints.reasoning import Reasoning
+from tokenleap.engine.schemas.alternatives import Alternatives
+from tokenleap.errors import OptionError
 
+_MAX_ATTEMPTS = 64  # each may read all of the answer
 _State: TypeAlias = Callable[[], "_State | None"]
 
 
@@ -20,23 +23,22 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object
 
 
-@dataclass
-class Delta:
-    """What one piece of text added to the answer. A call appears whole, once it is complete."""
+class Piece(NamedTuple):
+    """More of the answer. A call appears whole, once it is complete, with its arguments as `text`."""
 
-    reasoning: str = ""
-    content: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    kind: Literal["reasoning", "content", "call"]
+    text: str
+    call: ToolCall | None = None
 
 
 class OutputParser:
     """Parses one answer. The result does not depend on how the text is cut into pieces.
 
-    Text that looks like a call but is malformed, cut short or names no given tool is content. With no arguments, the
-    parser returns all text as content.
+    Text that looks like a call but is malformed, cut short, names no given tool or breaks a strict one's schema is
+    content. With no arguments, the parser returns all text as content.
 
     It is a state machine: start -> reasoning -> content <-> call. Each state moves the text that it is certain of from
-    `_buffer` to `_delta`, and returns the next state, or None to wait for more text.
+    `_buffer` to `_pieces`, and returns the next state, or None to wait for more text.
     """
 
     def __init__(
@@ -45,6 +47,8 @@ class OutputParser:
         self._markers = reasoning
         self._tools = tools
         self._format = tool_format if tools else None
+        self._openers = [self._format.opener, *self._format.other_openers] if self._format else []
+        self._attempts = 0  # at reading a call, that have failed
         self._state: _State = self._in_content
         if reasoning:
             self._state = self._in_reasoning if reasoning.begun else self._at_start
@@ -52,20 +56,20 @@ class OutputParser:
         self._buffer = ""
         self._searched = 0  # characters of the current call that have been searched for its closer
         self._last = False
-        self._delta = Delta()
+        self._pieces: list[Piece] = []
         self._num_calls = 0
 
-    def push(self, text: str, *, last: bool) -> Delta:
+    def push(self, text: str, *, last: bool) -> list[Piece]:
         """`last` says that the answer ends with `text`, so that nothing is held back."""
         self._buffer += text
-        self._last, self._delta = last, Delta()
+        self._last, self._pieces = last, []
         while True:
             if self._skip_space:
                 self._buffer = self._buffer.lstrip()
                 self._skip_space = not self._buffer
             next_state = self._state()
             if next_state is None:
-                return self._delta
+                return self._pieces
             self._state = next_state
 
     def _at_start(self) -> _State | None:
@@ -79,20 +83,36 @@ class OutputParser:
     def _in_reasoning(self) -> _State | None:
         assert self._markers
         closer = self._markers.closer
-        text, found = self._take_before([closer])
-        self._delta.reasoning += text.rstrip() if self._last else text
+        text, found = self._take_before([closer, *self._openers])
+        self._add("reasoning", text.rstrip() if self._last and not found else text)
         if not found:
             return None
+        if not self._buffer.lstrip().startswith(closer):
+            return self._at_call_in_reasoning
         self._buffer, self._skip_space = self._buffer.lstrip()[len(closer) :], True
         return self._in_content
 
+    def _at_call_in_reasoning(self) -> _State | None:
+        """It is only thought of if the reasoning is closed later, and made if the answer ends first."""
+        assert self._markers
+        text, closer, _ = self._buffer.partition(self._markers.closer)
+        if not closer and not self._last:
+            return None
+        pieces = [] if closer else OutputParser(None, self._tools, self._format).push(text, last=True)
+        self._buffer = self._buffer[len(text) :]
+        if any(piece.call for piece in pieces):
+            self._pieces += pieces
+        else:
+            self._add("reasoning", text.rstrip())
+        return self._in_reasoning
+
     def _in_content(self) -> _State | None:
         if not self._format:
-            self._delta.content += self._buffer
+            self._add("content", self._buffer)
             self._buffer = ""
             return None
-        text, found = self._take_before([self._format.opener, *self._format.other_openers])
-        self._delta.content += text
+        text, found = self._take_before(self._openers)
+        self._add("content", text)
         self._searched = 0
         return self._in_call if found else None
 
@@ -100,34 +120,52 @@ class OutputParser:
         assert self._format
         closer = self._format.closer
         while closer and (at := self._buffer.find(closer, self._searched)) >= 0:
-            self._searched = at + len(
-                closer
-            )  # if the call does not parse, this closer may be inside one of its strings
+            self._searched = at + len(closer)  # if the call does not parse, this closer may be in one of its strings
             if self._emit_calls(self._buffer[:at]):
                 self._buffer, self._skip_space = self._buffer[self._searched :], True
                 return self._in_content
-        if self._last:
-            if closer or not self._emit_calls(self._buffer):
-                self._delta.content += self._buffer
+        if not self._last:
+            return None
+        if self._format.ends_by_itself and self._emit_calls(self._buffer):
             self._buffer = ""
-        return None
+            return None
+        skipped = len(self._buffer) - len(self._buffer.lstrip()) + 1  # a good call may follow this one
+        self._add("content", self._buffer[:skipped])
+        self._buffer = self._buffer[skipped:]
+        return self._in_content
 
     def _emit_calls(self, text: str) -> bool:
-        """Adds the calls in `text` to the delta. Returns False, and adds none, unless all are valid."""
+        """Adds the calls in `text`. Returns False, and adds none, unless all are valid."""
         assert self._format
         try:
+            parsed = self._format.parse(text.strip(), self._tools.schema_of) if self._attempts < _MAX_ATTEMPTS else []
             calls = [
                 ToolCall(_new_call_id(), name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-                for name, arguments in self._format.parse(text.lstrip(), self._tools.schemas)
+                for name, arguments in parsed
             ]
+            "".join(call.arguments for call in calls).encode()  # an escape can spell half of a surrogate pair
+            valid = bool(calls) and all(map(self._may_be_made, parsed))
         except (ValueError, RecursionError):
-            return False
-        if not all(call.name in self._tools.schemas for call in calls):
+            valid = False
+        if not valid:
+            self._attempts += 1
             return False
         calls = calls if self._tools.allows_several_calls else calls[: 1 - self._num_calls]
-        self._delta.tool_calls += calls
+        self._pieces += [Piece("call", call.arguments, call) for call in calls]
         self._num_calls += len(calls)
         return True
+
+    def _may_be_made(self, call: ParsedCall) -> bool:
+        """A strict tool's call is checked, since one that is framed in another way has not met the grammar."""
+        tool = self._tools.callable.get(call.name)
+        if tool and tool.strict and (schema := self._tools.schema_of(call.name)):
+            with suppress(OptionError):  # it is too complex to check
+                return Alternatives(schema).fits(call.arguments, schema.root)
+        return tool is not None
+
+    def _add(self, kind: Literal["reasoning", "content"], text: str) -> None:
+        if text:
+            self._pieces.append(Piece(kind, text))
 
     def _take_before(self, markers: Sequence[str]) -> tuple[str, bool]:
         """Removes and returns the text before the first marker, and whether a whole marker was found.

@@ -1,55 +1,58 @@
-"""Encodes a conversation with its tools. The result also gives the answer's grammar and a parser for it."""
+"""Encodes a conversation with its tools. The result also gives a parser for the answer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tokenleap.chat.grammar import answer_grammar
-from tokenleap.chat.messages import with_calls_as_text, with_tool_instructions
+from tokenleap.chat import messages as rewriting
 from tokenleap.chat.parser import OutputParser
-from tokenleap.chat.tool_formats.base import Schema, ToolFormat
+from tokenleap.chat.requests import ChatRequest
+from tokenleap.chat.tool_formats.base import ToolFormat
 from tokenleap.chat.tool_formats.detection import detect_tool_support
-from tokenleap.chat.tools import NO_TOOLS, ToolSet
-from tokenleap.checkpoints.chat_template import Message
-from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.chat.tools import ToolSet
 from tokenleap.engine.input_processor import EncodedPrompt, InputProcessor
 from tokenleap.engine.prompts import checked_messages
-from tokenleap.errors import PromptError
+from tokenleap.errors import OptionError, PromptError
+
+_OWN_VARIABLES = {"messages", "tools", "xml_tools", "continue_final_message"}
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """Give `encoded` and `grammar()` to `InputProcessor.request`, and the text of each step to a `new_parser()`."""
-
     encoded: EncodedPrompt
     tools: ToolSet
     tool_format: ToolFormat
-    tokenizer: Tokenizer
-
-    def grammar(self, schema: Schema | None = None) -> str | None:
-        """None if the answer is unconstrained. `schema` binds an answer with no call."""
-        return answer_grammar(self.tokenizer, schema, self.encoded.reasoning, self.tools, self.tool_format)
+    continued: bool  # whether the prompt ends inside an answer that has begun
 
     def new_parser(self) -> OutputParser:
         return OutputParser(self.encoded.reasoning, self.tools, self.tool_format)
 
 
-def encode_chat(
-    processor: InputProcessor, messages: Sequence[Message], tools: ToolSet = NO_TOOLS, think: bool | None = None
-) -> ChatPrompt:
-    """`think` switches the template's reasoning on or off; None keeps its default. `messages` is not changed."""
+def encode_chat(processor: InputProcessor, request: ChatRequest) -> ChatPrompt:
+    """The request's messages are not changed."""
+    template, tools, variables = processor.target.template, request.tools, dict(request.template_variables)
+    if taken := _OWN_VARIABLES & variables.keys():
+        raise OptionError(f"the template's variable {min(taken)} comes from the request, and cannot be set")
+    messages = checked_messages(request.messages)
+    if request.continue_final_message and messages:
+        if messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
+            raise PromptError("only an assistant's message without calls can be continued; end with one")
+        if messages[-1]["content"]:
+            variables["continue_final_message"] = True
+        else:
+            messages.pop()
     if not messages:
         raise PromptError("the conversation has no messages")
-    messages, target = checked_messages(messages), processor.target
-    support = detect_tool_support(target.template.source if target.template else "")
-    if not support.renders_calls:
-        messages = with_calls_as_text(messages)
 
-    variables: dict[str, Any] = {}
+    support = detect_tool_support(template.source if template else "")
+    messages = rewriting.with_results_linked(messages, short_ids=support.format.opener == "[TOOL_CALLS]")
+    if not support.renders_calls:
+        messages = rewriting.with_calls_as_text(messages)
+    if template:
+        messages = rewriting.with_roles_for(template, messages)
     if tools and support.tools_variable == "tools":
         variables["tools"] = [{"type": "function", "function": tool.definition} for tool in tools.tools]
     elif tools and support.tools_variable == "xml_tools":
         variables["xml_tools"] = [tool.definition for tool in tools.tools]
     elif tools:
-        messages = with_tool_instructions(messages, tools.tools)
-    return ChatPrompt(processor.encode(messages, think, **variables), tools, support.format, target.tokenizer)
+        messages = rewriting.with_tool_instructions(messages, tools.tools)
+    encoded = processor.encode(messages, request.think, **variables)
+    return ChatPrompt(encoded, tools, support.format, "continue_final_message" in variables)

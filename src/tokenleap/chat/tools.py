@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tokenleap.chat.tool_formats.base import Schema, SchemasByName
+from tokenleap.chat.tool_formats.base import Schema
+from tokenleap.engine.schemas.enforced import EnforcedSchema
 from tokenleap.errors import OptionError
 
 _NAME = re.compile(r"[\w.\-]{1,128}", re.ASCII)
@@ -30,7 +32,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)  # a JSON Schema; empty for a function that takes none
-    strict: bool = False  # enforce the arguments' schema even when a call is optional
+    strict: bool = False  # enforce the arguments' schema even when a call is optional, and refuse it if that cannot be
 
     def __post_init__(self) -> None:
         if self.parameters.get("type", "object") != "object":
@@ -42,40 +44,49 @@ class Tool:
         parameters = self.parameters or {"type": "object", "properties": {}}
         return {"name": self.name, "description": self.description, "parameters": parameters}
 
-    @property
-    def arguments_schema(self) -> Schema:
-        """Undeclared properties are ruled out by default, or a forced call could invent arguments without end."""
-        parameters = self.definition["parameters"]
-        closed = {"additionalProperties": False} if "properties" in parameters else {}
-        return {**closed, "type": "object", **parameters}
+    def schema(self, *, strict: bool) -> EnforcedSchema:
+        """Of its arguments. A function that lists no properties takes none."""
+        parameters = {"type": "object", **self.definition["parameters"]}
+        if parameters.get("properties") == {} and not {"$ref", "allOf", "anyOf", "oneOf", "required"} & {*parameters}:
+            parameters.setdefault("additionalProperties", False)
+        return EnforcedSchema(parameters, f"the tool {self.name}", strict=strict)
 
 
 @dataclass(frozen=True)
 class ToolSet:
-    """The prompt describes all of `tools`, even if `forced` allows only one of them to be called."""
+    """The prompt describes all of `tools`, even if `forced` or `allowed` lets only some of them be called."""
 
     tools: Sequence[Tool] = ()
     required: bool = False  # the answer must consist of calls
     forced: str | None = None  # the answer must be one call of the tool with this name
     parallel: bool = True  # an answer may have several calls
+    allowed: Collection[str] | None = None  # the names of the tools that may be called; None for all
 
     def __post_init__(self) -> None:
         names: set[str] = set()
         for tool in self.tools:
             check_tool_name(tool.name, names)
             names.add(tool.name)
-        if self.forced is not None and self.forced not in names:
-            raise ToolError("tool_choice", f"tool_choice names {self.forced!r:.80}, which is not among the tools")
-        if self.required and not names:
+        for name in (self.forced, *(self.allowed or ())):
+            if name is not None and name not in names:
+                raise ToolError("tool_choice", f"tool_choice names {name!r:.80}, which is not among the tools")
+        if self.required and not self.callable:
             raise ToolError("tool_choice", "tool_choice is required, but there are no tools")
 
     def __bool__(self) -> bool:
-        return bool(self.tools)
+        return bool(self.callable)
 
     @cached_property
-    def schemas(self) -> SchemasByName:
-        """Of the tools that may be called."""
-        return {tool.name: tool.arguments_schema for tool in self.tools if self.forced in (None, tool.name)}
+    def callable(self) -> dict[str, Tool]:
+        """By name."""
+        names = self.allowed if self.forced is None else [self.forced]
+        return {tool.name: tool for tool in self.tools if names is None or tool.name in names}
+
+    def schema_of(self, name: str) -> EnforcedSchema | None:
+        """For reading a call. None if there is no such tool, or its schema is beyond use."""
+        with suppress(KeyError, OptionError):
+            return self.callable[name].schema(strict=False)
+        return None
 
     @property
     def must_call(self) -> bool:
@@ -86,8 +97,9 @@ class ToolSet:
         return self.parallel and self.forced is None
 
     @property
-    def strict(self) -> bool:
-        return any(tool.strict for tool in self.tools)
+    def constrains(self) -> bool:
+        """Whether calls need a grammar."""
+        return self.must_call or self.allowed is not None or any(tool.strict for tool in self.tools)
 
 
 NO_TOOLS = ToolSet()

@@ -6,15 +6,21 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenleap.checkpoints.reasoning import MARKERS
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.errors import PromptError, first_line
 
 Message = Mapping[str, Any]
+
+
+class TemplateError(PromptError):
+    """What the template said. It may quote the messages."""
 
 
 class ChatTemplate:
@@ -24,27 +30,53 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         self._named_tokens = named_tokens
+        self._kept: dict[tuple[str, ...], bool] = {}
 
-    def render(self, messages: Sequence[Message], **variables: Any) -> str:
-        """The prompt's text, by default up to the start of the assistant's answer. `variables` go to the template."""
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """The prompt's text, by default up to the start of the assistant's answer. `variables` go to the template.
+
+        With `continue_final_message`, the text ends where the last message's content does.
+        """
+        if variables.pop("continue_final_message", False):
+            end, last = secrets.token_hex(8), messages[-1]
+            ended = [*messages[:-1], {**last, "content": last["content"] + end}]
+            text, found, _ = self.render(ended, **variables | {"add_generation_prompt": False}).rpartition(end)
+            if not found:
+                raise PromptError("the model's chat template leaves out the last message, so it cannot be continued")
+            return text
         try:
             defaults = {"messages": messages, "add_generation_prompt": True, **self._named_tokens}
             return self._template.render(defaults | variables)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise PromptError(f"the model's chat template rejected the messages: {first_line(error)}") from None
+            raise TemplateError(f"the model's chat template rejected the messages: {first_line(error)}") from None
 
-    def encode(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+    def keeps(self, *roles: str) -> bool:
+        """Whether it takes messages with these roles, in this order, and writes them all."""
+        if roles not in self._kept:
+            messages = [{"role": role, "content": f"message {index}"} for index, role in enumerate(roles)]
+            try:
+                self._kept[roles] = all(message["content"] in self.render(messages) for message in messages)
+            except PromptError:
+                self._kept[roles] = False
+        return self._kept[roles]
+
+    def encode(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
         """Renders and tokenises. Special tokens that the template writes are parsed; those in a message are not.
 
         To tell them apart, a random mark is put inside each special token of the input, and removed after rendering.
+        The tags around an assistant's reasoning stay as they are, since the template looks for them to drop it.
         """
         tokenizer = self._tokenizer
         mark = secrets.token_hex(8)
 
-        def mark_special(text: str) -> str:
-            return tokenizer.special_pattern.sub(lambda match: match[0][0] + mark + match[0][1:], text)
+        def mark_special(text: str, kept: str = "") -> str:
+            return tokenizer.special_pattern.sub(lambda m: m[0] if m[0] in kept else m[0][0] + mark + m[0][1:], text)
 
-        rendered = self.render(_map_strings(messages, mark_special), **_map_strings(variables, mark_special))
+        marked, tags = _map_strings(messages, mark_special), " ".join(chain(*MARKERS))
+        for given, message in zip(messages, marked, strict=True):
+            if given.get("role") == "assistant" and isinstance(given.get("content"), str):
+                message["content"] = mark_special(given["content"], tags)
+        rendered = self.render(marked, **_map_strings(variables, mark_special))
         if mark not in rendered:
             return tokenizer.encode(rendered)
         tokens = []

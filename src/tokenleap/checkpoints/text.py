@@ -20,8 +20,9 @@ _ENDS_OF_TURN = {
 _BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
 
 
-def load_text(checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate | None]:
+def load_text(checkpoint: Checkpoint, other_template: str = "") -> tuple[Tokenizer, ChatTemplate | None]:
     tokenizer, template, named_tokens = (_from_gguf if checkpoint.is_gguf else _from_folder)(checkpoint)
+    template = other_template or template
     return tokenizer, ChatTemplate(template, tokenizer, named_tokens) if template else None
 
 

@@ -4,9 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+from tokenleap.errors import OptionError
 
 if TYPE_CHECKING:
     from tokenleap import Engine, Sampling
@@ -50,10 +53,23 @@ class EngineFlags:
         """As `Engine.load` takes them."""
         return asdict(self) | {"draft": self.draft or "auto"}
 
-    def load(self, model: str, *, persist_cache: bool = False) -> "Engine":
-        from tokenleap import Engine
+    def load(self, model: str, *, persist_cache: bool = False, template: str = "") -> "Engine":
+        """`template` is the source of a chat template to use in place of the model's."""
+        from tokenleap import Engine, load_model
+        from tokenleap.checkpoints.text import load_text
+        from tokenleap.engine.options import Options
 
-        return Engine.load(model, **self.options(), persist_cache=persist_cache)
+        options = self.options()
+        options["persist_cache"] = persist_cache
+        quant, device = options.pop("quant"), options.pop("device")
+        Options.of(options)  # a bad one is refused before the model is loaded
+        target = load_model(model, quant=quant, device=device)
+        if template:
+            tokenizer, other = load_text(target.checkpoint, template)
+            assert other
+            other.render([{"role": "user", "content": "Hi"}])  # a broken one is refused now, and not in every request
+            target = replace(target, tokenizer=tokenizer, template=other)
+        return Engine(target, **options)
 
 
 @dataclass(frozen=True)
@@ -72,8 +88,20 @@ class SamplingFlags:
 
         self.over(Sampling())  # a bad value is refused before a model is loaded
 
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
     def over(self, defaults: "Sampling") -> "Sampling":
-        return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})
+        return replace(defaults, **self.given())
+
+
+def file_text(flag: str, path: Path) -> str:
+    from tokenleap.files import decode_text
+
+    try:
+        return decode_text(path.read_bytes())
+    except ValueError as error:
+        raise OptionError(f"{flag} {path}: {error}") from None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

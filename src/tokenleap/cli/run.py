@@ -18,6 +18,7 @@ from tokenleap.cli.flags import (
     PersistCacheFlag,
     SamplingFlags,
     ThinkFlag,
+    file_text,
     with_groups,
 )
 from tokenleap.cli.terminal import print_json, printable
@@ -71,7 +72,7 @@ def run(
 
     options: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "think": think}
     options["schema"] = None if schema is None else _schema(schema)
-    options["prediction"] = None if prediction is None else _file_text("--prediction", prediction)
+    options["prediction"] = None if prediction is None else file_text("--prediction", prediction)
 
     engine = engine_flags.load(model, persist_cache=persist_cache)
     sampling = sampling_flags.over(engine.sampling)
@@ -89,17 +90,8 @@ def run(
         answer(prompt if raw else [*opening, {"role": "user", "content": prompt}])
 
 
-def _file_text(flag: str, path: Path) -> str:
-    from tokenleap.files import decode_text
-
-    try:
-        return decode_text(path.read_bytes())
-    except ValueError as error:
-        raise OptionError(f"{flag} {path}: {error}") from None
-
-
 def _schema(given: str) -> Any:
-    text = given if given.lstrip().startswith("{") else _file_text("--schema", Path(given))
+    text = given if given.lstrip().startswith("{") else file_text("--schema", Path(given))
     try:
         schema = loads(text)
     except (ValueError, RecursionError) as error:

@@ -93,9 +93,9 @@ class Batch:
         for leader in self.running if self._caches.in_memory else ():
             if leader.decoding:
                 continue
-            common = min(common_prefix(leader.token_ids, request.token_ids), len(request.token_ids) - 1)
+            common = common_prefix(leader.token_ids, resumable := request.resumable)
             if common > len(leader.sequence.cache.tokens):
-                if common - self._loop.sequences.prefixes.tree.match(request.token_ids[:-1]).length < _WORTH_WAITING:
+                if common - self._loop.sequences.prefixes.tree.match(resumable).length < _WORTH_WAITING:
                     continue
                 leader.awaited = min(leader.awaited or common, common)
                 leader.resume_points = leader.resume_points | {common: True}

@@ -20,6 +20,7 @@ from tokenleap.engine.request import Request
 from tokenleap.engine.results import Result
 from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.scheduling.profile import profile_path
+from tokenleap.engine.schemas.enforced import EnforcedSchema
 from tokenleap.engine.sequences import cache_manager
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.errors import OptionError, PromptError
@@ -189,9 +190,10 @@ class Engine:
         grammar = None
         if schema is not None:
             builder, reasoning = GrammarBuilder(self._target.tokenizer), encoded.reasoning
-            grammar = builder.source(
-                builder.json(schema), reasoning if reasoning and (think or reasoning.begun) else None
+            source = builder.source(
+                builder.json(EnforcedSchema(schema)), reasoning if reasoning and (think or reasoning.begun) else None
             )
+            grammar = self._processor.grammar(source)
         return self._processor.request(encoded, max_tokens, sampling, stop, grammar=grammar, prediction=prediction)
 
     def _close(self) -> None:

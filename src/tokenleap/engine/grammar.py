@@ -1,5 +1,7 @@
 """Binds an answer to a grammar, with llguidance."""
 
+from copy import copy
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -25,6 +27,13 @@ class Grammar:
         self._draft_matcher = self._matcher.deep_copy()
         self._draft_matcher_tokens: list[int] = []
         self._agreed = 0  # tokens that `_output` and `_draft_matcher_tokens` are known to share
+
+    def fork(self) -> "Grammar":
+        """For another request, without compiling it again. This one must not have advanced."""
+        other = copy(self)
+        other._matcher, other._draft_matcher = self._matcher.deep_copy(), self._matcher.deep_copy()
+        other._output, other._draft_matcher_tokens = [], []
+        return other
 
     @property
     def complete(self) -> bool:
@@ -66,9 +75,16 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().splitlines()[0]
-            cause = cause.rpartition("failed to compile JSON schema: ")[2]  # before it is a place in our grammar
-            raise OptionError(f"the schema cannot be enforced: {cause:.300}")
+            raise grammar_error(self._matcher.get_error())
+
+
+def grammar_error(report: str) -> OptionError:
+    lines = report.strip().splitlines() or [""]
+    cause = lines[0].rpartition("failed to compile JSON schema: ")[2]  # before it is a place in our grammar
+    if cause.endswith("regex parse error:"):  # the pattern follows, and then what is wrong with it
+        reason = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), "")
+        cause = f"in the pattern {lines[1].strip():.80}, {reason}"
+    return OptionError(f"the schema cannot be enforced: {cause:.300}")
 
 
 def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:

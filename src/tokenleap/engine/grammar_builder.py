@@ -1,13 +1,14 @@
 """Writes a grammar in llguidance's Lark dialect. Each method returns an expression for further rules to use."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.checkpoints.tokenizer import Tokenizer
-from tokenleap.errors import OptionError, first_line
+from tokenleap.engine.schemas.enforced import EnforcedSchema, Json
+from tokenleap.errors import OptionError
 
+MAX_CHARACTERS = 2_000_000
 ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/"
 # One layout, the one that models know best. Free white space lets a model idle, and leaves little to be forced.
@@ -18,6 +19,8 @@ class GrammarBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._bodies: list[str] = []
+        self._json_rules: dict[str, str] = {}
+        self._size = 0
 
     def reserve(self) -> str:
         """The name of a rule that `define` will fill in, so that it can refer to itself."""
@@ -25,6 +28,9 @@ class GrammarBuilder:
         return f"r{len(self._bodies) - 1}"
 
     def define(self, name: str, body: str, attributes: str = "") -> str:
+        self._size += len(body)
+        if self._size > MAX_CHARACTERS:
+            raise OptionError(f"the schemas make a grammar of more than the limit of {MAX_CHARACTERS:,} characters")
         self._bodies[int(name[1:])] = f"{name}{attributes}: {body}"
         return name
 
@@ -44,19 +50,23 @@ class GrammarBuilder:
         return " ".join(spelt) or '""'
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Text, and then the first `marker`."""
+        """Text that fits the lexeme `text` and does not have the marker, and then `marker`."""
         plain, *rest = self._tokenizer.special_pattern.split(marker, maxsplit=1)
-        head = self.rule(f"{text} {self.literal(plain)}", "[lazy]") if plain else self.rule(text)
+        if text != ANY_TEXT or rest:
+            text = f"({text} & ~({ANY_TEXT} {json.dumps(marker, ensure_ascii=False)} {ANY_TEXT}))"
+        head = self.rule(f"{text} {self.literal(plain)}", "[lazy]") if plain else self.rule(self._lexeme(text))
         return f"{head} {self.literal(''.join(rest))}" if rest else head
 
-    def json(self, schema: object) -> str:
-        if not isinstance(schema, Mapping):
-            raise OptionError(f"a schema must be a JSON Schema object, not {schema!r:.80}")
-        laid_out: dict[str, Any] = {**schema, "x-guidance": _LAYOUT}
-        try:
-            return self.rule(f"%json {json.dumps(laid_out, allow_nan=False)}")
-        except (TypeError, ValueError, RecursionError) as error:
-            raise OptionError(f"the schema is not JSON: {first_line(error)}") from None
+    def json(self, schema: EnforcedSchema, part: Json | None = None) -> str:
+        """JSON that fits the schema, or a `part` of it."""
+        source = json.dumps(schema.standalone(schema.root if part is None else part) | {"x-guidance": _LAYOUT})
+        if source not in self._json_rules:
+            self._json_rules[source] = self.rule(f"%json {source}")
+        return self._json_rules[source]
+
+    def _lexeme(self, body: str) -> str:
+        name = self.reserve().upper()
+        return self.define(name, body)
 
     def source(self, answer: str, reasoning: Reasoning | None) -> str:
         """The grammar of `answer`, which the model may precede with free reasoning."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLTokenizer
 
-from tokenleap.checkpoints.reasoning import Reasoning, reasoning_after
+from tokenleap.checkpoints.reasoning import Reasoning, reasoning_after, reasoning_left_open
 from tokenleap.checks import check_int
 from tokenleap.engine.grammar import Grammar, grammar_vocabulary
 from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt, resume_points
@@ -31,7 +31,7 @@ class InputProcessor:
         self.sampling = published_sampling(target.checkpoint.published_sampling())
         self._needs_snapshots = needs_snapshots
 
-    def encode(self, prompt: Prompt, think: bool | None = None, **variables: Any) -> EncodedPrompt:
+    def encode(self, prompt: Prompt, think: bool | None = None, /, **variables: Any) -> EncodedPrompt:
         """`variables` go to the chat template."""
         if not isinstance(think, bool | None):
             raise OptionError(f"think must be True, False or None, not {think!r:.80}")
@@ -43,7 +43,13 @@ class InputProcessor:
         reasoning = None
         if target.template and isinstance(prompt[0], Mapping):
             reasoning = reasoning_after(target.template.source, target.tokenizer.decode(tokens[-24:]))
+            if variables.get("continue_final_message"):
+                reasoning = reasoning_left_open(target.template.source, prompt[-1]["content"])  # type: ignore[index]
         return EncodedPrompt(tokens, points, reasoning)
+
+    def grammar(self, source: str) -> Grammar:
+        """Compiles it, for any number of requests."""
+        return Grammar(self._vocabulary, source)
 
     def request(
         self,
@@ -52,7 +58,7 @@ class InputProcessor:
         sampling: Sampling | None,
         stop: str | Sequence[str] | None,
         *,
-        grammar: str | None = None,
+        grammar: Grammar | None = None,
         prediction: str | None = None,
         answer: int = 0,
         bias: Mapping[int, float] | None = None,
@@ -71,7 +77,8 @@ class InputProcessor:
             checked_stops(stop),
             answer=answer,
             bias=bias,
-            grammar=None if grammar is None else Grammar(self._vocabulary, grammar),
+            grammar=grammar and grammar.fork(),
+            reasoning=prompt.reasoning,
             prediction=tokenizer.encode_literal(prediction[: _CHARACTERS_A_TOKEN * self.context]) if prediction else (),
         )
         request.resume_points = prompt.resume_points

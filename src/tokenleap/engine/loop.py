@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenleap.backends.interface import Array
 from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext
-from tokenleap.engine.logprobs import token_logprobs
+from tokenleap.engine.logprobs import TokenLogprobs, token_logprobs
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import DrafterStats
 from tokenleap.engine.scheduling.profile import Profile
@@ -44,7 +44,7 @@ class DecodeLoop:
         """Gives the request a sequence, and with it whatever start of its text is cached."""
         request.decoding = False
         with self._timing(request):
-            request.sequence = self.sequences.start(request.token_ids[:-1])  # the last token's logits are needed
+            request.sequence = self.sequences.start(request.resumable)
 
     def admit(self, request: Request) -> None:
         """Makes an attached request ready for `step`."""
@@ -115,13 +115,15 @@ class DecodeLoop:
             with tree.request.containing_failure():
                 self._commit(tree.request, result, row, self._walk(tree, nodes, result.logits, row))
             row += len(nodes)
-        logits_row = row
+        logits_row, read = row, []
         for request, chunk in chunks:
             with request.containing_failure():
                 self._commit(request, result, row, range(len(chunk.tokens)))
-                if chunk.num_logits:
+                self._score_prompt(request, result.logits, logits_row, chunk.num_logits)
+                if len(chunk.cache.tokens) == len(request.token_ids):
+                    read.append(request)
                     request.stats.steps += bool(request.stats.generated)  # it was preempted
-                    request.emit(self._next_token(result.logits, logits_row, request), None)
+                    request.emit(self._next_token(result.logits, logits_row + chunk.num_logits - 1, request), None)
             row, logits_row = row + len(chunk.tokens), logits_row + chunk.num_logits
 
         ended = self._clock()
@@ -129,12 +131,12 @@ class DecodeLoop:
         for request in decoding:
             request.stats.steps += 1
             request.stats.decode_seconds += ended - started
-        for request, chunk in chunks:
+        for request, _ in chunks:
             request.stats.prefill_seconds += ended - started
             if not request.error:
                 with request.containing_failure(), self._timing(request):
                     self._publish(request)
-            request.decoding = bool(chunk.num_logits)
+            request.decoding = request in read
 
     def _prefill_chunks(self, requests: Sequence[Request]) -> list[tuple[Request, SequenceInput]]:
         """Passes take turns to put first the prompt that is nearest its end, and the one that came first.
@@ -151,7 +153,8 @@ class DecodeLoop:
             pause = min((length for length in points if length > len(cache.tokens)), default=len(request.token_ids))
             if tokens := request.token_ids[len(cache.tokens) : min(pause, len(cache.tokens) + room)]:
                 reaches_end = len(cache.tokens) + len(tokens) == len(request.token_ids)
-                chunks.append((request, SequenceInput.chain(cache, tokens, int(reaches_end))))
+                num_logits = len(tokens) if request.num_unscored else int(reaches_end)
+                chunks.append((request, SequenceInput.chain(cache, tokens, num_logits)))
                 room -= len(tokens)
         return chunks
 
@@ -191,11 +194,22 @@ class DecodeLoop:
 
     def _next_token(self, logits: Array, row: int, request: Request) -> int:
         token = self._pick(logits, row, request)
-        if request.num_top_logprobs is not None and token not in request.end_tokens:
-            request.logprobs.append(
-                token_logprobs(self.ctx.runtime.to_numpy(logits[[row]])[0], token, request.num_top_logprobs)
-            )
+        # Evaluation harnesses drop the last score after a prompt's, so there an end token needs one too.
+        scored = token not in request.end_tokens or request.prompt_logprobs is not None
+        if request.num_top_logprobs is not None and scored:
+            request.logprobs.append(self._score(logits, row, token, request))
         return token
+
+    def _score_prompt(self, request: Request, logits: Array, first_row: int, rows: int) -> None:
+        """For a chunk that has just been committed, and has logits for all of its rows if any is unscored."""
+        if request.prompt_logprobs is not None and request.num_unscored:
+            end = len(request.sequence.cache.tokens)
+            for position in range(len(request.prompt_logprobs) + 1, min(end + 1, request.stats.prompt_tokens)):
+                row = first_row + position - 1 - (end - rows)
+                request.prompt_logprobs.append(self._score(logits, row, request.token_ids[position], request))
+
+    def _score(self, logits: Array, row: int, token: int, request: Request) -> TokenLogprobs:
+        return token_logprobs(self.ctx.runtime.to_numpy(logits[[row]])[0], token, request.num_top_logprobs or 0)
 
     def _pick(self, logits: Array, row: int, request: Request) -> int:
         best = self.ctx.runtime.rank(logits, row, request.sampling_rule(), 1)

@@ -19,14 +19,14 @@ class ContextError(PromptError):
     """The prompt leaves no room for an answer."""
 
 
-def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variables: Any) -> list[int]:
+def encode_prompt(model: Model, prompt: Prompt, context: int, /, **template_variables: Any) -> list[int]:
     items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if not isinstance(items, str | list | tuple):
         raise PromptError(
             f"a prompt is a string, a list of messages or a list of token ids, not {type(prompt).__name__}"
         )
     if isinstance(items, str):
-        _refuse_if_huge(model, items, context)
+        refuse_if_huge(model, items, context)
         tokens = model.tokenizer.encode_raw(items) if items else []
     elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in items):
         tokens = [int(item) for item in items]
@@ -34,7 +34,7 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variabl
         raise PromptError(f"{model.name} has no chat template; give it raw text (--raw on the command line)")
     else:
         messages = checked_messages(items)
-        _refuse_if_huge(model, model.template.render(messages, **template_variables), context)
+        refuse_if_huge(model, model.template.render(messages, **template_variables), context)
         tokens = model.template.encode(messages, **template_variables)
 
     if not tokens:
@@ -47,7 +47,7 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, **template_variabl
     return tokens
 
 
-def _refuse_if_huge(model: Model, text: str, context: int) -> None:
+def refuse_if_huge(model: Model, text: str, context: int) -> None:
     """Tokenising megabytes at once takes a gigabyte of memory, and holds up every other thread for seconds."""
     count = 0
     for end in range(_SLICE, len(text), _SLICE):
@@ -63,7 +63,7 @@ def _too_long(count: str, context: int) -> ContextError:
     )
 
 
-def resume_points(model: Model, prompt: Prompt, tokens: list[int], **template_variables: Any) -> dict[int, bool]:
+def resume_points(model: Model, prompt: Prompt, tokens: list[int], /, **template_variables: Any) -> dict[int, bool]:
     """Where later prompts are likely to part from this one, and whether many different ones are.
 
     Other conversations part where the user first speaks, and an edit at the last message. The next turn parts where the
@@ -77,7 +77,7 @@ def resume_points(model: Model, prompt: Prompt, tokens: list[int], **template_va
 
         def shared_with(others: list[Message]) -> int:
             try:
-                encoded = template.encode(others, **template_variables, add_generation_prompt=False)
+                encoded = template.encode(others, **template_variables | {"add_generation_prompt": False})
             except PromptError:  # a template may refuse any conversation
                 return 0
             return common_prefix(encoded, tokens[:-1])

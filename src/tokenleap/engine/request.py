@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from tokenleap.backends.interface import Floats, SamplingRule
+from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.prediction import PredictionDrafter
@@ -35,6 +36,7 @@ class Request:
         bias: Mapping[int, float] | None = None,
         grammar: Grammar | None = None,
         prediction: Sequence[int] = (),
+        reasoning: Reasoning | None = None,
     ) -> None:
         self.token_ids = list(prompt)
         self.sampler = Sampler(sampling, len(prompt), answer, bias)
@@ -49,6 +51,7 @@ class Request:
         self.awaited = 0  # the shortest start of its prompt that a waiting request will share
         self.num_top_logprobs: int | None = None  # unless None, each token is scored along with this many others
         self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] | None = None  # unless None, its tokens are scored from the second on
         self.drafting = True
         self.statuses: dict[str, DrafterStatus] = {}  # by drafter; the scheduler keeps them
         self.drafters: list[Drafter] = []  # its own, which take no passes and keep nothing in the sequence
@@ -57,7 +60,7 @@ class Request:
         if grammar:
             self.drafters.append(ForcedDrafter(grammar.forced_after))
         self._tokenizer = tokenizer
-        self._stream = TextStream(stops)
+        self._stream = TextStream(stops, reasoning)
         self._new_tokens: list[int] = []
         self._new_spans: list[Span] = []
 
@@ -68,6 +71,21 @@ class Request:
     @property
     def over(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._stream.stopped_at
+
+    @property
+    def num_unscored(self) -> int:
+        """Of the prompt's tokens, those that still need their log-probability."""
+        return 0 if self.prompt_logprobs is None else self.stats.prompt_tokens - 1 - len(self.prompt_logprobs)
+
+    @property
+    def resumable(self) -> list[int]:
+        """The start of its text that a cache may supply. The target must run the rest, for their logits."""
+        return self.token_ids[: self.stats.prompt_tokens - 1 - self.num_unscored if self.num_unscored else -1]
 
     @property
     def has_news(self) -> bool:
@@ -107,7 +125,7 @@ class Request:
         if drafter:
             self.stats.by_drafter[drafter].accepted += 1
         self._new_spans += self._stream.push(self._tokenizer.piece(token), drafter, last=complete or not self.remaining)
-        if self._stream.stopped or complete:
+        if self._stream.stopped_at or complete:
             self.finish_reason = "stop"
         elif not self.remaining:
             self.finish_reason = "length"

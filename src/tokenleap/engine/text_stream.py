@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenleap.checkpoints.reasoning import Reasoning
+
 
 class Span(NamedTuple):
     text: str
@@ -11,22 +13,47 @@ class Span(NamedTuple):
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str]) -> None:
+    """With `reasoning`, stop strings apply only from the first character of the answer that follows it."""
+
+    def __init__(self, stops: Sequence[str], reasoning: Reasoning | None = None) -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held: list[Span] = []  # text that may yet turn out to start a stop string
-        self.stopped = False
+        self._held: list[Span] = []  # text that may yet turn out to start a stop string or a tag
+        self._reasoning = reasoning if stops else None  # until it is over
+        self._after_reasoning = False  # in the white space that follows it
+        self.stopped_at: str | None = None
 
     def push(self, piece: bytes, drafter: str | None = None, *, last: bool = False) -> list[Span]:
         """Takes one token's bytes, and returns the text that has become certain."""
         self._held.append(Span(self._decoder.decode(piece, last), drafter))
         text = "".join(span.text for span in self._held)
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        self.stopped = bool(found)
-        if found or last:
-            return self._release(min(found, default=len(text)))
-        open_ends = (at for at in range(len(text)) for stop in self._stops if stop.startswith(text[at:]))
-        return self._release(next(open_ends, len(text)))
+        start = self._skip_reasoning(text, last)
+        if self._reasoning:
+            return self._release(len(text) if last else start)
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop, start)) >= 0]:
+            end, self.stopped_at = min(found)
+            return self._release(end)
+        open_ends = (at for at in range(start, len(text)) for stop in self._stops if stop.startswith(text[at:]))
+        return self._release(len(text) if last else next(open_ends, len(text)))
+
+    def _skip_reasoning(self, text: str, last: bool) -> int:
+        """How much of the held text is certainly not the answer's."""
+        start = 0
+        if (tags := self._reasoning) and not tags.begun:
+            if text.lstrip().startswith(tags.opener):
+                self._reasoning = tags._replace(begun=True)
+            elif tags.opener.startswith(text.lstrip()) and not last:
+                return 0
+            else:
+                self._reasoning = None
+        if tags := self._reasoning:
+            if tags.closer not in text:
+                return next(at for at in range(len(text) + 1) if tags.closer.startswith(text[at:]))
+            start, self._reasoning, self._after_reasoning = text.index(tags.closer) + len(tags.closer), None, True
+        if self._after_reasoning:
+            start = len(text) - len(text[start:].lstrip())
+            self._after_reasoning = start == len(text)
+        return start
 
     def _release(self, length: int) -> list[Span]:
         released, held = [], []

@@ -1,23 +1,28 @@
 """Builds the ASGI application: the batch and its worker, the routes, and the middleware around them."""
 
+from importlib.metadata import version
 from importlib.resources import files
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.engine import Engine, parts_of
-from tokenleap.engine.input_processor import InputProcessor
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
-from tokenleap.server.middleware import ApiKeyCheck, CountResponses, HostOriginCheck
-from tokenleap.server.openai.errors import error_body
-from tokenleap.server.openai.routes import add_openai_routes
+from tokenleap.server.middleware import ApiKeyCheck, HostOriginCheck
 from tokenleap.server.options import ServerOptions
+from tokenleap.server.protocol import Served
+from tokenleap.server.refusal import Refusal
+from tokenleap.server.request_log import RequestLog
+from tokenleap.server.routes import BODIES, IGNORED_HEADER, WARNING_HEADER, Routes
+from tokenleap.server.store import ResponseStore
 from tokenleap.server.worker import Worker
 
 _PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
@@ -40,20 +45,37 @@ def build_app(engine: Engine, options: ServerOptions) -> tuple[ASGIApp, Worker]:
     metrics = Metrics(batch, loop)
     worker = Worker(batch, options.parallel + options.queue, metrics)
 
-    app: ASGIApp = _routes(processor, worker, metrics)
+    store = ResponseStore(0) if options.isolate else ResponseStore()
+    api = _own_routes(worker, metrics)
+    Routes(Served(options.alias or processor.target.name, processor, store), worker, options).add_to(api)
+
+    app: ASGIApp = api
     if options.api_key is not None:
         app = ApiKeyCheck(app, options.api_key, public_paths={*_PAGE_FILES, "/health"})
     if options.allowed_origins:
-        app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
-    return CountResponses(HostOriginCheck(app, options), metrics), worker
+        exposed = ["Retry-After", IGNORED_HEADER, WARNING_HEADER]
+        app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
+    return RequestLog(HostOriginCheck(app, options), metrics), worker
 
 
-def _routes(processor: InputProcessor, worker: Worker, metrics: Metrics) -> FastAPI:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    add_openai_routes(app, processor, worker)
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The routes read their bodies themselves, within limits, so FastAPI does not know of the models."""
+        description = super().openapi()
+        if "ChatBody" not in (schemas := description.setdefault("components", {}).setdefault("schemas", {})):
+            models = [(model, "validation") for model in BODIES.values()]
+            schemas |= models_json_schema(models, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
+        return description
+
+
+def _own_routes(worker: Worker, metrics: Metrics) -> FastAPI:
+    # The pages that show the description would load scripts from other hosts.
+    app = _Api(title="tokenleap", version=version("tokenleap"), docs_url=None, redoc_url=None, redirect_slashes=False)
 
     @app.get("/health")
     async def health() -> Response:
+        if failure := worker.failure:
+            return json_response({"status": "failed", "error": str(failure)}, failure.status)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -70,7 +92,13 @@ def _routes(processor: InputProcessor, worker: Worker, metrics: Metrics) -> Fast
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        api_error = ApiError(f"{error.detail}: {request.method} {request.scope['path']:.80}", status=error.status_code)
-        return json_response(error_body(api_error), api_error.status, error.headers)
+        message = f"{error.detail}: {request.method} {request.scope['path']:.80}"
+        refusal = ApiError(message, status=error.status_code)
+        if error.status_code == 404:
+            routes = [f"{way.upper()} {path}" for path, ways in app.openapi()["paths"].items() for way in ways]
+            refusal = ApiError(f"{message}. The routes are {', '.join(routes)} and GET /openapi.json", status=404)
+        refusal.headers |= error.headers or {}
+        refusal.for_log = error.detail
+        return Refusal(refusal)
 
     return app

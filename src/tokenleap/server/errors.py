@@ -1,10 +1,13 @@
 """Errors that a client is told of, with their HTTP status. A protocol gives them their shape."""
 
+import traceback
+from pathlib import Path
+
 from tokenleap.chat.tools import ToolError
+from tokenleap.checkpoints.chat_template import TemplateError
 from tokenleap.engine.batch import OutOfMemoryError
 from tokenleap.engine.prompts import ContextError
 from tokenleap.errors import OptionError, PromptError, TokenleapError
-from tokenleap.reporting import log
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -17,22 +20,28 @@ class ApiError(Exception):
         self.param = param
         self.status = status
         self.code = code
-        self.headers = _HEADERS.get(status, {})
+        self.headers = dict(_HEADERS.get(status, {}))
+        self.for_log = message  # without anything that may quote a conversation
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """An error that is not the client's fault is logged, and becomes a 500."""
+    """An error that is not the client's fault becomes a 500."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, TemplateError):
+        refusal = ApiError(str(error))
+        refusal.for_log = str(error).partition(":")[0]
+        return refusal
     if isinstance(error, ContextError):
         return ApiError(str(error), code="context_length_exceeded")
     if isinstance(error, ToolError):
         return ApiError(str(error), error.option)
     if isinstance(error, OutOfMemoryError):
-        log.error("a request failed: %s", error)
         return ApiError(str(error), status=503, code="out_of_memory")
     if isinstance(error, OptionError | PromptError):
         return ApiError(str(error))
-    log.error("a request failed: %r", error)
     known = isinstance(error, TokenleapError)
-    return ApiError(str(error) if known else f"the request failed with {type(error).__name__}", status=500)
+    failure = ApiError(str(error) if known else f"the request failed with {type(error).__name__}", status=500)
+    for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+        failure.for_log += f", at {Path(frame.filename).name} line {frame.lineno}"
+    return failure

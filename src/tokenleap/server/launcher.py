@@ -1,13 +1,16 @@
 """Binds the port, and serves until told to stop."""
 
+import asyncio
 import ipaddress
 import os
 import signal
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tokenleap.engine.engine import Engine
 from tokenleap.errors import OptionError
@@ -16,6 +19,35 @@ from tokenleap.server.app import build_app
 from tokenleap.server.options import ServerOptions
 
 _DRAIN_SECONDS = 120
+HEADER_SECONDS = 30.0
+
+
+class _Protocol(H11Protocol):
+    """uvicorn waits for a request's headers without limit. This closes a connection whose headers are overdue."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._expect_headers()
+
+    def on_response_complete(self) -> None:
+        self._expect_headers()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _expect_headers(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.abort()
 
 
 def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
@@ -43,7 +75,7 @@ def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
+        app, http=_Protocol, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
     )
     return uvicorn.Server(config)
 

@@ -5,28 +5,11 @@ from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenleap.server.errors import ApiError
-from tokenleap.server.metrics import Metrics
-from tokenleap.server.openai.errors import error_response
 from tokenleap.server.options import ServerOptions
-
-
-class CountResponses:
-    """Counts responses by status. It is the outermost layer, so that it also sees what the checks reject."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._metrics.responses.labels(message["status"]).inc()
-            await send(message)
-
-        await self._app(scope, receive, count_and_send)
+from tokenleap.server.refusal import Refusal
 
 
 class HostOriginCheck:
@@ -39,7 +22,7 @@ class HostOriginCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reason = self._reason_to_reject(scope)
-        app = error_response(ApiError(reason, status=403)) if reason else self._app
+        app = Refusal(ApiError(reason, status=403)) if reason else self._app
         await app(scope, receive, send)
 
     def _reason_to_reject(self, scope: Scope) -> str | None:
@@ -60,12 +43,14 @@ class ApiKeyCheck:
         self._public_paths = public_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        authorised = scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode(), self._key)
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        authorised = any(secrets.compare_digest(key.strip().encode(), self._key) for key in given)
         app = self._app
         if not authorised and scope["path"] not in self._public_paths:
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            app = error_response(ApiError(message, status=401, code="invalid_api_key"))
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key"
+            app = Refusal(ApiError(message, status=401, code="invalid_api_key"))
         await app(scope, receive, send)
 
 

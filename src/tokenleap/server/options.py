@@ -1,8 +1,9 @@
 """A server's settings, checked before a model is loaded."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from tokenleap.checks import check_int, check_number
 from tokenleap.engine.batch import MAX_PARALLEL
@@ -22,6 +23,9 @@ class ServerOptions:
     api_key: str | None = None
     allowed_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
+    strict: bool = False
+    alias: str | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that differ from the model's
 
     def __post_init__(self) -> None:
         check_int("--port", self.port, 0, 65535)

@@ -13,6 +13,7 @@ from tokenleap.engine.batch import Batch
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import FinishReason, Step
+from tokenleap.reporting import log
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
 
@@ -37,6 +38,8 @@ class Worker:
     """`submit` and `cancel` are for the event loop's thread. Only the worker's thread touches the batch."""
 
     def __init__(self, batch: Batch, capacity: int, metrics: Metrics) -> None:
+        self.on_stop: list[Callable[[], None]] = []
+        self._cause: str | None = None  # of the thread's death
         self._batch = batch
         self._capacity = capacity
         self._metrics = metrics
@@ -50,16 +53,26 @@ class Worker:
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        for action in self.on_stop:
+            action()
 
-    def check_capacity(self, count: int) -> None:
-        """Raises a 429 unless `count` more choices fit. An idle server takes any number, or a large `n` never would."""
-        if (present := len(self._listeners)) and present + count > self._capacity:
+    @property
+    def failure(self) -> ApiError | None:
+        """What every request gets once the thread has died."""
+        message = f"the engine has stopped after {self._cause}; restart the server"
+        return ApiError(message, status=503, code="engine_stopped") if self._cause else None
+
+    def check_capacity(self) -> None:
+        """Raises a 429 if the queue is full. Until then it takes any number of choices, or a large `n` would starve."""
+        if self.failure:
+            raise self.failure
+        if (present := len(self._listeners)) >= self._capacity:
             message = f"the server holds {present} requests, and its limit is {self._capacity}; try again shortly"
             raise ApiError(message, status=429, code="queue_full")
 
     def submit(self, requests: Sequence[Request]) -> asyncio.Queue[Update]:
         """The queue gets the updates of all the requests. `Update.choice` is an index into `requests`."""
-        self.check_capacity(len(requests))
+        self.check_capacity()
         updates: asyncio.Queue[Update] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -70,6 +83,8 @@ class Worker:
         for choice, request in enumerate(requests):
             self._listeners[request] = _Listener(choice, deliver, time.monotonic())
         self._inbox.put(lambda: self._batch.waiting.extend(requests))
+        if self.failure:  # it may have failed just before it could see these
+            self._fail_all()
         return updates
 
     def cancel(self, requests: Sequence[Request]) -> None:
@@ -78,6 +93,19 @@ class Worker:
             self._inbox.put(partial(self._drop, request))
 
     def _run(self) -> None:
+        try:
+            self._work()
+        except BaseException as error:
+            log.exception("the engine has stopped")
+            self._cause = type(error).__name__
+            self._fail_all()
+
+    def _fail_all(self) -> None:
+        for request in list(self._listeners):
+            if listener := self._listeners.pop(request, None):
+                listener.deliver(Update(listener.choice, Step([], [], done=True), [], None, self.failure))
+
+    def _work(self) -> None:
         while True:
             while not self._batch or not self._inbox.empty():
                 task = self._inbox.get()

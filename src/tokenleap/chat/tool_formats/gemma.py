@@ -4,20 +4,20 @@ import json
 import re
 from typing import Any
 
-from tokenleap.chat.tool_formats import schemas
-from tokenleap.chat.tool_formats.base import ParsedCall, Schema, SchemasByName, ToolFormat
+from tokenleap.chat.tool_formats.bare_values import ANY_KEY, BareValues
+from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
 from tokenleap.engine.grammar_builder import GrammarBuilder
+from tokenleap.engine.schemas.enforced import EnforcedSchema, Json, Subschema
 
 _QUOTE = '<|"|>'
 _CALL = re.compile(r"<\|tool_call>\s*call:([^\s{]+)(\{.*\})\s*", re.DOTALL)
 _BARE_KEY = re.compile(r"([{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
-_TYPES = ("object", "array", "string", "number", "boolean", "null")
 
 
 class Gemma(ToolFormat):
     opener, closer = "<|tool_call>", "<tool_call|>"
 
-    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
+    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
         call = _CALL.fullmatch(text)
         parts = call[2].split(_QUOTE) if call else []
         if not call or len(parts) % 2 == 0:
@@ -25,8 +25,8 @@ class Gemma(ToolFormat):
         as_json = [json.dumps(part) if index % 2 else _as_json(part) for index, part in enumerate(parts)]
         return [ParsedCall(call[1], json.loads("".join(as_json)))]
 
-    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
-        arguments = _ValueGrammar(builder, parameters).value(parameters)
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
+        arguments = _ValueGrammar(builder, parameters).value(parameters.root, "")
         return f"{builder.literal(f'call:{name}')} {arguments} {builder.literal('<tool_call|>')}"
 
 
@@ -35,67 +35,74 @@ def _as_json(between_strings: str) -> str:
     return _BARE_KEY.sub(lambda key: f"{key[1]}{json.dumps(key[2].strip())}:", text)
 
 
-class _ValueGrammar:
+class _ValueGrammar(BareValues):
     """Writes the grammar of the values, in Gemma's notation, that fit a schema."""
 
-    def __init__(self, builder: GrammarBuilder, root: Schema) -> None:
-        self._builder = builder
-        self._root = root
+    keys = re.compile(r"(?!\s)[^{}\[\],:<]+(?<!\s)")
+
+    def __init__(self, builder: GrammarBuilder, schema: EnforcedSchema) -> None:
+        super().__init__(builder, schema)
         self._rules: dict[str, str] = {}  # rules by schema, so that a schema may contain itself
 
-    def value(self, given: object) -> str:
-        builder, schema = self._builder, schemas.check_enforceable(schemas.resolve(given, self._root))
-        key = json.dumps(schema)
-        if key not in self._rules:
-            self._rules[key] = builder.reserve()
-            if values := schemas.constants(schema):
-                options = [builder.literal(_serialise(value)) for value in values]
-            elif "anyOf" in schema:
-                options = [self.value(option) for option in schemas.as_list(schema, "anyOf")]
-            else:
-                options = [self._typed(schema, kind) for kind in schemas.as_list(schema, "type") or _TYPES]
-            builder.define(self._rules[key], " | ".join(options))
+    def value(self, schema: Subschema, place: str) -> str:
+        if (key := json.dumps(schema)) not in self._rules:
+            self._rules[key] = self.builder.reserve()
+            options = [rule for option in self.alternatives.of(schema, place) for rule in self._options(option, place)]
+            self.builder.define(self._rules[key], self.either(options, place))
         return self._rules[key]
 
-    def _typed(self, schema: Schema, kind: str) -> str:
-        builder = self._builder
+    def _options(self, option: Json, place: str) -> list[str]:
+        builder, kind = self.builder, option["type"]
+        if "enum" in option:
+            values = self.words(option, _QUOTE, place) if kind == "string" else self.alternatives.constants(option)
+            if kind not in ("number", "integer") or not values:
+                return [builder.literal(self._serialised(value)) for value in values]
         if kind == "string":
-            return f"{builder.literal(_QUOTE)} {builder.until(_QUOTE, schemas.string_pattern(schema))}"
+            text = self.text(option, place)
+            return [f"{builder.literal(_QUOTE)} {builder.until(_QUOTE, text)}"] if text else []
         if kind == "array":
-            minimum, maximum = schemas.bounds(schema, "minItems", "maxItems")
-            if maximum == 0:
-                return '"[" "]"'
-            item = self.value(schema.get("items"))
-            more = (
-                ""
-                if maximum == 1
-                else f'("," {item}){{{max(minimum - 1, 0)},{"" if maximum is None else maximum - 1}}}'
-            )
-            return f'"[" ({item} {more}){"" if minimum else "?"} "]"'
+            return self._array(option, place)
         if kind == "object":
-            return f'"{{" {self._members(schema)} "}}"'
-        return builder.json({**schema, "type": kind})
+            return [f'"{{" {self._members(option, place)} "}}"']
+        scalar = {key: value for key, value in option.items() if not isinstance(value, dict | list) or key == "enum"}
+        return [builder.json(self.schema, scalar)]
 
-    def _members(self, schema: Schema) -> str:
-        builder, declared = self._builder, sorted(schemas.properties(schema), key=lambda entry: entry[0].lower())
-        others = schema.get("additionalProperties", True)
-        if "properties" not in schema and not declared and others is not False:
-            member = builder.rule(f'/[A-Za-z_][A-Za-z0-9_]*/ ":" {self.value(others)}')
+    def _array(self, option: Json, place: str) -> list[str]:
+        first, rest = option.get("prefixItems", []), option.get("items", True)
+        minimum, maximum = option.get("minItems", 0), option.get("maxItems")
+        if not self.alternatives.of(rest, place):
+            maximum = len(first) if maximum is None else min(maximum, len(first))
+        if maximum is not None and maximum < minimum:
+            return []
+        heads, tail = (first or [rest])[:maximum], ""
+        if maximum is None or maximum > len(heads):
+            most = "" if maximum is None else maximum - len(heads)
+            tail = f'("," {self.value(rest, place)}){{{max(minimum - len(heads), 0)},{most}}}'
+        for index, schema in reversed(list(enumerate(heads))):
+            comma = '","' * (index > 0)
+            tail = self.builder.rule(f"({comma} {self.value(schema, place)} {tail}){'?' * (index >= minimum)}")
+        return [f'"[" {tail} "]"']
+
+    def _members(self, option: Json, place: str) -> str:
+        builder, declared = self.builder, sorted(self.members(option, place), key=lambda member: member.name.lower())
+        if (others := self.others(option)) is not None:
+            member = builder.rule(f'{ANY_KEY} ":" {self.value(others, place)}')
             return f'({member} ("," {member})*)?'
         # Two rules for the members from here on: `first` if none came before, and `later` if a comma is needed.
         first = later = '""'
         for name, value, required in reversed(declared):
-            member = f"{builder.literal(f'{name}:')} {self.value(value)} {later}"
+            member = f"{builder.literal(f'{name}:')} {self.value(value, name)} {later}"
             first = builder.rule(member if required else f"{member} | {first}")
             later = builder.rule(f'"," {member}' if required else f'"," {member} | {later}')
         return first
 
-
-def _serialise(value: Any) -> str:
-    if isinstance(value, str):
-        return f"{_QUOTE}{value}{_QUOTE}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_serialise, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_serialise(item)}" for key, item in value.items()) + "}"
-    return json.dumps(value)
+    def _serialised(self, value: Any) -> str:
+        if isinstance(value, str):
+            return f"{_QUOTE}{value}{_QUOTE}"
+        if isinstance(value, list):
+            return f"[{','.join(map(self._serialised, value))}]"
+        if isinstance(value, dict):
+            for key in value:
+                self.check_key(key)
+            return "{" + ",".join(f"{key}:{self._serialised(item)}" for key, item in value.items()) + "}"
+        return json.dumps(value)

@@ -3,8 +3,9 @@
 import json
 import re
 
-from tokenleap.chat.tool_formats.base import ParsedCall, Schema, SchemasByName, ToolFormat
+from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
 from tokenleap.engine.grammar_builder import GrammarBuilder
+from tokenleap.engine.schemas.enforced import EnforcedSchema
 
 
 class Hermes(ToolFormat):
@@ -12,10 +13,18 @@ class Hermes(ToolFormat):
 
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
 
-    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
-        return [_checked_call(json.loads(text.removeprefix(self.opener)))]
+    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
+        """Models also put a code fence inside the tags, or several calls, in a list or one after the other."""
+        rest, values = text.removeprefix(self.opener).strip(), list[object]()
+        if rest.startswith("```"):
+            rest = rest.removeprefix("```").removeprefix("json").removesuffix("```").strip()
+        while rest or not values:
+            value, end = json.JSONDecoder(strict=False).raw_decode(rest)
+            values += value if isinstance(value, list) and value else [value]
+            rest = rest[end:].lstrip()
+        return [_checked_call(value) for value in values]
 
-    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         return _json_between(builder, f'\n{{"name": "{name}", "arguments": ', parameters, "}\n</tool_call>")
 
 
@@ -25,10 +34,10 @@ class Llama(ToolFormat):
     opener, separator = '{"name"', None
     other_openers = ("<|python_tag|>", '{"type": "function"')
 
-    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
+    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
         return [_checked_call(json.loads(text.removeprefix("<|python_tag|>")), needs_arguments=True)]
 
-    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         return _json_between(builder, f': "{name}", "parameters": ', parameters, "}")
 
 
@@ -37,13 +46,13 @@ class MistralList(ToolFormat):
 
     opener, separator = "[TOOL_CALLS]", None
 
-    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
+    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
         calls = json.loads(text.removeprefix(self.opener))
         if not isinstance(calls, list) or not calls:
             raise ValueError("not a list of calls")
         return [_checked_call(call) for call in calls]
 
-    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         return _json_between(builder, f'[{{"name": "{name}", "arguments": ', parameters, "}]")
 
 
@@ -56,7 +65,7 @@ class MistralNamed(ToolFormat):
     def __init__(self, with_ids: bool) -> None:
         self._with_ids = with_ids
 
-    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
+    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
         calls, at = [], 0
         while head := self._HEAD.match(text, at):
             arguments, at = json.JSONDecoder().raw_decode(text, head.end())
@@ -65,12 +74,12 @@ class MistralNamed(ToolFormat):
             raise ValueError("not a call")
         return calls
 
-    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         call_id = f"{builder.literal('[CALL_ID]')} /[0-9A-Za-z]{{9}}/" if self._with_ids else ""
         return f"{builder.literal(name)} {call_id} {builder.literal('[ARGS]')} {builder.json(parameters)}"
 
 
-def _json_between(builder: GrammarBuilder, before: str, parameters: Schema, after: str) -> str:
+def _json_between(builder: GrammarBuilder, before: str, parameters: EnforcedSchema, after: str) -> str:
     return f"{builder.literal(before)} {builder.json(parameters)} {builder.literal(after)}"
 
 

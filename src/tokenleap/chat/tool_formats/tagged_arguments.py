@@ -2,11 +2,15 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
-from tokenleap.chat.tool_formats import schemas
-from tokenleap.chat.tool_formats.base import ParsedCall, Schema, SchemasByName, ToolFormat
+from tokenleap.chat.tool_formats.bare_values import ANY_KEY, IN_THIS_FORMAT, BareValues
+from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
 from tokenleap.engine.grammar_builder import GrammarBuilder
+from tokenleap.engine.schemas.alternatives import Alternatives, property_schema
+from tokenleap.engine.schemas.enforced import EnforcedSchema, Json, Subschema
+from tokenleap.errors import OptionError
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template writes these
 
@@ -16,79 +20,141 @@ class _TaggedFormat(ToolFormat):
     # The text that the grammar forces, with {} for a name, and the looser patterns that the parser accepts.
     head: str
     before_value: str
-    after_value: str
     tail: str
+    value_closer: str
+    before_closer: str  # the parser drops it if it is there
+    after_closer: str
     head_pattern: re.Pattern[str]
-    argument_pattern: re.Pattern[str]
+    key_pattern: re.Pattern[str]
+    tail_pattern: re.Pattern[str]
 
-    def parse(self, text: str, tools: SchemasByName) -> list[ParsedCall]:
-        head = self.head_pattern.match(text, len(self.opener))
-        if not head:
-            raise ValueError("not a call")
-        parameters = tools.get(head[1], {})
-        declared = {name: schema for name, schema, _ in schemas.properties(parameters)}
-        arguments, at = {}, head.end()
-        while argument := self.argument_pattern.match(text, at):
-            arguments[argument[1]] = _value(argument[2], schemas.types(declared.get(argument[1]), parameters))
-            at = argument.end()
-        if text[at:].strip() != self.tail.strip():
-            raise ValueError("not a call")
-        return [ParsedCall(head[1], arguments)]
+    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
+        calls: list[ParsedCall] = []
+        at = len(self.opener) * text.startswith(self.opener)
+        while not calls or text[at:].strip():
+            if not (head := self.head_pattern.match(text, at)):
+                raise ValueError("not a call")
+            texts, at = {}, head.end()
+            while key := self.key_pattern.match(text, at):
+                end = self._value_end(text, key.end())
+                texts[key[1]], at = text[key.end() : end].removesuffix(self.before_closer), end + len(self.value_closer)
+            if not (tail := self.tail_pattern.match(text, at)):
+                raise ValueError("not a call")
+            calls.append(ParsedCall(head[1], _arguments(texts, schemas(head[1]))))
+            at = tail.end()
+        return calls
 
-    def rule(self, builder: GrammarBuilder, name: str, parameters: Schema) -> str:
-        parts = [builder.literal(self.head.format(name))]
-        for key, schema, required in schemas.properties(
-            schemas.check_enforceable(schemas.resolve(parameters, parameters))
-        ):
-            value = self._value_rule(builder, schemas.resolve(schema, parameters), parameters)
-            parts.append(f"({builder.literal(self.before_value.format(key))} {value}){'' if required else '?'}")
-        return " ".join([*parts, builder.literal(f"{self.tail}{self.closer}")])
+    def _value_end(self, text: str, start: int) -> int:
+        """A list or an object may have the closer inside one of its strings."""
+        if text.startswith(("[", "{"), start):
+            with suppress(ValueError):
+                end = json.JSONDecoder().raw_decode(text, start)[1]
+                if text.startswith(self.before_closer + self.value_closer, end):
+                    start = end
+        return text.index(self.value_closer, start)
 
-    def _value_rule(self, builder: GrammarBuilder, schema: Schema, root: Schema) -> str:
-        if schemas.types(schema, root) != {"string"}:
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{builder.json({**definitions, **schema})} {builder.literal(self.after_value)}"
-        options = [schemas.resolve(option, root) for option in schemas.as_list(schema, "anyOf")]
-        if options:
-            return builder.either(self._value_rule(builder, {**option, "type": "string"}, root) for option in options)
-        if words := schemas.constants(schema):
-            return builder.either(builder.literal(f"{word}{self.after_value}") for word in words)
-        return builder.until(self.after_value.rstrip(), schemas.string_pattern(schema)) + self._line_end(builder)
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
+        arguments = _ArgumentsGrammar(builder, parameters, self).arguments()
+        return f"{builder.literal(self.head.format(name))} {arguments} {builder.literal(f'{self.tail}{self.closer}')}"
 
-    def _line_end(self, builder: GrammarBuilder) -> str:
-        end = self.after_value[len(self.after_value.rstrip()) :]
-        return f" {builder.literal(end)}" if end else ""
+
+class _ArgumentsGrammar(BareValues):
+    keys = re.compile(r"[^<>\n]+")
+
+    def __init__(self, builder: GrammarBuilder, schema: EnforcedSchema, tags: _TaggedFormat) -> None:
+        super().__init__(builder, schema)
+        self._tags = tags
+
+    def arguments(self) -> str:
+        options = [option for option in self.alternatives.of(self.schema.root) if option["type"] == "object"]
+        return self.builder.rule(self.either([self._members(option) for option in options], ""))
+
+    def _members(self, option: Json) -> str:
+        literal, (before_key, after_key) = self.builder.literal, self._tags.before_value.split("{}")
+        if "enum" in option:
+            self.schema.give_up("enum", "", IN_THIS_FORMAT)
+        parts = [
+            f"({literal(before_key + name + after_key)} {self._value(schema, name)}){'' if required else '?'}"
+            for name, schema, required in self.members(option, "")
+        ]
+        if (others := self.others(option)) is not None:
+            parts.append(f"({literal(before_key)} {ANY_KEY} {literal(after_key)} {self._value(others, '')})*")
+        return " ".join(parts) or '""'
+
+    def _value(self, schema: Subschema, place: str) -> str:
+        builder, tags = self.builder, self._tags
+        end, options, in_json = tags.before_closer + tags.value_closer, [], []
+        for option in self.alternatives.of(schema, place):
+            if option["type"] in ("null", "boolean"):  # with its closer, so that the lexer cannot take it for a string
+                values = [each for each in (None, True, False) if self.alternatives.fits_alternative(each, option)]
+                options += [builder.literal(json.dumps(value) + end) for value in values]
+            elif option["type"] != "string":
+                in_json += [option] if "enum" not in option or self.alternatives.constants(option) else []
+            elif "enum" in option:
+                options += [builder.literal(word + end) for word in self.words(option, tags.value_closer, place)]
+            elif text := self.text(option, place):
+                if tags.before_closer:
+                    text = f'({text} "\\n" | ({text} & ~/(?s:.*)\\n/))'
+                options.append(builder.until(tags.value_closer, text))
+        if in_json:
+            options.append(f"{builder.json(self.schema, {'anyOf': in_json})} {builder.literal(end)}")
+        return f"{builder.rule(self.either(options, place))} {builder.literal(tags.after_closer)}"
 
 
 class QwenXml(_TaggedFormat):
     """<tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>"""
 
-    separator = "\n"
-    head, before_value, after_value, tail = "\n<function={}>\n", "<parameter={}>\n", "\n</parameter>\n", "</function>\n"
+    separator, other_openers = "\n", ("<function=",)
+    head, before_value, tail = "\n<function={}>\n", "<parameter={}>\n", "</function>\n"
+    before_closer, value_closer, after_closer = "\n", "</parameter>", "\n"
     head_pattern = re.compile(r"\s*<function=([^>\n]+)>")
-    argument_pattern = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+    key_pattern = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
+    tail_pattern = re.compile(r"\s*</function>")
 
 
 class Glm(_TaggedFormat):
     """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>...</tool_call>"""
 
-    tail = ""
+    tail, before_closer, value_closer = "", "", "</arg_value>"
     head_pattern = re.compile(r"\s*([^\s<]+)")
-    argument_pattern = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+    key_pattern = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
+    tail_pattern = re.compile(r"\s*\Z")
+    ends_by_itself = False
 
     def __init__(self, gap: str) -> None:
         """`gap` follows each part: a new line up to GLM-4.6, and nothing after."""
-        self.separator, self.head, self.after_value = gap, "{}" + gap, "</arg_value>" + gap
+        self.separator, self.head, self.after_closer = gap, "{}" + gap, gap
         self.before_value = "<arg_key>{}</arg_key>" + gap + "<arg_value>"
 
 
-def _value(text: str, types: set[str]) -> Any:
-    """Parses an argument's text as one of its schema's `types`, which alone tell the number 7 from the string."""
-    if types == {"string"}:
+def _arguments(texts: dict[str, str], schema: EnforcedSchema | None) -> dict[str, Any]:
+    """Only the schema tells the number 7 from the string. The first alternative that the whole call fits decides."""
+    readings = []
+    if schema:
+        alternatives = Alternatives(schema)
+        with suppress(OptionError):  # it is too complex
+            for option in alternatives.of(schema.root):
+                readings.append(
+                    {k: _value(text, property_schema(option, k), alternatives) for k, text in texts.items()}
+                )
+                if alternatives.fits_alternative(readings[-1], option):
+                    return readings[-1]
+    return readings[0] if readings else {key: _as_json(text) for key, text in texts.items()}
+
+
+def _value(text: str, schema: Subschema, alternatives: Alternatives) -> Any:
+    if alternatives.fits(value := _as_json(text), schema):
+        return value
+    if any(option["type"] == "string" for option in alternatives.of(schema)):
         return text
+    return value
+
+
+def _as_json(text: str) -> Any:
+    """The value that the text spells, unless that is a string, since strings are written bare. Else the text."""
     try:
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        json.dumps(value, allow_nan=False)
     except ValueError:
         return text
-    fitting = types | {"integer"} if "number" in types else types
-    return text if "string" in types and schemas.type_of(value) not in fitting else value
+    return text if isinstance(value, str) else value

@@ -1,1 +1,1 @@
-"""OpenAI's protocol: translates its requests to `chat/` and the engine, and their output to its responses."""
+"""OpenAI's protocols: chat and text completions, and responses."""

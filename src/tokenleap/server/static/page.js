@@ -36,6 +36,7 @@ async function* chunks(response) {
     const events = (rest + read.value).split("\n\n");
     rest = events.pop();
     for (const event of events) {
+      if (event.startsWith(":")) continue; // a keep-alive
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);

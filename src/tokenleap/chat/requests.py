@@ -1,0 +1,51 @@
+"""What a client asks for, in whichever protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenleap.chat.tool_formats.base import Schema
+from tokenleap.chat.tools import NO_TOOLS, ToolSet
+from tokenleap.checkpoints.chat_template import Message
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    max_tokens: int | None = None  # None goes on to the end of the context, and 0 only reads the prompt
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that the client has set
+    stops: Sequence[str] = ()
+    n: int = 1
+    bias: Mapping[int, float] = field(default_factory=dict)
+    num_top_logprobs: int | None = None  # None if no log-probabilities are wanted
+    prediction: str = ""
+    drafting: bool = True
+    schema: Schema | None = None
+    strict_schema: bool = False  # refuse what cannot be enforced of it, and do not only warn
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """`messages` has the shape that `chat/messages.py` describes."""
+
+    messages: Sequence[Message]
+    options: AnswerOptions = AnswerOptions()
+    tools: ToolSet = NO_TOOLS
+    think: bool | None = None  # None leaves reasoning as the template has it
+    continue_final_message: bool = False
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Infill:
+    """The text to write goes between `prefix` and `suffix`. `files` are others to read first, as names and texts."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class TextRequest:
+    prompts: Sequence[str | list[int] | Infill]
+    options: AnswerOptions = AnswerOptions()
+    score_prompts: bool = False  # whether their tokens get log-probabilities too

@@ -1,0 +1,110 @@
+"""Writes an answer as a message, in which each part is a content block, and errors in Anthropic's shape."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from tokenleap.chat.answer import Answer, Event, Part
+from tokenleap.server.errors import ApiError
+from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
+from tokenleap.server.worker import Update
+
+_SIGNATURE = "tokenleap"  # nothing is signed, but clients drop reasoning that has no signature
+_DELTAS = {
+    "content": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    lead = "prompt is too long: " * (error.code == "context_length_exceeded")  # agents compact on seeing these words
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": lead + str(error)}}
+
+
+class MessageWriter(Writer):
+    def __init__(self, answers: Sequence[Answer], served: Served) -> None:
+        super().__init__(answers, served)
+        (self._answer,) = answers
+        self._header = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": served.name,
+        }
+
+    def opening(self) -> list[ServerEvent]:
+        """How much of the prompt is cached is not known yet. The last event corrects that."""
+        usage = {"input_tokens": self._answer.request.stats.prompt_tokens, "output_tokens": 0}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [_event("message_start", message=self._header | empty)]
+
+    def keep_alive(self) -> ServerEvent:
+        return _event("ping")
+
+    def add(self, update: Update, events: Sequence[Event]) -> list[ServerEvent]:
+        written = []
+        for kind, part, text in events:
+            if kind == "start":
+                written.append(_event("content_block_start", index=part.index, content_block=_block(part, begun=True)))
+            elif kind == "text":
+                name, field = _DELTAS[part.kind]
+                written.append(_event("content_block_delta", index=part.index, delta={"type": name, field: text}))
+            else:
+                if part.kind == "reasoning":
+                    signature = {"type": "signature_delta", "signature": _SIGNATURE}
+                    written.append(_event("content_block_delta", index=part.index, delta=signature))
+                written.append(_event("content_block_stop", index=part.index))
+        return written
+
+    def closing(self) -> list[ServerEvent]:
+        return [_event("message_delta", delta=self._stop(), usage=self._usage()), _event("message_stop")]
+
+    def failure(self, error: ApiError) -> list[ServerEvent]:
+        return [ServerEvent(error_body(error), "error")]
+
+    def whole(self) -> Json:
+        return self._header | {"content": [*map(_block, self._answer.parts)], **self._stop(), "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(self._answer.finish_reason or "")
+        string = None if reason else self._answer.request.stop_string
+        return {"stop_reason": reason or ("stop_sequence" if string else "end_turn"), "stop_sequence": string}
+
+    def _usage(self) -> Json:
+        stats = self._answer.request.stats
+        return {
+            "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+            "cache_read_input_tokens": stats.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._answer.generated,
+        }
+
+
+def _block(part: Part, *, begun: bool = False) -> Json:
+    """One that has only `begun` has no text yet."""
+    if part.call:
+        return {
+            "type": "tool_use",
+            "id": part.call.id,
+            "name": part.call.name,
+            "input": {} if begun else json.loads(part.text),
+        }
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": "" if begun else part.text, "signature": "" if begun else _SIGNATURE}
+    return {"type": "text", "text": "" if begun else part.text}
+
+
+def _event(name: str, /, **fields: Any) -> ServerEvent:
+    return ServerEvent({"type": name, **fields}, name)

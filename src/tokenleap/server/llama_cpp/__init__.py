@@ -1,0 +1,1 @@
+"""The routes that llama.cpp's server defines and editors use: filling in the middle, and the tokenizer."""

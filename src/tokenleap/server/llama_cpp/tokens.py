@@ -1,0 +1,45 @@
+"""The bodies of /tokenize and /detokenize."""
+
+from typing import ClassVar
+
+from pydantic import AliasChoices, Field, StrictInt
+
+from tokenleap.server.errors import ApiError
+from tokenleap.server.protocol import Json, QueryBody, Served
+
+_MAX_LENGTH = 1 << 18  # characters or tokens; the tokenizer holds up other threads while it works
+
+
+class TokenizeBody(QueryBody):
+    harmless: ClassVar[tuple[str, ...]] = ("model",)
+    content: str = Field(max_length=_MAX_LENGTH, validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(default=False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
+    parse_special: bool = True
+    with_pieces: bool = False
+
+    def reply(self, served: Served) -> Json:
+        tokenizer = served.processor.target.tokenizer
+        tokens = (tokenizer.encode if self.parse_special else tokenizer.encode_literal)(self.content)
+        if self.add_special and tokens[:1] != (start := tokenizer.encode_raw("")):
+            tokens = start + tokens
+        if not self.with_pieces:
+            return {"tokens": tokens}
+        return {"tokens": [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in tokens]}
+
+
+class DetokenizeBody(QueryBody):
+    harmless: ClassVar[tuple[str, ...]] = ("model",)
+    tokens: list[StrictInt] = Field(max_length=_MAX_LENGTH)
+
+    def reply(self, served: Served) -> Json:
+        target = served.processor.target
+        if not all(0 <= token < target.network.vocab_size for token in self.tokens):
+            raise ApiError(f"tokens must run from 0 to {target.network.vocab_size - 1}", "tokens")
+        return {"content": target.tokenizer.decode(self.tokens)}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

@@ -1,0 +1,196 @@
+"""The bodies of chat and text completions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, model_validator
+
+from tokenleap.chat.answer import Answer
+from tokenleap.chat.messages import assistant_message, tool_call_entry
+from tokenleap.chat.requests import AnswerOptions, ChatRequest, Infill, TextRequest
+from tokenleap.chat.tools import NO_TOOLS, ToolSet
+from tokenleap.server.errors import ApiError
+from tokenleap.server.openai.completion_writers import ChatCompletionWriter, StreamOptions, TextCompletionWriter
+from tokenleap.server.protocol import Item, Json, Served, Settings, Text, Writer
+from tokenleap.server.sampling_fields import MAX_CHOICES, MAX_TOP_LOGPROBS, SampledBody
+from tokenleap.server.tool_fields import MAX_TOOLS, Function, earlier_arguments, read_tools
+
+
+class JsonSchema(Settings):
+    harmless: ClassVar[tuple[str, ...]] = ("name", "description")
+    json_schema: Json = Field(alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(Settings):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+    own_schema: Json | None = Field(default=None, alias="schema", description="As llama.cpp takes it.")
+
+    def wanted(self) -> Json | None:
+        schema = self.json_schema.json_schema if self.json_schema else self.own_schema
+        if self.type == "json_schema" and schema is None:
+            raise ApiError("response_format.json_schema.schema is missing", "response_format.json_schema.schema")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class Prediction(Item):
+    type: Literal["content"] = "content"
+    content: Text = ""
+
+
+class _CompletionBody(SampledBody):
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    prediction: Prediction = Prediction()
+
+    def completion_options(self, num_top_logprobs: int | None) -> AnswerOptions:
+        form = self.response_format
+        return self.options(
+            n=self.n,
+            num_top_logprobs=num_top_logprobs,
+            prediction=self.prediction.content,
+            schema=form.wanted(),
+            strict_schema=bool(form.json_schema and form.json_schema.strict),
+        )
+
+
+class CalledFunction(Item):
+    name: str
+    arguments: Annotated[Json, BeforeValidator(earlier_arguments, str | Json)] = {}
+
+
+class EarlierCall(Item):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Item):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text = ""
+    name: str = ""
+    tool_call_id: str = ""
+    reasoning_content: str = Field(default="", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[EarlierCall] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, given: Any) -> Any:
+        for name in ("function_call", "audio", "images") if isinstance(given, dict) else ():
+            if given.get(name):
+                raise ValueError(f"has {name}, which is not supported; remove it")
+        return given
+
+    def for_chat(self) -> Json:
+        calls = [tool_call_entry(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        message = assistant_message(self.content, self.reasoning_content, calls)
+        names = {key: value for key in ("name", "tool_call_id") if (value := getattr(self, key))}
+        return message | names | {"role": "system" if self.role == "developer" else self.role}
+
+
+class ChatTool(Item):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Item):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ChatTool]
+
+
+class ChatToolChoice(Item):
+    type: Literal["none", "auto", "required", "any", "function", "allowed_tools"] = "function"
+    function: Function = Function()
+    allowed_tools: AllowedTools = AllowedTools(tools=[])
+
+
+def as_type(given: Any) -> Any:
+    """A choice of tools may be only its type."""
+    return {"type": given} if isinstance(given, str) else given
+
+
+class Reasoning(Settings):
+    harmless: ClassVar[tuple[str, ...]] = ("summary", "generate_summary")
+    effort: str | None = Field(
+        default=None, description="none switches reasoning off, and any other level switches it on."
+    )
+    enabled: bool | None = None
+
+    @property
+    def think(self) -> bool | None:
+        return self.enabled if self.effort is None else self.effort not in ("none", "off")
+
+
+class ChatBody(_CompletionBody):
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Annotated[ChatToolChoice, BeforeValidator(as_type, str | ChatToolChoice)] = ChatToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    def request(self, served: Served) -> ChatRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        variables = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+        reasoning = Reasoning(effort=self.reasoning_effort) if self.reasoning_effort else self.reasoning
+        think = variables.pop("enable_thinking", reasoning.think)
+        if not self.add_generation_prompt and not self.continue_final_message:
+            variables["add_generation_prompt"] = False
+        options = self.completion_options(self.top_logprobs if self.logprobs else None)
+        messages = [message.for_chat() for message in self.messages]
+        return ChatRequest(messages, options, self._tool_set(), think, self.continue_final_message, variables)
+
+    def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
+        return ChatCompletionWriter(answers, served, self.n, self.stream_options, self.stream)
+
+    def _tool_set(self) -> ToolSet:
+        tools = read_tools((f"tools[{index}].function", tool.function) for index, tool in enumerate(self.tools))
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if choice.type == "function":
+            return ToolSet(tools, forced=choice.function.name)
+        if choice.type == "allowed_tools":
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            return ToolSet(tools, choice.allowed_tools.mode == "required", parallel=parallel, allowed=names)
+        return NO_TOOLS if choice.type == "none" else ToolSet(tools, choice.type != "auto", parallel=parallel)
+
+
+def _prompts(given: Any) -> Any:
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if not all(isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p)) for p in prompts):
+        raise ValueError("must be a string or a list of token ids, or a list of either")
+    return prompts
+
+
+_Prompt = str | list[StrictInt]
+
+
+class TextBody(_CompletionBody):
+    prompt: Annotated[list[_Prompt], Field(max_length=MAX_CHOICES), BeforeValidator(_prompts, _Prompt | list[_Prompt])]
+    suffix: str = Field(default="", description="Fills in the middle, with a model that has tokens for it.")
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def request(self, served: Served) -> TextRequest:
+        if self.n * len(self.prompt) > MAX_CHOICES:
+            raise ApiError(f"n must be at most {MAX_CHOICES // len(self.prompt)} for this many prompts", "n")
+        options = self.completion_options(self.logprobs)
+        if self.max_tokens is None:
+            options = replace(options, max_tokens=16)
+        if not self.suffix:
+            return TextRequest(self.prompt, options, self.echo and self.logprobs is not None)
+        if self.echo or not all(isinstance(prompt, str) for prompt in self.prompt):
+            raise ApiError("suffix needs prompts that are text, and no echo", "suffix")
+        return TextRequest([Infill(str(prompt), self.suffix) for prompt in self.prompt], options)
+
+    def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
+        writer = TextCompletionWriter(answers, served, self.n, self.stream_options, self.stream)
+        writer.echoed = self.prompt if self.echo else None
+        return writer

@@ -1,0 +1,176 @@
+"""Writes chat and text completions: a chunk for each update if they are streamed, or else one object at the end."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tokenleap.chat.answer import Answer, Event
+from tokenleap.chat.parser import ToolCall
+from tokenleap.engine.logprobs import TokenLogprobs
+from tokenleap.server.errors import ApiError
+from tokenleap.server.openai.errors import error_body
+from tokenleap.server.protocol import Json, Served, ServerEvent, Settings, Writer
+from tokenleap.server.worker import Update
+
+_DONE = ServerEvent("[DONE]")
+
+
+class StreamOptions(Settings):
+    harmless: ClassVar[tuple[str, ...]] = ("include_obfuscation",)
+    include_usage: bool = False
+    include_drafts: bool = False
+
+
+class _CompletionWriter(Writer):
+    id_prefix: str
+    object_name: str
+    chunk_object_name: str
+
+    def __init__(self, answers: Sequence[Answer], served: Served, n: int, options: StreamOptions, stream: bool) -> None:
+        super().__init__(answers, served)
+        self._n, self._options, self._stream = n, options, stream
+        self._tokenizer = served.processor.target.tokenizer
+        self._header = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
+        self._header["model"] = served.name
+        self._logprobs: list[list[TokenLogprobs]] = [[] for _ in answers]  # kept only if they are not streamed
+        self._begun: set[int] = set()  # the choices of which something has been written
+
+    def add(self, update: Update, events: Sequence[Event]) -> list[ServerEvent]:
+        logprobs = [] if self.answers[update.choice].silent else update.logprobs
+        if not self._stream:
+            self._logprobs[update.choice] += logprobs
+            return []
+        fields = self._chunk_fields(update.choice, [event for event in events if event.kind == "text"])
+        chunk = self._header | {"object": self.chunk_object_name}
+        chunk["choices"] = [self._choice(update.choice, logprobs) | fields]
+        self._begun.add(update.choice)
+        if self._options.include_drafts:
+            chunk["drafts"] = {"tokens": len(update.step.tokens), "spans": update.step.spans}
+        return [ServerEvent(chunk)]
+
+    def closing(self) -> list[ServerEvent]:
+        usage = self._header | {"object": self.chunk_object_name, "choices": [], "usage": self._usage()}
+        return [ServerEvent(usage), _DONE] if self._options.include_usage else [_DONE]
+
+    def failure(self, error: ApiError) -> list[ServerEvent]:
+        return [ServerEvent(error_body(error)), _DONE]
+
+    def whole(self) -> Json:
+        choices = [self._choice(i, logprobs) | self._whole_fields(i) for i, logprobs in enumerate(self._logprobs)]
+        return self._header | {"object": self.object_name, "choices": choices, "usage": self._usage()}
+
+    def _choice(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
+        answer = self.answers[index]
+        written = None if answer.request.num_top_logprobs is None else self._written_logprobs(index, logprobs)
+        return {"index": index, "logprobs": written, "finish_reason": answer.finish_reason}
+
+    def _usage(self) -> Json:
+        stats = [answer.request.stats for answer in self.answers]
+        prompts = stats[:: self._n]
+        num_prompt, num_generated = sum(s.prompt_tokens for s in prompts), sum(a.generated for a in self.answers)
+        return {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_generated,
+            "total_tokens": num_prompt + num_generated,
+            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in prompts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(answer.reasoning_tokens for answer in self.answers),
+                "accepted_prediction_tokens": sum(s.accepted for s in stats),
+                "rejected_prediction_tokens": sum(s.drafted - s.accepted for s in stats),
+            },
+        }
+
+    @abstractmethod
+    def _chunk_fields(self, index: int, texts: Sequence[Event]) -> Json:
+        """The fields of a streamed choice, with what one update added."""
+
+    @abstractmethod
+    def _whole_fields(self, index: int) -> Json: ...
+
+    @abstractmethod
+    def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json: ...
+
+
+class ChatCompletionWriter(_CompletionWriter):
+    id_prefix, object_name, chunk_object_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _chunk_fields(self, index: int, texts: Sequence[Event]) -> Json:
+        calls = [event.part.call for event in texts if event.part.call]
+        first_index = len(self.answers[index].calls) - len(calls) if calls else 0
+        added = {
+            "content": "".join(event.text for event in texts if event.part.kind == "content"),
+            "reasoning_content": "".join(event.text for event in texts if event.part.kind == "reasoning"),
+            "tool_calls": [{"index": number} | _tool_call(call) for number, call in enumerate(calls, first_index)],
+        }
+        opening: Json = {} if index in self._begun else {"role": "assistant", "content": ""}
+        return {"delta": opening | {key: value for key, value in added.items() if value}}
+
+    def _whole_fields(self, index: int) -> Json:
+        answer = self.answers[index]
+        content = answer.text("content")
+        message: Json = {"role": "assistant", "content": None if answer.calls and not content else content}
+        extras = {"reasoning_content": answer.text("reasoning"), "tool_calls": [*map(_tool_call, answer.calls)]}
+        return {"message": message | {key: value for key, value in extras.items() if value}}
+
+    def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            piece = self._tokenizer.piece(token)
+            return {"token": _token_text(piece), "logprob": logprob, "bytes": list(piece)}
+
+        content = [
+            entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.top_logprobs]} for s in logprobs
+        ]
+        return {"content": content, "refusal": None}
+
+
+class TextCompletionWriter(_CompletionWriter):
+    id_prefix, object_name, chunk_object_name = "cmpl", "text_completion", "text_completion"
+    echoed: Sequence[str | list[int]] | None = None  # the prompts, if each choice begins with its own
+
+    def __init__(self, answers: Sequence[Answer], served: Served, n: int, options: StreamOptions, stream: bool) -> None:
+        super().__init__(answers, served, n, options, stream)
+        self._offsets = [0] * len(answers)  # characters in the tokens whose log-probabilities have been written
+
+    def _chunk_fields(self, index: int, texts: Sequence[Event]) -> Json:
+        return {"text": self._echo(index) + "".join(event.text for event in texts)}
+
+    def _whole_fields(self, index: int) -> Json:
+        return {"text": self._echo(index) + self.answers[index].text("content")}
+
+    def _echo(self, index: int) -> str:
+        prompt = self.echoed[index // self._n] if self.echoed and index not in self._begun else ""
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+
+    def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
+        piece, request, offsets = self._tokenizer.piece, self.answers[index].request, []
+        first = []  # the prompt's first token, which has no score
+        if request.prompt_logprobs is not None and index not in self._begun:
+            first, logprobs = request.token_ids[:1], [*request.prompt_logprobs, *logprobs]
+        unwritten = first == [self._tokenizer.start_token] and not self._echo(index).encode().startswith(
+            piece(first[0])
+        )
+        tokens = first + [each.token for each in logprobs]
+        for position, token in enumerate(tokens):
+            offsets.append(self._offsets[index])
+            if position or not unwritten:
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece(token))  # UTF-8 lead bytes
+        tops = [{_token_text(piece(token)): value for token, value in each.top_logprobs} for each in logprobs]
+        return {
+            "tokens": [_token_text(piece(token)) for token in tokens],
+            "token_logprobs": [None] * len(first) + [each.logprob for each in logprobs],
+            "top_logprobs": [None] * len(first) + tops,
+            "text_offset": offsets,
+        }
+
+
+def _token_text(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _tool_call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,139 @@
+"""What a protocol gives the server: a model for each route's body, and a writer for its answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from tokenleap.chat.answer import Answer, Event
+from tokenleap.chat.requests import ChatRequest, TextRequest
+from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.server.errors import ApiError
+from tokenleap.server.store import ResponseStore
+from tokenleap.server.worker import Update
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Item(BaseModel):
+    """An entry of a conversation, or a tool. A null counts as absent, and unknown fields are passed over."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Settings(Item):
+    """An object whose unknown fields might have changed the answer, so that the client is told of them."""
+
+    model_config = ConfigDict(extra="allow")
+    harmless: ClassVar[tuple[str, ...]] = ()  # fields that cannot change the answer
+    neutral: ClassVar[Json] = {}  # fields that change nothing with this value
+    refused: ClassVar[tuple[str, ...]] = ()  # fields that promise a constraint or content, unless neutral or empty
+
+    @classmethod
+    def read(cls, body: object) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as errors:
+            error = errors.errors(include_url=False)[0]
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.80}" for key in error["loc"]).lstrip(".")
+        complaint = error["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+        if error["type"] == "missing":
+            complaint = "is missing"
+        elif error["type"] in ("model_type", "dict_type"):
+            complaint = "must be an object"
+        elif error["type"] == "too_short":
+            complaint = "is empty"
+        elif error["type"] == "too_long":
+            complaint = f"has more than the limit of {error['ctx']['max_length']:,} entries"
+        raise ApiError(f"{path or 'the body'} {complaint}", path or None)
+
+    def ignored(self, path: str = "") -> Iterator[str]:
+        """The paths of the fields that have no effect, though their sender may expect one. Raises for a refused one."""
+        for name, value in (self.model_extra or {}).items():
+            if name not in self.harmless and self.neutral.get(name) != value:
+                if name in self.refused and value:
+                    raise unsupported(path + name)
+                yield path + name[:64]
+        for name in type(self).model_fields:
+            if isinstance(value := getattr(self, name), Settings):
+                yield from value.ignored(f"{path}{name}.")
+
+
+def unsupported(path: str) -> ApiError:
+    return ApiError(f"{path} is not supported; remove it", path, code="unsupported_parameter")
+
+
+def _joined_text(given: Any) -> Any:
+    if not isinstance(given, list):
+        return given
+    texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in given]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("has a part that is not text; only text is supported")
+    return "".join(texts)
+
+
+Text: TypeAlias = Annotated[str, BeforeValidator(_joined_text, json_schema_input_type=str | list[Json])]
+
+
+@dataclass(frozen=True)
+class Served:
+    """The model, as the routes know it."""
+
+    name: str
+    processor: InputProcessor
+    store: ResponseStore
+
+
+class ServerEvent(NamedTuple):
+    data: Json | str
+    name: str | None = None
+
+
+class Writer(ABC):
+    """Writes one HTTP request's answers: as server-sent events while they grow, or as one object at the end."""
+
+    def __init__(self, answers: Sequence[Answer], served: Served) -> None:
+        self.answers, self.served = answers, served
+
+    def opening(self) -> list[ServerEvent]:
+        return []
+
+    def keep_alive(self) -> ServerEvent | None:
+        """None sends a comment."""
+        return None
+
+    @abstractmethod
+    def add(self, update: Update, events: Sequence[Event]) -> list[ServerEvent]:
+        """It is called for every update, streamed or not."""
+
+    @abstractmethod
+    def closing(self) -> list[ServerEvent]: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> list[ServerEvent]:
+        """In place of `closing`."""
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+
+class GenerationBody(Settings):
+    stream: bool = False
+
+    def request(self, served: Served) -> ChatRequest | TextRequest:
+        raise NotImplementedError
+
+    def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
+        raise NotImplementedError
+
+
+class QueryBody(Settings):
+    """For a route that needs no pass of the model."""
+
+    def reply(self, served: Served) -> Json:
+        raise NotImplementedError

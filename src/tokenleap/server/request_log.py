@@ -1,0 +1,68 @@
+"""One line for each request: its status, tokens, speed and any error. Never the text of a prompt or an answer."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenleap.chat.answer import Answer
+from tokenleap.reporting import log
+from tokenleap.server.errors import ApiError
+from tokenleap.server.metrics import Metrics
+
+_POLLED = ("/health", "/metrics")
+
+
+@dataclass
+class Record:
+    status: int | None = None
+    answers: Sequence[Answer] = ()
+    error: ApiError | None = None
+
+
+def record_of(scope: Scope) -> Record:
+    record: Record = scope.setdefault("tokenleap", Record())
+    return record
+
+
+class RequestLog:
+    """It also counts responses by status. It is the outermost layer, so that it sees what the checks reject."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record, started = record_of(scope), time.monotonic()
+
+        async def note_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                self._metrics.responses.labels(record.status).inc()
+            await send(message)
+
+        try:
+            await self._app(scope, receive, note_and_send)
+        finally:
+            head = f"{quote(scope['method']):.16} {quote(scope['path']):.80} {record.status or 'unanswered'}"
+            parts = [f"{head} in {time.monotonic() - started:.2f} s", *_tokens(record.answers)]
+            if record.error:
+                parts.append(ascii(record.error.for_log)[1:-1][:400])
+            level = logging.ERROR if record.error and record.error.status >= 500 else logging.INFO
+            log.log(
+                logging.DEBUG if scope["path"] in _POLLED and record.status == 200 else level, "%s", " | ".join(parts)
+            )
+
+
+def _tokens(answers: Sequence[Answer]) -> list[str]:
+    if not answers:
+        return []
+    stats = [answer.request.stats for answer in answers]
+    written = f"answer {sum(answer.generated for answer in answers)} tokens"
+    if seconds := sum(each.decode_seconds for each in stats if each.steps):
+        written += f" at {sum(each.generated - 1 for each in stats if each.steps) / seconds:.1f} tokens/s"
+    prompt = f"prompt {sum(each.prompt_tokens for each in stats)} tokens ({sum(s.cached_tokens for s in stats)} cached)"
+    return [prompt, written, ", ".join(sorted({answer.finish_reason or "unfinished" for answer in answers}))]

@@ -1,0 +1,271 @@
+"""Responses and Messages, through their SDKs and against those SDKs' own types."""
+
+import json
+import os
+from contextlib import contextmanager
+
+import anthropic
+import openai
+import pytest
+from pydantic import TypeAdapter
+from support import agents
+from support.dialects import FAMILIES, SMOLLM3_LIKE, Speaker, reasoning_text, with_template
+from support.scripted import plain
+from support.serving import CHAT, HI, MESSAGES, RESPONSES, in_process, in_thread
+
+from tokenleap import Engine, Sampling
+from tokenleap.server.store import ResponseStore, Stored
+
+HERMES = FAMILIES["qwen3"]
+CALL = HERMES.call("get_weather", {"city": "Paris"})
+FUNCTION = {"type": "function", "name": "get_weather", "parameters": agents.PARAMETERS}
+TOOL = {"name": "get_weather", "input_schema": agents.PARAMETERS}
+every_loop = pytest.mark.parametrize("loop", agents.LOOPS, ids=lambda loop: loop.__name__)
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@contextmanager
+def scripted(padded_target, **options):
+    """A server with SmolLM3's traits. Its `script` gets the prompt and gives the answer, and `prompts` lists them."""
+    target = with_template(padded_target, HERMES, SMOLLM3_LIKE)
+    engine = Engine(target, "lookup", schedule="chain", threads=1, batch=512)
+    speaker = Speaker(engine)
+    with in_thread(engine, **options) as server:
+        server.prompts, submit = [], server.worker.submit
+
+        def scripting(requests):
+            server.prompts.append(prompt := target.tokenizer.decode(requests[0].token_ids))
+            speaker.script = reasoning_text(HERMES) * prompt.endswith("assistant\n") + server.script(prompt)
+            return submit(requests)
+
+        server.worker.submit, server.script = scripting, lambda prompt: f"One moment.{CALL}"
+        yield server
+
+
+@pytest.fixture
+def server(padded_target):
+    with scripted(padded_target) as server:
+        yield server
+
+
+@every_loop
+@both_ways
+def test_a_tool_loop(padded_target, loop, stream):
+    with scripted(padded_target, api_key="k") as server:
+        server.script, calls = lambda prompt: "It sleets." if "17 degrees" in prompt else CALL, []
+        assert (loop(server.url, agents.weather_tool(calls), stream), calls) == ("It sleets.", ["Paris"])
+    assert f"{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\nSleet" in server.prompts[1]
+
+
+@pytest.fixture(scope="module")
+def real_server():
+    if not (model := os.environ.get("TOKENLEAP_AGENT_MODEL")):
+        pytest.skip("set TOKENLEAP_AGENT_MODEL to a model that can call tools, such as HuggingFaceTB/SmolLM3-3B")
+    with in_process(model, "--quant", "q4_0", "--threads", 2, "--seed", 0) as server:
+        yield server
+
+
+@every_loop
+@both_ways
+def test_a_tool_loop_with_a_real_model(real_server, loop, stream):
+    calls = []
+    assert "17" in loop(real_server.url, agents.weather_tool(calls), stream)
+    assert calls[0] == "Paris"
+
+
+def test_one_conversation_gives_the_same_tokens_in_every_protocol(target, sibling_folder):
+    turns = [*HI, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "Again"}]
+    system, options = [{"role": "system", "content": "Be brief."}], {"max_tokens": 40, "seed": 3}
+    expected = plain(target, system + turns, 40, Sampling(seed=3))
+    with in_thread(Engine(target, sibling_folder, schedule="tree", max_draft=4, threads=1)) as server:
+        for path, body, text_of in (
+            (CHAT, {"messages": system + turns}, lambda reply: reply["choices"][0]["message"]["content"]),
+            (
+                RESPONSES,
+                {"instructions": "Be brief.", "input": turns},
+                lambda reply: reply["output"][0]["content"][0]["text"],
+            ),
+            (MESSAGES, {"system": "Be brief.", "messages": turns}, lambda reply: reply["content"][0]["text"]),
+        ):
+            accepted = server.metric("accepted_tokens_total")
+            assert text_of(reply := server.reply(path, body | options)) == expected.text
+            assert server.metric("accepted_tokens_total") > accepted + 5
+        count = server.reply(f"{MESSAGES}/count_tokens", body)["input_tokens"]
+    assert (count, reply["usage"]["input_tokens"]) == (expected.stats.prompt_tokens, 1)
+    assert reply["usage"]["cache_read_input_tokens"] == count - 1
+
+
+def steps_of(events):
+    """The events' names, with runs of one name as one."""
+    names = [name for name, _ in events]
+    return [name for name, before in zip(names, [None, *names], strict=False) if name != before]
+
+
+def test_a_streamed_response_has_its_events_in_order(server):
+    body = {"input": "Hi", "tools": [FUNCTION], "temperature": 0}
+    events = server.events(RESPONSES, body)
+    typed = [TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python(data) for _, data in events]
+    assert [(event.type, event.sequence_number) for event in typed] == [(name, i) for i, (name, _) in enumerate(events)]
+
+    def item(*inside):
+        return ["output_item.added", *inside, "output_item.done"]
+
+    def text(kind):
+        return item("content_part.added", f"{kind}.delta", f"{kind}.done", "content_part.done")
+
+    call = item("function_call_arguments.delta", "function_call_arguments.done")
+    order = ["created", "in_progress", *text("reasoning_text"), *text("output_text"), *call, "completed"]
+    assert steps_of(events) == [f"response.{name}" for name in order]
+    whole = openai.types.responses.Response.model_validate(server.reply(RESPONSES, body))
+    for response in (typed[-1].response, whole):
+        reasoning, _, called = response.output
+        assert (reasoning.content[0].text, response.output_text) == ("Let me see.", "One moment.")
+        assert (called.name, json.loads(called.arguments)) == ("get_weather", {"city": "Paris"})
+        assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
+    assert [event.item for event in typed if event.type.endswith("item.done")] == typed[-1].response.output
+    assert whole.usage.input_tokens_details.cached_tokens == whole.usage.input_tokens - 1
+
+
+def test_a_streamed_message_has_its_events_in_order(server):
+    body = {"messages": HI, "tools": [TOOL], "thinking": {"type": "adaptive"}, "temperature": 0}
+    events = server.events(MESSAGES, body)
+    typed = [TypeAdapter(anthropic.types.RawMessageStreamEvent).validate_python(data) for _, data in events]
+    assert [event.type for event in typed] == [name for name, _ in events]
+    block = ["content_block_start", "content_block_delta", "content_block_stop"]
+    assert steps_of(events) == ["message_start", *block * 3, "message_delta", "message_stop"]
+    message = anthropic.types.Message.model_validate(server.reply(MESSAGES, body))
+    thinking, text, called = message.content
+    assert (thinking.thinking, text.text, called.input) == ("Let me see.", "One moment.", {"city": "Paris"})
+    assert typed[-2].delta.stop_reason == message.stop_reason == "tool_use"
+
+
+def test_each_protocol_says_why_an_answer_ended(server):
+    server.script = lambda prompt: "One, two."
+    for more, reason, string in (
+        ({}, "end_turn", None),
+        ({"stop_sequences": ["x", ","]}, "stop_sequence", ","),
+        ({"max_tokens": 2}, "max_tokens", None),
+    ):
+        reply = server.reply(MESSAGES, {"messages": HI} | more)
+        assert (reply["stop_reason"], reply["stop_sequence"]) == (reason, string)
+    name, data = server.events(RESPONSES, {"input": "Hi", "max_output_tokens": 2})[-1]
+    assert (name, data["response"]["incomplete_details"]) == ("response.incomplete", {"reason": "max_output_tokens"})
+
+
+def test_structured_output_and_forced_calls(server):
+    server.script, schema = lambda prompt: "No.", {"const": {"a": [1]}}
+    response = server.client.responses.create(
+        model="m", input="Hi", text={"format": {"type": "json_schema", "name": "n", "schema": schema}}
+    )
+    message = server.reply(
+        MESSAGES, {"messages": HI, "output_config": {"format": {"type": "json_schema", "schema": schema}}}
+    )
+    assert response.output_text == message["content"][0]["text"] == '{"a": [1]}'
+    forced = server.reply(
+        RESPONSES,
+        {"input": "Hi", "tools": [{"type": "function", "name": "f"}], "tool_choice": {"type": "function", "name": "f"}},
+    )
+    assert forced["output"][-1]["arguments"] == "{}"
+    forced = server.reply(
+        MESSAGES, {"messages": HI, "tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "f"}}
+    )
+    assert [(block["name"], block["input"]) for block in forced["content"]] == [("f", {})]
+
+
+def test_free_form_and_namespaced_tools_are_called_and_hosted_ones_passed_over(server):
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+    }
+    tools = [patch, {"type": "web_search"}, {"type": "namespace", "name": "sky", "tools": [FUNCTION]}]
+    text = f"{HERMES.call('patch', {'input': 'a b'})}\n{CALL.replace('get_', 'sky.get_')}"
+    server.script, body = lambda prompt: text, {"input": HI, "tools": tools, "store": False, "instructions": "Work."}
+    events = [
+        TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python(d)
+        for _, d in server.events(RESPONSES, body)
+    ]
+    _, custom, function = events[-1].response.output
+    assert (custom.type, custom.input, function.namespace, function.name) == (
+        "custom_tool_call",
+        "a b",
+        "sky",
+        "get_weather",
+    )
+    history = [*HI, *(item.model_dump() for item in events[-1].response.output), {"type": "web_search_call", "id": "w"}]
+    history.append({"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Applied"})
+    assert (
+        server.call(RESPONSES, body | {"input": history}).headers["X-Tokenleap-Ignored"]
+        == "tools.patch.format, tools.web_search"
+    )
+    assert all(part in server.prompts[-1] for part in ("start: X", text, "Applied"))
+
+
+def test_stored_responses(server, padded_target):
+    server.script, create = lambda prompt: "Noted.", server.client.responses.create
+    first = create(model="m", input="Hi", instructions="Only now.")
+    create(model="m", input="More", previous_response_id=first.id)
+    create(
+        model="m",
+        input=[
+            *HI,
+            *({"type": "item_reference", "id": item.id} for item in first.output),
+            {"role": "user", "content": "More"},
+        ],
+    )
+    assert server.prompts[1] == server.prompts[2]
+    assert "Noted." in server.prompts[1] and "Only now." not in server.prompts[1]
+    assert server.client.responses.retrieve(first.id) == first
+    server.client.responses.delete(first.id)
+    for response in (first, create(model="m", input="Hi", store=False)):
+        with pytest.raises(openai.BadRequestError, match="no response that the server still has"):
+            create(model="m", input="More", previous_response_id=response.id)
+    with scripted(padded_target, isolate=True) as isolated:
+        assert isolated.call(f"{RESPONSES}/{isolated.reply(RESPONSES, {'input': 'Hi'})['id']}").status == 404
+
+
+def test_the_store_drops_the_least_recently_used():
+    store = ResponseStore(max_bytes=300)
+    for name, size in (("a", 100), ("b", 100), ("huge", 300), ("c", 100)):
+        store.add(Stored({"id": name}, [{"": "x" * size}]))
+        store.get("a")
+    assert [name for name in ("a", "b", "huge", "c") if store.get(name)] == ["a", "c"]
+
+
+def test_a_line_that_changes_with_each_request_does_not_defeat_the_cache(server):
+    for stamp in ("a1b2c", "3d4e5"):
+        line = f"x-anthropic-billing-header: cc_version=2.1.9.{stamp[:3]}; cc_entrypoint=cli; cch={stamp};"
+        system = [
+            {"type": "text", "text": line},
+            {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}},
+        ]
+        usage = server.reply(f"{MESSAGES}?beta=true", {"system": system, "messages": HI, "max_tokens": 1})["usage"]
+    assert (usage["input_tokens"], server.prompts[0].startswith("<|im_start|>system\nBe brief.")) == (1, True)
+
+
+def test_anthropics_errors_have_its_shape(padded_target):
+    image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+    with scripted(padded_target, api_key="k") as server:
+        for key, messages, kind, words in (
+            ("wrong", HI, "authentication_error", "x-api-key"),
+            ("k", image, "invalid_request_error", "messages[0].content[0].type is image; only text"),
+            ("k", [{"role": "user", "content": "x" * 9000}], "invalid_request_error", "prompt is too long"),
+        ):
+            client = anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0)
+            with pytest.raises(anthropic.APIStatusError) as raised:
+                client.messages.create(model="m", max_tokens=1, messages=messages)
+            error = anthropic.types.ErrorResponse.model_validate(raised.value.body).error
+            assert (error.type, words in error.message) == (kind, True)
+        assert client.messages.count_tokens(model="m", messages=messages).input_tokens > 9000
+        assert [model.max_input_tokens for model in client.models.list()] == [8192]
+
+
+def test_a_failure_ends_each_stream_in_its_own_way(server):
+    server.worker._batch._loop._pick = lambda *arguments: 1 / 0
+    name, data = server.events(RESPONSES, {"input": "Hi"})[-1]
+    assert (name, openai.types.responses.ResponseFailedEvent.model_validate(data).response.status) == (
+        "response.failed",
+        "failed",
+    )
+    name, data = server.events(MESSAGES, {"messages": HI})[-1]
+    assert (name, anthropic.types.ErrorResponse.model_validate(data).error.type) == ("error", "api_error")
