@@ -61,6 +61,7 @@ def walk(prepared, choose, limit=600):
         grammar.advance(pieces[piece])
         text += piece
     answer.push(text.decode(), 0, "stop")
+    assert len(answer.calls) == (prepared.options.schema is None), text
     return text, json.loads(answer.calls[0].arguments if answer.calls else answer.text("content"))
 
 

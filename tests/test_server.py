@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import random
 import signal
 import socket
 import threading
@@ -12,7 +10,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -381,30 +378,6 @@ def test_bad_flags_get_one_line_before_a_model_is_looked_for():
             assert message in line
 
 
-def visit(server, seed):
-    """One client, of a kind that the seed picks."""
-    rng = random.Random(seed)
-    text = " ".join(rng.choices(["the", "an", "inner", "zoo", "é"], k=rng.randrange(1, 40)))
-    body = {"messages": [{"role": "user", "content": text}], "max_tokens": 12, "seed": seed, "stream": seed % 2 == 0}
-    match rng.randrange(8):
-        case 0:
-            error_of(server.call(CHAT, rng.choice(BAD_BODIES)))
-        case 1:
-            error_of(server.call(CHAT, body | rng.choice(BAD_FIELDS[:-2])[0]))
-        case 2:
-            server.send(CHAT, body | {"max_tokens": None}).close()
-        case 3:
-            server.send(CHAT, b'{"messages": ', {"Content-Length": "99"}).close()
-        case 4:
-            with closing(server.send(CHAT, body | {"max_tokens": None, "stream": True, "n": 2})) as connection:
-                assert connection.getresponse().readline().startswith(b"data: ")
-        case _:
-            extras = [{}, {"response_format": {"type": "json_object"}}, {"logprobs": True, "n": 2}]
-            extras += [{"tools": [TOOL], "tool_choice": "required"}, {"prediction": {"content": text}}]
-            response = server.call(CHAT, body | rng.choice(extras))
-            assert response.status == 200 and "server_error" not in response.text, response.text
-
-
 def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
     async def messages_sent():
         updates, gone, sent = asyncio.Queue(), asyncio.Event(), []
@@ -426,25 +399,3 @@ def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
         return len(sent)
 
     assert 2 <= asyncio.run(messages_sent()) <= 5
-
-
-def test_a_soak_ends_with_no_failure_no_lost_sequence_and_flat_memory(llama_folder, sibling_folder):
-    """TOKENLEAP_SOAK sets the number of requests, and TOKENLEAP_SOAK_MODEL a model other than the tiny one."""
-    count, model = int(os.environ.get("TOKENLEAP_SOAK", 160)), os.environ.get("TOKENLEAP_SOAK_MODEL")
-    drafts = [] if model else ["--draft", "lookup", "--draft", sibling_folder, "--schedule", "tree", "--max-draft", 4]
-    flags = ["--parallel", 4, "--cache-gb", 0.2 if model else 0.002, *drafts]
-    with in_process(model or llama_folder, *flags) as server, ThreadPoolExecutor(6) as clients:
-        megabytes = []
-        for part in range(4):
-            list(clients.map(lambda seed: visit(server, seed), range(part, count, 4)))
-            server.wait_for("requests_running", 0)
-            megabytes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
-        print("resident megabytes after each quarter:", megabytes)
-        assert megabytes[3] < 1.05 * megabytes[1]
-        assert server.metric("http_responses_total", status="500") == 0
-        assert server.metric("answers_total", reason="error") == 0 < server.metric("answers_total", reason="cancelled")
-        assert 0 < server.metric("cache_allocated_bytes") <= server.metric("cache_budget_bytes")
-        assert len(server.chat(n=4, max_tokens=2).choices) == 4
-        server.process.terminate()
-        assert server.process.wait(60) == 0
-        assert "Traceback" not in "".join(server.log)

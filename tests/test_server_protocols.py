@@ -55,6 +55,7 @@ def test_a_tool_loop(padded_target, loop, stream):
         server.script, calls = lambda prompt: "It sleets." if "17 degrees" in prompt else CALL, []
         assert (loop(server.url, agents.weather_tool(calls), stream), calls) == ("It sleets.", ["Paris"])
     assert f"{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\nSleet" in server.prompts[1]
+    assert server.prompts[1].endswith("</think>\n")  # with tools, this family reasons only if it is asked to
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +103,7 @@ def steps_of(events):
 
 
 def test_a_streamed_response_has_its_events_in_order(server):
-    body = {"input": "Hi", "tools": [FUNCTION], "temperature": 0}
+    body = {"input": "Hi", "tools": [FUNCTION], "temperature": 0, "reasoning": {"effort": "low"}}
     events = server.events(RESPONSES, body)
     typed = [TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python(data) for _, data in events]
     assert [(event.type, event.sequence_number) for event in typed] == [(name, i) for i, (name, _) in enumerate(events)]
@@ -180,7 +181,10 @@ def test_free_form_and_namespaced_tools_are_called_and_hosted_ones_passed_over(s
     }
     tools = [patch, {"type": "web_search"}, {"type": "namespace", "name": "sky", "tools": [FUNCTION]}]
     text = f"{HERMES.call('patch', {'input': 'a b'})}\n{CALL.replace('get_', 'sky.get_')}"
-    server.script, body = lambda prompt: text, {"input": HI, "tools": tools, "store": False, "instructions": "Work."}
+    server.script, body = (
+        lambda prompt: text,
+        {"input": HI, "tools": tools, "store": False, "instructions": "Work.", "reasoning": {"effort": "low"}},
+    )
     events = [
         TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python(d)
         for _, d in server.events(RESPONSES, body)

@@ -48,6 +48,7 @@ class OutputParser:
         self._tools = tools
         self._format = tool_format if tools else None
         self._openers = [self._format.opener, *self._format.other_openers] if self._format else []
+        self._content_began = False
         self._attempts = 0  # at reading a call, that have failed
         self._state: _State = self._in_content
         if reasoning:
@@ -111,6 +112,13 @@ class OutputParser:
             self._add("content", self._buffer)
             self._buffer = ""
             return None
+        if not self._content_began:
+            start, openers = self._buffer.lstrip(), self._format.untagged_openers
+            if not self._last and any(opener.startswith(start) for opener in openers):
+                return None
+            self._content_began = True
+            if start.startswith(openers):
+                return self._in_call
         text, found = self._take_before(self._openers)
         self._add("content", text)
         self._searched = 0

@@ -54,5 +54,8 @@ def encode_chat(processor: InputProcessor, request: ChatRequest) -> ChatPrompt:
         variables["xml_tools"] = [tool.definition for tool in tools.tools]
     elif tools:
         messages = rewriting.with_tool_instructions(messages, tools.tools)
-    encoded = processor.encode(messages, request.think, **variables)
+    think = request.think
+    if think is None and "xml_tools" in variables:  # SmolLM3, when it reasons, seldom gets from a result to an answer
+        think = False
+    encoded = processor.encode(messages, think, **variables)
     return ChatPrompt(encoded, tools, support.format, "continue_final_message" in variables)

@@ -85,7 +85,7 @@ class ToolSet:
     def schema_of(self, name: str) -> EnforcedSchema | None:
         """For reading a call. None if there is no such tool, or its schema is beyond use."""
         with suppress(KeyError, OptionError):
-            return self.callable[name].schema(strict=False)
+            return self.callable[name].schema(strict=self.callable[name].strict)
         return None
 
     @property

@@ -19,6 +19,7 @@ class ParsedCall(NamedTuple):
 class ToolFormat(ABC):
     opener: str  # the text that starts a call
     other_openers: tuple[str, ...] = ()  # recognised by the parser, but never forced by the grammar
+    untagged_openers: tuple[str, ...] = ()  # the same, and only at the start of the content
     closer: str | None = None  # None if calls run to the end of the answer
     ends_by_itself = True  # whether a call that lacks only its closer can be told from one that was cut short
     separator: str | None = ""  # between two calls; None if only one can be forced

@@ -12,6 +12,7 @@ class Hermes(ToolFormat):
     """<tool_call>{"name": NAME, "arguments": {...}}</tool_call>"""
 
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
+    untagged_openers = ('{"name"',)
 
     def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
         """Models also put a code fence inside the tags, or several calls, in a list or one after the other."""
@@ -22,7 +23,7 @@ class Hermes(ToolFormat):
             value, end = json.JSONDecoder(strict=False).raw_decode(rest)
             values += value if isinstance(value, list) and value else [value]
             rest = rest[end:].lstrip()
-        return [_checked_call(value) for value in values]
+        return [_checked_call(value, needs_arguments=not text.startswith(self.opener)) for value in values]
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         return _json_between(builder, f'\n{{"name": "{name}", "arguments": ', parameters, "}\n</tool_call>")

@@ -129,13 +129,13 @@ class EnforcedSchema:
             out["properties"] = listed | {str(name): True for name in (*names, *required) if str(name) not in listed}
             out["additionalProperties"] = False
 
-        for key in ("allOf", "anyOf", "oneOf"):
-            if key in node:
-                out[key] = [
-                    self._rewrite(each, place, depth + 1, joined, entered) for each in self._list(node, key, place)
-                ]
-        if "oneOf" in node and (self._are_disjoint(node["oneOf"], place) or not self.strict):
-            if not self._are_disjoint(node["oneOf"], place):
+        overlapping = "oneOf" in node and not self._are_disjoint(self._list(node, "oneOf", place), place)
+        for key in (key for key in ("allOf", "anyOf", "oneOf") if key in node):
+            # A strict oneOf is left for llguidance to prove, and closing its options would make them look disjoint.
+            own = _Closing.NONE if key == "oneOf" and overlapping and self.strict else joined
+            out[key] = [self._rewrite(each, place, depth + 1, own, entered) for each in self._list(node, key, place)]
+        if "oneOf" in node and not (overlapping and self.strict):
+            if overlapping:
                 self.give_up("oneOf", place, " beyond what anyOf says")
             options = {"anyOf": out.pop("oneOf")}
             out |= {"allOf": [*out.get("allOf", []), options]} if "anyOf" in out else options
@@ -236,7 +236,7 @@ class EnforcedSchema:
         """Whether their types tell them apart, or the constants in a property that they all require."""
         nodes = [self._follow(o["$ref"], place) if isinstance(o, dict) and "$ref" in o else o for o in options]
         if not all(isinstance(node, dict) and isinstance(node.get("type"), str) for node in nodes):
-            return False
+            return len(nodes) == 1
         if len(kinds := {node["type"].replace("integer", "number") for node in nodes}) == len(nodes):
             return True
 
