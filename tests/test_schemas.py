@@ -275,6 +275,7 @@ REFUSED = [
     (one({"anyOf": [{}] * MAX_SUBSCHEMAS}), f"limit of {MAX_SUBSCHEMAS:,} subschemas"),
     (chain(0, None, {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/d0"}]}), "circle"),
     (one({"type": "array", "items": {"pattern": "^((a{1000}){1000}){1000}$"}}), "too much memory, to compile"),
+    (one({"type": "array", "items": {"pattern": "^((a{40}){40}){40}$"}}), "simplify it"),
 ]
 
 
@@ -288,6 +289,14 @@ def test_a_schema_beyond_the_limits_gets_a_400_with_its_cause(processors, way):
             response = server.call(CHAT, body | {"messages": HI, "max_tokens": 9})
             assert (response.status, cause in response.text) == (400, True), response.text
         server.reply(CHAT, {"messages": HI, "max_tokens": 9, "response_format": {"type": "json_object"}})
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"^\p{L}{1,64}$", r"^[\w.+-]+@[\w-]+\.[\w.]{2,}$", r"^(\d{1,3}\.){3}\d{1,3}$", r"\S"]
+)
+def test_everyday_patterns_pass_their_trial(pattern):
+    with closing(GrammarTrial()) as trial:
+        assert trial.complaint(f"start: r0\nr0: %json {json.dumps({'pattern': pattern, 'maxLength': 200})}") == ""
 
 
 def test_a_grammar_that_crashes_llguidance_ends_only_its_trial():

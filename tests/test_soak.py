@@ -6,11 +6,10 @@ TOKENLEAP_SOAK sets the number of requests, and TOKENLEAP_SOAK_MODEL a model oth
 import json
 import os
 import random
-import threading
-import time
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import pairwise
 
 import psutil
 from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_process
@@ -106,29 +105,34 @@ def visit(server, seed):
     assert "the request failed" not in response.text
 
 
-def longest_gap(server, over):
-    """In seconds, between two chunks of streams that run one after the other until the soak is `over`."""
-    longest, body = 0.0, {"messages": HI, "stream": True, "max_tokens": 900, "logit_bias": {"7": 100}}
-    while not over.is_set():
-        with closing(server.send(CHAT, body)) as connection:
-            times = [time.monotonic() for line in connection.getresponse() if line.startswith(b"data: ")]
-        longest = max(longest, *(after - before for before, after in pairwise(times)))
-    return longest
+# A process of its own, since the other clients keep this interpreter busy. It reads one stream after another until
+# its input is closed, and prints the longest time between two chunks.
+LISTENER = """
+import json, select, sys, time, urllib.request
+longest, body = 0.0, {"prompt": "Hi", "stream": True, "max_tokens": 900, "logit_bias": {"70": 100}}
+while not select.select([sys.stdin], [], [], 0)[0]:
+    with urllib.request.urlopen(sys.argv[1], json.dumps(body).encode()) as response:
+        times = [time.monotonic() for line in response if line.startswith(b"data: ")]
+    longest = max(longest, *(after - before for before, after in zip(times, times[1:])))
+print(longest)
+"""
 
 
 def test_a_soak_ends_with_no_failure_no_lost_sequence_and_flat_memory(llama_folder, sibling_folder):
     count, model = int(os.environ.get("TOKENLEAP_SOAK", 160)), os.environ.get("TOKENLEAP_SOAK_MODEL")
     drafts = [] if model else ["--draft", "lookup", "--draft", sibling_folder, "--schedule", "tree", "--max-draft", 4]
-    flags, over = ["--parallel", 4, "--cache-gb", 0.2 if model else 0.004, *drafts], threading.Event()
-    with in_process(model or llama_folder, *flags) as server, ThreadPoolExecutor(7) as clients:
-        gap, megabytes = clients.submit(longest_gap, server, over), []
-        try:
+    flags = ["--parallel", 4, "--cache-gb", 0.2 if model else 0.004, *drafts]
+    with in_process(model or llama_folder, *flags) as server, ThreadPoolExecutor(6) as clients:
+        process, megabytes = psutil.Process(server.process.pid), []
+        if sys.platform == "linux":
+            process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (1 << 30),) * 2)
+        command = [sys.executable, "-c", LISTENER, server.url + TEXT]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as listener:
             for part in range(4):
                 list(clients.map(lambda seed: visit(server, seed), range(part, count, 4)))
-                megabytes.append(round(psutil.Process(server.process.pid).memory_info().rss / 1e6))
-        finally:
-            over.set()
-        print(f"resident megabytes after each quarter: {megabytes}; the longest gap: {gap.result():.2f} s")
+                megabytes.append(round(process.memory_info().rss / 1e6))
+            gap = float(listener.communicate()[0])
+        print(f"resident megabytes after each quarter: {megabytes}; the longest gap: {gap:.2f} s")
         server.wait_for("requests_running", 0)
         assert megabytes[3] < 1.1 * megabytes[1] + 60  # the allocator keeps what the largest schema so far needed
         assert [line for line in server.log if " 500 " in line or "Traceback" in line] == []

@@ -11,13 +11,17 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from statistics import median
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 MAX_SECONDS = 0.5  # of processor time, so that a busy machine refuses no more than an idle one
+MAX_PATTERN_SECONDS = 0.005
+_PATTERN_STEPS = 5
 _MAX_BYTES = 2 << 30
 _STACK_BYTES = 1 << 20  # less than the server's threads have
 _REMEMBERED = 1024
@@ -86,12 +90,29 @@ def _try(vocabulary: LLTokenizer, source: str) -> str:
     schemas = [json.loads(text) for text in re.findall(r"^r\d+: %json (.*)$", source, re.MULTILINE)]
     strings = {f"start: %json {json.dumps(each | {'type': 'string'})}" for each in _patterns(schemas)}
     whole = re.sub(r"<\[\d+\]>", "<[256]>", source)  # any special token will do
-    for grammar in (whole, *strings):
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_logit_bias()
-        if grammar is whole and matcher.is_error():
-            return matcher.get_error()[:2000]
+    matcher = _started(vocabulary, whole)
+    if matcher.is_error():
+        return matcher.get_error()[:2000]
+    for grammar in strings:
+        matcher, seconds = _started(vocabulary, grammar), []
+        for _ in range(_PATTERN_STEPS):  # a pattern can be slow at every token, and every stream would wait for each
+            allowed = [byte for byte, flag in enumerate(matcher.compute_logit_bias()[:256]) if flag]
+            start = time.process_time()
+            if allowed and not matcher.is_error():
+                matcher.consume_token(allowed[len(allowed) // 4])
+                matcher.compute_logit_bias()
+            seconds.append(time.process_time() - start)
+        if median(seconds) > MAX_PATTERN_SECONDS:
+            return (
+                f"a pattern takes more than the limit of {MAX_PATTERN_SECONDS} seconds for each character; simplify it"
+            )
     return ""
+
+
+def _started(vocabulary: LLTokenizer, source: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_logit_bias()
+    return matcher
 
 
 def _serve() -> None:
