@@ -18,7 +18,7 @@ from support.block_drafts import Naive
 from support.command import tokenleap
 from support.heads import Head
 from support.scripted import plain
-from support.serving import CHAT, HI, TEXT, in_process, in_thread, wait_until
+from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_process, in_thread, wait_until
 
 from tokenleap import Engine, load_model
 from tokenleap.checkpoints.chat_template import ChatTemplate
@@ -143,7 +143,7 @@ ODD = st.sampled_from([None, True, -1, 0, 1.5, 2**70, 10**400, 1e300, "", "\0", 
 
 
 def spoilt(data, value):
-    if not isinstance(value, dict | list) or data.draw(st.integers(0, 5)) == 5:
+    if not isinstance(value, dict | list) or not value or data.draw(st.integers(0, 5)) == 5:
         return data.draw(ODD)
     copy = value.copy()
     key = data.draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
@@ -151,11 +151,59 @@ def spoilt(data, value):
     return copy
 
 
+SCHEMA = {
+    "properties": {"a": {"$ref": "#/$defs/b"}},
+    "required": ["a"],
+    "$defs": {
+        "b": {
+            "oneOf": [
+                {"type": "string", "format": "date", "maxLength": 12},
+                {"type": "integer", "minimum": 1, "enum": [2]},
+            ]
+        }
+    },
+}
+FULL_BODIES = {
+    CHAT: FULL,
+    TEXT: {"prompt": ["a", [1]], "echo": True, "logprobs": 1, "max_tokens": 2, "logit_bias": [[1, False]]},
+    RESPONSES: {
+        "input": [
+            *HI,
+            {"type": "reasoning", "summary": [{"text": "a"}]},
+            {"type": "function_call", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "output": "b"},
+        ],
+        "tools": [
+            {
+                "type": "namespace",
+                "name": "n",
+                "tools": [{"type": "custom", "name": "f", "format": {"definition": "c"}}],
+            }
+        ],
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "max_output_tokens": 2,
+    },
+    MESSAGES: {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            *HI,
+            {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {"a": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": [{"text": "b"}]}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "any"},
+        "max_tokens": 2,
+    },
+}
+
+
+@pytest.mark.parametrize("path", FULL_BODIES)
 @given(data=st.data())
-def test_no_spoilt_request_is_a_server_error(server, data):
+def test_no_spoilt_request_is_a_server_error(server, path, data):
+    assert server.call(path, FULL_BODIES[path]).status == 200
     for _ in range(3):
-        response = server.call(CHAT, spoilt(data, FULL) if data.draw(st.integers(0, 9)) else FULL)
-        assert response.status == 200 or error_of(response)["message"]
+        response = server.call(path, spoilt(data, FULL_BODIES[path]), method="POST")
+        assert response.status == 200 or (response.status, "message" in response.text) == (400, True), response.text
 
 
 def test_a_stream_has_its_roles_usage_and_end(server):

@@ -220,6 +220,7 @@ def test_stored_responses(server, padded_target):
     assert server.prompts[1] == server.prompts[2]
     assert "Noted." in server.prompts[1] and "Only now." not in server.prompts[1]
     assert server.client.responses.retrieve(first.id) == first
+    assert "limit of 512" in server.call(RESPONSES, {"input": [{"id": first.output[0].id}] * 513}).text
     server.client.responses.delete(first.id)
     for response in (first, create(model="m", input="Hi", store=False)):
         with pytest.raises(openai.BadRequestError, match="no response that the server still has"):

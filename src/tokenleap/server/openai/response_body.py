@@ -15,8 +15,10 @@ from tokenleap.server.openai.completion_bodies import Reasoning, as_type
 from tokenleap.server.openai.response_writer import CalledAs, ResponseWriter, response_of_item
 from tokenleap.server.protocol import Item, Json, Served, Settings, Text, Writer
 from tokenleap.server.sampling_fields import SampledBody
+from tokenleap.server.store import Stored
 from tokenleap.server.tool_fields import MAX_TOOLS, Function, earlier_arguments, read_tools
 
+_MAX_REFERENCES = 512  # each is a few bytes, and stands for a whole item
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -110,11 +112,13 @@ class ResponseBody(SampledBody):
                 yield f"tools.{tool.name:.64}.format"
 
     def request(self, served: Served) -> ChatRequest:
-        earlier = (
-            _stored(served, self.previous_response_id, "previous_response_id") if self.previous_response_id else []
-        )
-        referred = {item.id: _referred(served, item.id) for item in self.input if _is_reference(item)}
-        self._history = earlier + [referred[item.id] if _is_reference(item) else item for item in self.input]
+        earlier: list[InputItem] = []
+        if self.previous_response_id:
+            stored = _stored(served, self.previous_response_id, "previous_response_id")
+            earlier = [InputItem.model_validate(item) for item in stored.history]
+        if sum(map(_is_reference, self.input)) > _MAX_REFERENCES:
+            raise ApiError(f"input has more than the limit of {_MAX_REFERENCES} references; send the items", "input")
+        self._history = earlier + [_referred(served, item.id) if _is_reference(item) else item for item in self.input]
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         form = self.text.format
         options = self.options(schema=None if form.type == "text" else form.json_schema, strict_schema=form.strict)
@@ -166,16 +170,17 @@ def _is_reference(item: InputItem) -> bool:
     return item.type == "item_reference" or (item.type == "message" and item.role is None and bool(item.id))
 
 
-def _stored(served: Served, response_id: str, param: str) -> list[InputItem]:
+def _stored(served: Served, response_id: str, param: str) -> Stored:
     if stored := served.store.get(response_id):
-        return [InputItem.model_validate(item) for item in stored.history]
+        return stored
     message = f"{param} names no response that the server still has; send the whole conversation"
     raise ApiError(message, param, code="previous_response_not_found")
 
 
 def _referred(served: Served, item_id: str) -> InputItem:
-    if item := next((each for each in _stored(served, response_of_item(item_id), "input") if each.id == item_id), None):
-        return item
+    for item in _stored(served, response_of_item(item_id), "input").response["output"]:
+        if item["id"] == item_id:
+            return InputItem.model_validate(item)
     raise ApiError("input refers to an item that its response does not have", "input")
 
 
