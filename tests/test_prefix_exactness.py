@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 from unittest import mock
 
@@ -91,6 +92,17 @@ class Workload:
         self.asked.append((request, prompt, sampling))
         self.texts.append(request.token_ids)
 
+    def failing_allocation(self, bench):
+        """Admission looks ahead, so the budget alone seldom makes a running request give way."""
+        reserve = bench.loop.reserve
+
+        def failing(request):
+            if len(bench.batch.running) > 1:
+                raise MemoryError
+            reserve(request)
+
+        return mock.patch.object(bench.loop, "reserve", failing)
+
     def run(self, bench, count, seen):
         batch, budget = bench.batch, bench.budget
         while count or batch:
@@ -103,7 +115,8 @@ class Workload:
             if self.random.random() < 0.02:
                 seen["evicted"] += budget.free_all()
             before = list(batch.running)
-            batch.step()
+            with self.failing_allocation(bench) if self.random.random() < 0.1 else nullcontext():
+                batch.step()
             seen["preempted"] += any(request in batch.waiting for request in before)
             seen["together"] += len(batch.running) > 1
             assert budget.allocated <= budget.limit or budget.overdraft
@@ -143,7 +156,7 @@ def test_the_workloads_reach_cancellation_eviction_and_preemption(engines):
     seen = Counter()
     for seed in range(6):
         run_workload(engines("llama", "lookup"), seed, seen)
-    assert min(seen[event] for event in ("cancelled", "evicted", "preempted")) >= 1, seen
+    assert min(seen[event] for event in ("cancelled", "evicted", "preempted")) >= 5, seen
 
 
 @pytest.mark.parametrize(("family", "drafter"), [("llama", "block"), ("qwen3_5", "head"), ("gemma4", "lookup")])
