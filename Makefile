@@ -6,6 +6,8 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check --quiet
 TORCH := torch==2.13.0
+# Tests compare drafts with these. What they pin would replace transformers, so they come without it.
+ORACLES := dflash==0.1.0 speculators==0.9.0
 # An editable install lists the packages once, so a new one means installing again.
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f) $(shell find src -name __init__.py)
 
@@ -55,13 +57,13 @@ dev: .venv/installed .venv/dev-installed
 	  $(PIP) install "$(TORCH)+cpu" 2>/dev/null || $(PIP) install "$(TORCH)" --index-url https://download.pytorch.org/whl/cpu; \
 	fi
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --no-build-isolation --editable ".[dev]"
-	$(PIP) install --no-deps dflash==0.1.0  # a test oracle; what it pins would replace transformers
+	$(PIP) install --no-deps $(ORACLES)
 	touch $@
 
 .venv/gpu/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv/gpu
 	$(GPU_BIN)/pip install --editable ".[dev]" --config-settings build-dir=.venv/gpu/build
-	$(GPU_BIN)/pip install --no-deps dflash==0.1.0
+	$(GPU_BIN)/pip install --no-deps $(ORACLES)
 	touch $@
 
 clean:

@@ -167,7 +167,7 @@ void bind_cache(nb::module_& m) {
       .def("__setitem__", &OwningTable::set, nb::arg("index"), nb::arg("memory").noconvert())
       .def("__delitem__", [](OwningTable& self, int index) { self.set(index, {}); });
   nb::class_<AttentionShape>(m, "AttentionShape")
-      .def(nb::init<int, int, bool>())
+      .def(nb::init<int, int, bool, bool>())
       .def_prop_ro("bytes", &AttentionShape::bytes);
   cache.def(
       "add_attention",
@@ -227,6 +227,8 @@ void bind_plan(nb::module_& m) {
           },
           WithoutGil())
       .def("linear", recorder(ops::linear), nb::keep_alive<1, 3>())
+      .def("linear_heads", recorder(ops::linear_heads), nb::keep_alive<1, 3>())
+      .def("step_function", recorder(ops::step_function))
       .def("embed", recorder(ops::embed), nb::keep_alive<1, 2>())
       .def("write_kv", recorder(ops::write_kv))
       .def("attention", recorder(ops::attention))

@@ -13,18 +13,19 @@ int within(int value, int low, int high, int multiple = 1) {
 template <class Element>
 void move_slot(const HeadCache& cache, int from_slot, int to_slot) {
   const SlotData<Element> from = slot_data<Element>(cache, from_slot), to = slot_data<Element>(cache, to_slot);
-  for (int d = 0; d < cache.dim; ++d) to.key[d * kPage] = from.key[d * kPage];
+  for (int d = 0; !cache.latent && d < cache.dim; ++d) to.key[d * kPage] = from.key[d * kPage];
   std::memmove(to.value, from.value, cache.dim * sizeof(Element));
   if (cache.quantized) *to.key_scale = *from.key_scale, *to.value_scale = *from.value_scale;
 }
 
 }  // namespace
 
-AttentionShape::AttentionShape(int heads, int head_dim, bool quantized)
+AttentionShape::AttentionShape(int heads, int head_dim, bool quantized, bool latent)
     : heads(within(heads, 1, 4096)),
       head_dim(within(head_dim, 1, 4096)),
       dim((head_dim + kTile - 1) / kTile * kTile),
-      quantized(quantized) {}
+      quantized(quantized),
+      latent(latent) {}
 
 HistoryShape::HistoryShape(int width, int kept, int max_pending)
     : width(within(width, 1, 1 << 24)), kept(within(kept, 0, 64)), max_pending(within(max_pending, 1, 1 << 20)) {}

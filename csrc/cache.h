@@ -19,21 +19,22 @@ struct BlockTable {
 };
 
 struct AttentionShape {
-  AttentionShape(int heads, int head_dim, bool quantized);
+  AttentionShape(int heads, int head_dim, bool quantized, bool latent);
 
-  size_t head_bytes() const { return 2 * kBlockPages * page_bytes(dim, quantized); }
+  size_t head_bytes() const { return (latent ? 1 : 2) * kBlockPages * page_bytes(dim, quantized); }
   size_t bytes() const { return heads * head_bytes(); }  // in one block
 
   int heads;
   int head_dim;
   int dim;  // head_dim, padded to whole tiles
   bool quantized;
+  bool latent;
 };
 
 // Keys and values, laid out as layouts.h says.
 struct AttentionLayer {
   HeadCache head(int index) const {
-    return {table->blocks.data(), offset + index * shape.head_bytes(), shape.dim, shape.quantized};
+    return {table->blocks.data(), offset + index * shape.head_bytes(), shape.dim, shape.quantized, shape.latent};
   }
   void check_slots(int first, int end) const;  // throws unless all of them have memory
   void keep(int length, const Path&) const;

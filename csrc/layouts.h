@@ -147,6 +147,8 @@ static_assert(sizeof(QuantizedGroup) == 48);
 //
 // A block is the memory of kBlock slots, and is what sequences share. For each layer and head it holds the pages of
 // keys and then the pages of values, since memory is read at full speed only in long runs.
+//
+// In a latent cache a slot's value is also its key. It has only the pages of values.
 constexpr int kPage = 64;
 constexpr int kBlockPages = 4, kBlock = kBlockPages * kPage;
 
@@ -155,6 +157,7 @@ struct HeadCache {
   size_t offset;           // of this head's keys in a block
   int dim;
   bool quantized;
+  bool latent;
 };
 
 static inline size_t page_bytes(int dim, bool quantized) {
@@ -169,7 +172,7 @@ struct Page {
 static inline Page page_of(const HeadCache& cache, int slot) {
   const size_t bytes = page_bytes(cache.dim, cache.quantized);
   uint8_t* keys = cache.blocks[slot / kBlock] + cache.offset + slot % kBlock / kPage * bytes;
-  return {keys, keys + kBlockPages * bytes};
+  return {keys, cache.latent ? keys : keys + kBlockPages * bytes};
 }
 
 static inline float* scales_of(uint8_t* page, int dim) { return reinterpret_cast<float*>(page + kPage * dim); }

@@ -13,11 +13,12 @@ namespace tokenleap::ops {
 // linear.cpp. `linear` takes several matrices of one format, so that the rows are quantised once.
 void linear(Frame&, int x, const std::vector<Matrix>& matrices, const std::vector<int>& outs);
 void linear_where(Frame&, int x, Matrix matrix, int mask, int out);
+void linear_heads(Frame&, int x, const std::vector<Matrix>& matrices, int out);
 void embed(Frame&, Matrix table, int ids, int out);
 
-// experts.cpp. `matrices` has each expert's gate, up and down in turn.
+// experts.cpp. `matrices` has each expert's gate, up and down in turn, and so has `biases`.
 void experts(Frame&, const std::vector<Matrix>& matrices, int x, int preference, int weight, int scales, int count,
-             bool normalise, const std::string& activation, int out);
+             bool normalise, const std::string& activation, int biases, float limit, int out);
 
 // attention.cpp
 struct AttentionMask {
@@ -43,6 +44,7 @@ void activate(Frame&, int x, const std::string& name, int times, int out);
 
 // select.cpp
 void gather(Frame&, int x, int ids, int out);
+void step_function(Frame&, int ids, int values, int step, int out);
 void columns(Frame&, int x, int start, int stop, int out);
 void concat(Frame&, const std::vector<int>& parts, int out);
 void stack(Frame&, const std::vector<int>& parts, int out);

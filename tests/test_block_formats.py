@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
-from support import block_gguf, llama_cpp, tiny
+from support import block_gguf, families, llama_cpp, tiny
 from support.block_drafts import (
     HEAD_DIM,
     HIDDEN,
@@ -121,6 +121,11 @@ def test_they_still_match_once_the_ring_has_wrapped(targets, tmp_path, device, d
     assert_proposals_match(steps[:3], package_scores(naive, naive.zlab()), min_checked=6)
 
 
+def with_rope(config, rope):
+    return config | {"transformer_layer_config": config["transformer_layer_config"] | {"rope_parameters": rope}}
+
+
+INHERITED = {"rope_theta": 500.0, "partial_rotary_factor": 0.25}
 SAFETENSORS = {
     "sinks and scales": (
         {"sinks": True, "value_scale": 0.6, "attention_cap": 1.5, "embedding_scale": 3.0},
@@ -154,6 +159,22 @@ SAFETENSORS = {
         DSPARK | {"anchor_predicts": False},
         lambda n: n.speculators(speculators_config={"proposal_methods": [{"speculative_tokens": 4}]}),
     ),
+    "speculators, rotary keys by layer type": (
+        {"window_from_anchor": True},
+        lambda n: with_rope(
+            n.speculators(), {"full_attention": {"rope_theta": 9.0}, "sliding_attention": {"rope_theta": 500.0}}
+        ),
+    ),
+    "speculators, an inherited partial rotation": (
+        {"window_from_anchor": True},
+        lambda n: with_rope(n.speculators(), INHERITED),
+    ),
+    "deepspec, an inherited partial rotation": (DSPARK, lambda n: n.deepspec(rope_parameters=INHERITED)),
+    "deepspec, the same in the older form": (DSPARK, lambda n: n.deepspec(partial_rotary_factor=0.25)),
+    "trained here with a partial rotation": (
+        DSPARK | {"rope": {"partial_rotary_factor": 0.25}},
+        lambda n: n.deepspec(tokenleap_format=1),
+    ),
     "deepspec without heads": ({"anchor_predicts": True}, Naive.deepspec),
     "vanilla, capped": (DSPARK | {"logit_cap": 2.0}, lambda n: n.deepspec(final_logit_softcapping=2.0)),
     "gated": (DSPARK | {"markov": "gated", "confidence": HIDDEN}, Naive.deepspec),
@@ -174,6 +195,27 @@ def test_safetensors_layouts(targets, tmp_path, device, case):
     features, config = SAFETENSORS[case]
     naive = Naive(**features)
     check(targets[device], naive.save(tmp_path, config(naive)), naive)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+@pytest.mark.parametrize(
+    ("features", "config"),
+    [
+        ({"embedding_scale": HIDDEN**0.5}, Naive.zlab),
+        ({"embedding_scale": 3.0}, lambda n: n.zlab(input_embedding_scale=3.0)),
+        ({}, lambda n: n.zlab({"tokenleap_format": 1})),
+        ({"own_tables": True}, Naive.zlab),
+        ({"window_from_anchor": True}, Naive.speculators),
+    ],
+    ids=["z-lab's", "stated", "trained here", "own table", "speculators"],
+)
+def test_only_a_zlab_draft_that_borrows_gemmas_table_scales_it_as_gemma_does(tmp_path, family, features, config):
+    model, naive = families.reference(family), Naive(**features)
+    target = load_model(tiny.save_model(tmp_path / "target", model), quant="none")
+    draft = naive.save(tmp_path / "draft", config(naive) | {"num_target_layers": model.config.num_hidden_layers})
+    with families.half_precision_cache():
+        steps = steps_with(target, draft)
+        assert_proposals_match(steps, lambda text: partial(naive.scores, model, naive.rows(model, text)))
 
 
 CONV = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_top_k": 6}
@@ -215,8 +257,6 @@ def test_gguf_dialects(targets, tmp_path, dialect, features, keys):
     [
         ({"alibi": True}, None, "ALiBi"),
         ({}, "layers.0.mlp.up_proj.lora_A.weight", "LoRA"),
-        ({"architectures": ["LlamaForCausalLMEagle3"]}, None, "EAGLE-3"),
-        ({"architectures": ["LlamaForCausalLM"], "dflash_config": None}, "midlayer.hidden_norm.weight", "EAGLE-3"),
         ({}, "aux_hidden_norms.0.weight", "Laguna"),
         ({"model_type": "deepseek_v4"}, None, "DeepSeek-V4"),
         ({}, "layers.1.surprise.weight", "layers.1.surprise.weight"),
@@ -242,7 +282,6 @@ def test_a_pickled_mask_vector_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "keys", "message"),
     [
-        ("eagle3", {}, "EAGLE-3"),
         ("deepseek4-dflash-draft", {}, "DeepSeek-V4"),
         ("dflash", {"hyper_connection.count": 4}, "DeepSeek-V4"),
         ("dflash", {"attention.max_alibi_bias": 8.0}, "ALiBi"),

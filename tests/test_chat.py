@@ -6,12 +6,12 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.dialects import CALLS, FAMILIES, TOOLS, Speaker, calls_text, reasoning_text, stand_in_template
+from support.dialects import CALLS, FAMILIES, TOOLS, Speaker, before_call, calls_text, reasoning_text, stand_in_template
 
 from tokenleap import Engine, OptionError, PromptError
 from tokenleap.chat.messages import tool_call_entry
-from tokenleap.chat.parser import OutputParser
 from tokenleap.chat.preparation import prepare
+from tokenleap.chat.prompt import parser_for
 from tokenleap.chat.requests import AnswerOptions, ChatRequest
 from tokenleap.chat.tool_formats.detection import detect_tool_support
 from tokenleap.chat.tools import Tool, ToolSet
@@ -77,7 +77,7 @@ def test_an_empty_conversation_is_refused(target):
 def split(family, pieces, tools):
     source = stand_in_template(family)
     tool_set = ToolSet([Tool(**tool["function"]) for tool in tools])
-    parser = OutputParser(reasoning_after(source, family.opening), tool_set, detect_tool_support(source).format)
+    parser = parser_for(reasoning_after(source, family.opening), tool_set, detect_tool_support(source).format)
     parsed = [each for piece in pieces for each in parser.push(piece, last=False)] + parser.push("", last=True)
     reasoning, content = (
         "".join(each.text for each in parsed if each.kind == kind) for kind in ("reasoning", "content")
@@ -99,7 +99,7 @@ def test_any_arguments_survive_any_cutting(family, arguments, size):
     properties = {key: {"type": "string"} if isinstance(value, str) else {} for key, value in arguments.items()}
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}]
     calls, text = calls_text(family, [("f", arguments)] * 2)
-    text = f"{reasoning_text(family)}So:\n{text}"
+    text = reasoning_text(family) + before_call(family, "So:\n") + text
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
     assert split(family, pieces, tools) == ("Let me see." if family.thought else "", "So:", calls)
 
@@ -127,6 +127,7 @@ SHIP = tool(
 FIND = tool("find", properties={"query": {"type": ["string", "null"]}, "tags": {"type": "array"}})
 NOW, CALL_NOW = tool("now"), ("now", {})
 QWEN, HERMES = FAMILIES["qwen3.5"]._replace(thought="", opening=""), FAMILIES["qwen3"]
+LFM, MINICPM, GPT_OSS = FAMILIES["lfm2"], FAMILIES["minicpm5"]._replace(opening=""), FAMILIES["gpt-oss"]
 SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</function>"
 
 
@@ -156,6 +157,34 @@ SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</functio
         ),
         (HERMES, '<think>Hm.<tool_call>{"name": "now"}</tool_call>', "", [CALL_NOW]),
         (HERMES, '<think>Or <tool_call>{"name": "now"}</tool_call>?</think>No.', "No.", []),
+        (
+            LFM,
+            r"<|tool_call_start|>[find(query = 'it\'s \d \x41 f(a=1)', tags=[True, null, {'k': -1e+2},]), now()]",
+            "",
+            [("find", {"query": r"it's \d A f(a=1)", "tags": [True, None, {"k": -100}]}), CALL_NOW],
+        ),
+        (LFM, "<|tool_call_start|>[find('a')]<|tool_call_end|>", "<|tool_call_start|>[find('a')]<|tool_call_end|>", []),
+        (MINICPM, MINICPM.call("find", {"query": "a</param>\n"}), "", [("find", {"query": "a</param>\n"})]),
+        (
+            MINICPM,
+            """<function name="find"><param name="tags">['a', None]</param></function>""",
+            "",
+            [("find", {"tags": ["a", None]})],
+        ),
+        (FAMILIES["phi4"], '[{"name": "now", "arguments": {}}]', "", [CALL_NOW]),
+        (FAMILIES["granite3"], '<tool_call>[{"name": "now"}]', "", [CALL_NOW]),
+        (GPT_OSS, " to=functions.now<|channel|>commentary json<|message|>{}", "", [CALL_NOW]),
+        (GPT_OSS, "<|channel|>analysis to=functions.now code<|message|>{}", "", [CALL_NOW]),
+        (GPT_OSS, "<|channel|>final <|constrain|>JSON<|message|>{}", "{}", []),
+        (GPT_OSS, before_call(GPT_OSS, "One.") + "<|channel|>final<|message|>Two.", "One.\n\nTwo.", []),
+        (GPT_OSS, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", "", []),
+        (GPT_OSS, "No header.", "No header.", []),
+        (
+            HERMES._replace(marks="<think></think> <response></response>"),
+            "<think>Hm.</think>\n<response> 1 < 2 </response>",
+            "1 < 2",
+            [],
+        ),
     ],
 )
 def test_a_call_that_was_plainly_made_is_returned(dialect, text, content, calls):

@@ -18,8 +18,8 @@ from support.passes import logits_of
 from tokenleap import CheckpointError, Engine, TokenleapError, load_model
 from tokenleap.backends.cpu import packed_cache
 from tokenleap.backends.cpu.weights import CpuWeights
+from tokenleap.checkpoints.gguf_choice import choose_gguf
 from tokenleap.checkpoints.gguf_file import read_gguf
-from tokenleap.checkpoints.hub import choose_gguf
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 TOKENS = tiny.some_tokens(6)

@@ -3,16 +3,19 @@
 import random
 import unicodedata
 from dataclasses import replace
+from functools import reduce
 
 import pytest
-from support import damage, families, llama_cpp, tiny
+from numpy.testing import assert_array_equal
+from support import damage, families, llama_cpp, published, tiny
 from support.families import FAMILIES, assert_close
 from support.heads import Assistant, Head, assert_proposes_like
 from support.passes import logits_of
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tokenleap import TokenleapError, load_model
+from tokenleap import Engine, TokenleapError, load_model
 from tokenleap.backends import backend_for
+from tokenleap.checkpoints import ollama_dialect
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import open_checkpoint
 from tokenleap.checkpoints.config import Config
@@ -22,15 +25,19 @@ from tokenleap.models.loading import build_model
 pytestmark = llama_cpp.needed
 
 TEXT = tiny.some_tokens(70)
-WITH_HEADS = ["qwen3_5", "qwen3_5_moe", "glm4_moe"]
+WITH_HEADS = ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe_lite"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e3, "original_max_position_embeddings": 256}
-# GGUF has no place for the sliding windows of Mistral, Qwen2 and SmolLM3, or for a mix of dense and routed MLPs.
+# GGUF has no place for the sliding windows of Mistral, Qwen2 and SmolLM3, for a mix of dense and routed MLPs,
+# or for the scale of Gemma 3's scores and gpt-oss's limit.
 CHANGES = {
     "mistral": {"sliding_window": None, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e3, **LLAMA3}},
     "qwen2": {"use_sliding_window": False, "rope_parameters": YARN},
+    "gemma3": {"query_pre_attn_scalar": 32},
+    "gpt_oss": {"swiglu_limit": 7.0},
 }
-CONVERTED = [family for family in FAMILIES if family not in ("qwen3_moe, partly dense", "smollm3, sliding")]
+CONVERTED = [family for family in FAMILIES if "," not in family or family == "phi3, longrope"]
+MULTIMODAL = ["qwen3_vl", "qwen3_vl_moe", "mistral3", "gemma3"]
 FUSED = ["mistral", "qwen2", "qwen3_5_moe", "gemma4"]
 
 
@@ -45,9 +52,16 @@ def files(tmp_path_factory):
         )
         if family == "gemma4_unified":  # the converter knows only the multimodal class
             tiny.edit_config(folder, architectures=["Gemma4UnifiedForConditionalGeneration"])
+        if family == "granite 4.0":  # the name that the published configs use
+            tiny.edit_config(folder, layer_types=["attention"] * model.config.num_hidden_layers)
         jobs.append((folder, root / f"{family}.gguf"))
         if family in FUSED:
             jobs.append((folder, root / f"{family}-fused.gguf", "--fuse-qkv", "--fuse-gate-up-exps"))
+    for family in MULTIMODAL:
+        references[f"multimodal {family}"] = model = published.multimodal(family, **CHANGES.get(family, {}))
+        jobs.append((published.save(root / f"multimodal {family}", model), root / f"multimodal {family}.gguf"))
+    references["mxfp4"] = published.save_mxfp4(root / "mxfp4", families.build("gpt_oss", **CHANGES["gpt_oss"]))
+    jobs.append((root / "mxfp4", root / "mxfp4.gguf"))
     (root / "split").mkdir()
     jobs.append((root / "qwen3_5", root / "split/tiny.gguf", "--no-mtp", "--split-max-tensors", "20"))
     jobs.append((root / "qwen3_5", root / "split/mtp-tiny.gguf", "--mtp"))
@@ -56,12 +70,62 @@ def files(tmp_path_factory):
     return root, references
 
 
-@pytest.mark.parametrize("name", CONVERTED + [f"{family}-fused" for family in FUSED])
+@pytest.mark.parametrize("name", CONVERTED + [f"{f}-fused" for f in FUSED] + [f"multimodal {f}" for f in MULTIMODAL])
 def test_logits_match_transformers(files, name):
     root, references = files
     with families.half_precision_cache():
         expected = tiny.reference_logits(references[name.removesuffix("-fused")], TEXT)
     assert_close(logits_of(load_model(root / f"{name}.gguf", quant="none"), TEXT), expected, "cpu")
+
+
+def test_gpt_oss_gives_the_same_bits_from_either_packing_of_mxfp4(files):
+    from_folder, from_gguf = (load_model(files[0] / name, quant="none") for name in ("mxfp4", "mxfp4.gguf"))
+    assert from_folder.bytes_per_pass == from_gguf.bytes_per_pass
+    assert_array_equal(logits_of(from_folder, TEXT), logits_of(from_gguf, TEXT))
+
+
+OLLAMAS = {
+    "gpt_oss": (
+        {"gpt-oss": "gptoss"},
+        {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"},
+    ),
+    "glm4_moe_lite": ({"deepseek2": "glm4moelite", "_length_mla": "_length"}, {}),
+    "gemma3": ({"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"}, {}),
+    "ministral3": (
+        {
+            "yarn_beta": "beta",
+            "yarn_log_multiplier": "mscale_all_dim",
+            "attention.temperature_scale": "rope.scaling_beta",
+        },
+        {},
+    ),
+    "lfm2": ({}, {"token_embd_norm": "output_norm"}),
+    "gemma4_moe": ({}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
+    "qwen3_5": ({}, {"ssm_dt.bias": "ssm_dt"}),
+}
+
+
+@pytest.mark.parametrize("family", OLLAMAS)
+def test_the_names_that_ollamas_converter_gives(files, family):
+    def renamed(text, table):
+        return reduce(lambda text, pair: text.replace(*pair), table.items(), text)
+
+    checkpoint, (keys, names) = open_checkpoint(files[0] / f"{family}.gguf"), OLLAMAS[family]
+    values = {renamed(key, keys): value for key, value in sorted(checkpoint.config.values.items())}
+    values["general.architecture"] = renamed(checkpoint.architecture, keys)
+    tensors = {renamed(name, names): tensor for name, tensor in checkpoint.tensors.items()}
+    assert (values.keys(), tensors.keys()) != (checkpoint.config.values.keys(), checkpoint.tensors.keys())
+    tensors |= dict.fromkeys(["v.blk.0.attn_q.weight", "mm.0.weight"], tensors["token_embd.weight"])
+    config, tensors = ollama_dialect.translated(Config(values, "ollama's"), tensors)
+    theirs = build_model(replace(checkpoint, config=config, tensors=tensors), backend_for("cpu"), "none")
+    assert_array_equal(logits_of(theirs, TEXT), logits_of(load_model(checkpoint.path, quant="none"), TEXT))
+
+
+def test_phis_short_frequencies(files):
+    model = load_model(files[0] / "phi3, longrope.gguf", quant="none")
+    with families.half_precision_cache():
+        expected = tiny.reference_logits(files[1]["phi3, longrope"], TEXT[:32])
+    assert_close(logits_of(Engine(model, "none", context=32)._target, TEXT[:32]), expected, "cpu")
 
 
 @pytest.mark.parametrize("has_rope", [None, [False, True, True, True, False]])
@@ -93,7 +157,13 @@ def test_gemmas_assistant(files):
     assert_proposes_like(Assistant("gemma4_moe"), target, files[0] / "assistant.gguf")
 
 
-@pytest.mark.parametrize("name", ["qwen2-fused", "qwen3_5", "glm4_moe", "gemma4", "gemma4_moe", "assistant"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen2-fused", "qwen3_5", "glm4_moe", "glm4_moe_lite", "gemma3", "gemma4", "gemma4_moe", "assistant"),
+        *("lfm2_moe", "mxfp4", "ministral3", "phi3, longrope", "granite"),
+    ],
+)
 def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(files, name):
     target = load_model(files[0] / "gemma4_moe.gguf") if name == "assistant" else None
     checkpoint, rng = open_checkpoint(files[0] / f"{name}.gguf"), random.Random(0)
@@ -108,6 +178,12 @@ def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(files, name):
         ("qwen2", None, {"<|endoftext|>", "<|im_end|>"}),
         # Qwen3.5's pre-tokenizer, but the file holds Qwen2's vocabulary.
         ("qwen35", None, {"<|endoftext|>", "<|im_end|>"}),
+        ("phi-3", 1, {"<|endoftext|>", "<|end|>"}),
+        ("deepseek-llm", None, {"<｜end▁of▁sentence｜>"}),
+        ("deepseek-coder", None, {"<｜end▁of▁sentence｜>"}),
+        ("falcon", None, {"<|endoftext|>"}),
+        ("starcoder", None, {"<|endoftext|>"}),
+        ("gpt-2", None, {"<|endoftext|>"}),
         ("gemma-4", 2, {"<eos>", "<turn|>", "<|tool_response>"}),
     ],
 )
@@ -124,7 +200,7 @@ def test_published_vocabularies(name, start, ends):
             assert tokenizer.decode(tokens) == composed
         else:
             assert tokens == [int(token) for token in line.split()]
-            assert tokenizer.decode(tokens) == (" " + text if text and name == "llama-spm" else text)
+            assert tokenizer.decode(tokens) == (" " + text if text and name in ("llama-spm", "phi-3") else text)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +214,10 @@ def test_published_vocabularies(name, start, ends):
         ("HuggingFaceTB-SmolLM3-3B", True),
         ("GLM-4.6", True),
         ("google-gemma-4-31B-it", True),
+        ("openbmb-MiniCPM5-1B", True),
+        ("LFM2.5-8B-A1B", False),
+        ("ibm-granite-granite-4.0", False),
+        ("microsoft-Phi-3.5-mini-instruct", False),
     ],
 )
 def test_published_templates_render_as_in_transformers(target, name, thinks):

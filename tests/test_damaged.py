@@ -4,15 +4,31 @@ import random
 from dataclasses import replace
 
 import pytest
-from support import damage, families, tiny
+from support import damage, families, published, tiny
 from support.heads import Assistant, Head
 
 from tokenleap import TokenleapError, load_model
 from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.checkpoints.config import Config
+from tokenleap.models.families.registry import check_target
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen2", "smollm3", "qwen3_moe", "qwen3_5_moe", "glm4_moe", "gemma4", "gemma4_moe", "assistant"]
+    "kind",
+    [
+        *(
+            "qwen2",
+            "smollm3",
+            "qwen3_moe",
+            "qwen3_5_moe",
+            "glm4_moe",
+            "glm4_moe_lite",
+            "gemma3",
+            "gemma4",
+            "gemma4_moe",
+        ),
+        *("assistant", "lfm2_moe", "gpt_oss", "mxfp4", "fp8", "ministral3", "phi3, longrope", "granite 4.0"),
+    ],
 )
 def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(tmp_path, kind):
     target = None
@@ -20,7 +36,11 @@ def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(tmp_path, kin
         assistant = Assistant("gemma4", use_ordered_embeddings=True, num_centroids=24, centroid_intermediate_top_k=5)
         assistant.model.save_pretrained(tmp_path)
         target = load_model(tiny.save_model(tmp_path / "target", assistant.target))
-    elif kind in ("qwen3_5_moe", "glm4_moe"):
+    elif kind == "mxfp4":
+        published.save_mxfp4(tmp_path, families.build("gpt_oss"))
+    elif kind == "fp8":
+        published.save_fp8(tmp_path, families.build("qwen3"), [16, 32])
+    elif kind in ("qwen3_5_moe", "glm4_moe", "glm4_moe_lite"):
         Head(families.reference(kind)).save_inside(tmp_path)
     else:
         tiny.save_model(tmp_path, families.reference(kind))
@@ -41,6 +61,14 @@ def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(tmp_path, kin
         ("qwen3_5", {"output_gate_type": "sigmoid"}),
         ("qwen3_5_moe", {"mlp_only_layers": [0]}),
         ("glm4_moe", {"n_group": 2}),
+        ("glm4_moe_lite", {"attention_bias": True}),
+        ("glm4_moe_lite", {"rope_type": "yarn", "rope_parameters": {"rope_type": "yarn", "factor": 2.0}}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}),
+        ("granite 4.0", {"layer_types": ["mamba", "attention", "mamba"]}),
+        ("granite 4.0", {"num_experts": 4}),
+        ("lfm2", {"sliding_window": 8}),
+        ("gemma3", {"use_bidirectional_attention": True}),
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"num_kv_shared_layers": 5}),
     ],
@@ -49,6 +77,13 @@ def test_a_config_value_that_is_not_supported_is_refused_by_name(tmp_path, famil
     tiny.edit_config(tiny.save_model(tmp_path, families.reference(family)), **change)
     with pytest.raises(TokenleapError, match=f"cannot use {next(iter(change))}"):
         load_model(tmp_path)
+
+
+def test_a_config_is_refused_before_any_weights_are_downloaded():
+    config = families.reference("granite 4.0").config.to_dict()
+    check_target(Config(config, "config.json"))
+    with pytest.raises(TokenleapError, match="Mamba layers"):
+        check_target(Config(config | {"layer_types": ["mamba"] * 3}, "config.json"))
 
 
 def test_tensors_of_the_right_size_in_a_strange_form(tmp_path):

@@ -16,7 +16,7 @@ from tokenleap import Engine, load_model
 from tokenleap.models.runner import NORMED, SequenceInput
 
 TEXT = tiny.some_tokens(70)
-SNAPSHOTTED = ["mistral", "qwen3_5", "gemma4"]
+SNAPSHOTTED = ["mistral", "qwen3_5", "gemma4", "lfm2"]
 
 
 @pytest.fixture(scope="module")

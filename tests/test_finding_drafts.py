@@ -6,12 +6,12 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from support import families, tiny
 from support.command import tokenleap
 from support.gguf_files import convert_llama
 from support.heads import Assistant, Head
+from support.hub import Hub
 
 from tokenleap import CheckpointError, Engine, TokenleapError, load_draft, load_model
 from tokenleap.checkpoints.checkpoint import open_checkpoint
@@ -55,29 +55,7 @@ def test_a_folders_drafts_are_matched_by_name_and_a_broken_one_is_passed_over(ll
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Stands in for the hub, with `repo` as the files of owner/repo. `calls` lists what would have used the network."""
-    repo, cache, calls = tmp_path / "repo", tmp_path / "hub/models--owner--repo", []
-
-    def files():
-        return [path.relative_to(repo).as_posix() for path in repo.rglob("*.gguf")]
-
-    def model_info(self, name, **options):
-        calls.append("list")
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files()])
-
-    def download(name, file):
-        calls.append(file)
-        (cache / "snapshots/1" / file).parent.mkdir(parents=True, exist_ok=True)
-        return shutil.copy(repo / file, cache / "snapshots/1" / file)
-
-    (cache / "refs").mkdir(parents=True)
-    (cache / "refs/main").write_text("1")
-    (repo / "extras").mkdir(parents=True)
-    monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return SimpleNamespace(repo=repo, calls=calls)
+    return Hub(tmp_path, monkeypatch)
 
 
 def test_a_repos_draft_is_fetched_when_wanted_and_a_second_start_asks_for_nothing(hub, llama_folder):

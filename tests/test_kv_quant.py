@@ -40,8 +40,8 @@ def test_a_row_is_the_same_bits_in_any_pass(target, monkeypatch, instruction_set
     assert_array_equal(sequence.feed(TEXT[64:]), alone[64:])
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3_5", "gemma4"])
-def test_drafts_do_not_change_the_text_with_windows_or_recurrent_layers(tmp_path, family):
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5", "gemma4", "glm4_moe_lite"])
+def test_drafts_do_not_change_the_text_with_any_kind_of_layer(tmp_path, family):
     model = load_model(tiny.save_model(tmp_path, families.reference(family)))
     expected = Engine(model, "none", kv_quant="q8_0").generate(TEXT, max_tokens=60, sampling=GREEDY).tokens
     draft = Scripted(TEXT + expected, lambda position: position % 5 == 0, decoy=True)
@@ -53,7 +53,7 @@ def test_drafts_do_not_change_the_text_with_windows_or_recurrent_layers(tmp_path
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_it_takes_about_half_the_memory(head_dim):
-    full, small = (_native.AttentionShape(8, head_dim, flag).bytes for flag in (False, True))
+    full, small = (_native.AttentionShape(8, head_dim, flag, False).bytes for flag in (False, True))
     assert 0.5 < small / full < 0.54
     assert small == AttentionSpec(8, head_dim, quantized=True).bytes_read(BLOCK_SLOTS)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import families, tiny
+from support.eagle3 import Eagle
 from support.families import DEVICES
 from support.heads import PROMPT, Assistant, Head, assert_proposes_like, recorded
 from support.scripted import GREEDY, plain
@@ -14,10 +15,10 @@ CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 24, "centroid_inte
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe_lite"])
 def test_the_targets_own_head(tmp_path, family, device):
     head = Head(families.reference(family, all_experts=families.is_bfloat16(device)))
-    if family == "glm4_moe":  # it has copies of these, which should be the ones used
+    if family.startswith("glm"):  # it has copies of these, which should be the ones used
         tiny.perturbed(head.model.embed_tokens, 0.5)
         tiny.perturbed(head.model.shared_head, 0.5)
     assert_proposes_like(head, load_model(head.save_inside(tmp_path), quant="none", device=device), "mtp")
@@ -49,11 +50,13 @@ def test_gemmas_assistant(tmp_path, family, options, device):
     assert_proposes_like(assistant, target, tmp_path / "assistant")
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_5", "gemma4"])
+@pytest.fixture(scope="module", params=["llama", "qwen3_5", "gemma4", "eagle3"])
 def pair(request, tmp_path_factory, target):
     folder = tmp_path_factory.mktemp("pair")
     if request.param == "llama":
         return target, load_draft(Head(tiny.llama(), families.reference("qwen3")).save_alone(folder / "head"))
+    if request.param == "eagle3":
+        return target, load_draft(Eagle(tiny.llama()).save_speculators(folder))
     if request.param == "qwen3_5":
         return load_model(Head(families.reference("qwen3_5")).save_inside(folder)), "mtp"
     Assistant("gemma4", **CENTROIDS).model.save_pretrained(folder / "head")

@@ -11,6 +11,7 @@ import pytest
 from support import families, tiny
 from support.batches import Bench
 from support.block_drafts import Naive
+from support.eagle3 import Eagle
 from support.families import FAMILIES, TORCH_DEVICE
 from support.heads import Assistant, Head
 from support.scripted import make_it_say
@@ -18,7 +19,7 @@ from support.scripted import make_it_say
 from tokenleap import Engine, Sampling, load_draft, load_model
 
 ONE_OF_EACH_CACHE = ["llama", "qwen3_5", "gemma4"]
-DRAFTERS = ["small model", "recurrent model", "text", "block", "daemon", "head"]
+DRAFTERS = ["small model", "recurrent model", "text", "block", "daemon", "head", "eagle3"]
 PAIRS = [
     *((family, "lookup") for family in ["llama", *FAMILIES]),
     *((family, drafter) for family in ONE_OF_EACH_CACHE for drafter in DRAFTERS),
@@ -52,6 +53,8 @@ def engines(tmp_path_factory):
             return folder
         if drafter == "head":
             return Head(reference(family), families.reference("qwen3")).save_alone(folder / "head")
+        if drafter == "eagle3":
+            return Eagle(reference(family)).save_speculators(folder)
         if drafter == "assistant":
             Assistant(family).model.save_pretrained(folder)
             return folder

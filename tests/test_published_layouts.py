@@ -7,41 +7,28 @@ import numpy as np
 import pytest
 import transformers
 from safetensors.torch import load_file, save_file
-from support import families, tiny
-from support.families import FAMILIES, assert_close
+from support import families, published, tiny
+from support.families import assert_close
 from support.passes import logits_of
 
 from tokenleap import Engine, TokenleapError, load_model
+from tokenleap.backends.blocks import BLOCK_SLOTS
 from tokenleap.models.families import registry
 
 TEXT = tiny.some_tokens(40)
-_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-_GEMMA_VISION = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
-MODALITIES = {
-    "qwen3_5": {"vision_config": _QWEN_VISION, "tie_word_embeddings": True},
-    "qwen3_5_moe": {"vision_config": _QWEN_VISION},
-    "gemma4": {"vision_config": _GEMMA_VISION, "audio_config": _TOWER | {"output_proj_dims": 32}},
-    "gemma4_unified": {
-        "vision_config": {"patch_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32},
-        "audio_config": {"audio_embed_dim": 32},
-    },
-}
 
 
-def assert_loads_as(folder, reference):
+def assert_loads_as(folder, reference, device="cpu"):
     with families.half_precision_cache():
         expected = tiny.reference_logits(reference, TEXT)
-    assert_close(logits_of(load_model(folder, quant="none"), TEXT), expected, "cpu")
+    assert_close(logits_of(load_model(folder, quant="none", device=device), TEXT), expected, device)
 
 
-@pytest.mark.parametrize("family", MODALITIES)
-def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family):
-    name, text_config = FAMILIES[family]
-    model_class = getattr(transformers, f"{name}ForConditionalGeneration")
-    config = model_class.config_class(text_config=tiny.SIZES | text_config | {"pad_token_id": 0}, **MODALITIES[family])
-    reference = families.well_conditioned(tiny.randomised(model_class(config)))
-    assert_loads_as(tiny.save_model(tmp_path, reference), reference)
+@pytest.mark.parametrize("device", families.DEVICES)
+@pytest.mark.parametrize("family", published.MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family, device):
+    reference = published.multimodal(family, all_experts=families.is_bfloat16(device))
+    assert_loads_as(published.save(tmp_path, reference), reference, device)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +44,19 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, family):
         ("qwen3", {"layer_types": None, "sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}),
         ("qwen3_moe", {"num_local_experts": None, "num_experts": 6}),
         ("qwen3_5", {"layer_types": None, "full_attention_interval": 4, "output_gate_type": "swish"}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "tie_word_embeddings": None, "block_ff_dim": 96}),
+        ("glm4_moe_lite", {"mlp_layer_types": None, "rope_interleave": None, "rope_parameters": None}),
+        ("gpt_oss", {"layer_types": None, "swiglu_alpha": None}),
+        (
+            "gemma3",
+            {"rope_parameters": None, "layer_types": None, "rope_theta": 1e4, "rope_local_base_freq": 1e2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+        (
+            "phi3, longrope",
+            {"rope_parameters": None, "rope_theta": 1e3, "partial_rotary_factor": 0.75, "sliding_window": 262144}
+            | {"rope_scaling": {"type": "su", "short_factor": [1] * 6, "long_factor": [1.5, 2, 4, 8, 16, 32]}},
+        ),
     ],
 )
 def test_the_keys_of_published_configs(tmp_path, family, keys):
@@ -70,6 +70,42 @@ def test_qwens_experts_in_one_tensor(tmp_path):
     assert "model.layers.0.mlp.experts.gate_up_proj" in reference.state_dict().keys() - load_file(path)
     save_file(reference.state_dict(), path)
     assert_loads_as(tmp_path, reference)
+
+
+def test_latent_attention_with_one_matrix_for_queries_and_rotary_halves(tmp_path):
+    reference = families.build("glm4_moe_lite", all_experts=True, q_lora_rank=None, rope_interleave=False)
+    assert_loads_as(tiny.save_model(tmp_path, reference), reference)
+
+
+def test_latent_attention_caches_one_vector_for_each_token(tmp_path):
+    engine = Engine.load(tiny.save_model(tmp_path, families.build("glm4_moe_lite", qk_rope_head_dim=16)), "none")
+    engine.generate(TEXT, max_tokens=1)
+    assert engine._loop.ctx.caches.budget.allocated == 3 * BLOCK_SLOTS * (64 + 16) * 2  # layers, and halves
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts_at_their_own_width(tmp_path):
+    reference = published.save_mxfp4(tmp_path, families.build("gpt_oss", all_experts=True))
+    assert_loads_as(tmp_path, reference, families.TORCH_DEVICE)
+    model, expected = load_model(tmp_path, quant="none"), tiny.reference_logits(reference, TEXT)
+    assert {matrix.nbytes for matrix in model.network.layers[0].mlp.experts.matrices[0]} == {64 * 96 * 18 // 32}
+    assert np.std(logits_of(model, TEXT) - expected) < 0.02 * np.std(expected)  # activations are rounded to 8 bits
+
+
+@pytest.mark.parametrize("block", [None, [16, 32], [48, 48]])
+def test_fp8_weights_with_a_scale_for_each_matrix_or_block(tmp_path, block):
+    assert_loads_as(tmp_path, published.save_fp8(tmp_path, families.build("ministral3"), block))
+
+
+def test_phi_takes_its_short_frequencies_if_the_engines_context_is_within_the_original(tmp_path):
+    reference = families.reference("phi3, longrope")
+    model = load_model(tiny.save_model(tmp_path, reference), quant="none")
+    with families.half_precision_cache():
+        short, long = (tiny.reference_logits(reference, TEXT[:length])[:32] for length in (32, 33))
+    assert np.std(short - long) > 0.1 * np.std(short)
+    targets = [Engine(model, "none", context=context)._target for context in (32, 33)]
+    for target, expected in zip(targets, (short, long), strict=True):
+        assert_close(logits_of(target, TEXT[:32]), expected, "cpu")
+    assert targets[0].identity != targets[1].identity  # which keeps their stored prefixes apart
 
 
 def test_tokens_that_gemma_suppresses_never_come_up(tmp_path):
@@ -86,12 +122,10 @@ def test_a_model_with_chunked_attention_runs_within_its_first_chunk(tmp_path):
 
 
 def test_the_manuals_example_adds_a_family(tmp_path, monkeypatch):
-    config = transformers.Phi3Config(**tiny.SIZES, sliding_window=families.WINDOW)
-    reference = tiny.randomised(transformers.Phi3ForCausalLM(config))
-    with pytest.raises(TokenleapError, match=r"'phi3' is not supported; these are: llama, .*gemma4"):
+    reference = tiny.randomised(transformers.SeedOssForCausalLM(transformers.SeedOssConfig(**tiny.SIZES, head_dim=16)))
+    with pytest.raises(TokenleapError, match=r"'seed_oss' is not supported; these are: llama, .*gemma4"):
         load_model(tiny.save_model(tmp_path, reference))
-    manual, names = (Path(__file__).parents[1] / "docs/models.md").read_text(), {}
+    manual, names = (Path(__file__).parents[1] / "docs/models.md").read_text(), {"__name__": __name__}
     exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
-    family = registry.Family("phi3", "", names["standardise"], names["build"])
-    monkeypatch.setattr(registry, "FAMILIES", [*registry.FAMILIES, family])
+    monkeypatch.setattr(registry, "FAMILIES", [*registry.FAMILIES, names["FAMILY"]])
     assert_loads_as(tmp_path, reference)

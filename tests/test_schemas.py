@@ -15,7 +15,7 @@ import pydantic
 import pytest
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
-from support.dialects import FAMILIES, stand_in_template, with_template
+from support.dialects import FAMILIES, stand_in_template, with_template, without_reasoning
 from support.serving import CHAT, HI, in_thread
 
 from tokenleap import Engine, OptionError
@@ -31,7 +31,7 @@ WAYS = ["answer", *FAMILIES]
 
 @pytest.fixture(scope="module")
 def processors(padded_target):
-    plain = {name: family._replace(thought="", opening="") for name, family in FAMILIES.items()}
+    plain = {name: without_reasoning(family) for name, family in FAMILIES.items()}
     targets = {
         name: with_template(padded_target, each, stand_in_template(each).replace("tools | default([])", "0"))
         for name, each in plain.items()
@@ -81,6 +81,10 @@ def at_random(seed):
         b"\n</parameter>",
         b"</parameter>",
         b"</arg_value>",
+        b"</param>",
+        b"<![CDATA[",
+        b"]]></param>",
+        b"'",
         b"</tool_call>",
         b'<|"|>',
         b"null",
@@ -170,7 +174,7 @@ ROOTS = st.builds(
     FULL | objects(VALUES) | st.just({}),
     st.just({}) | joined(FULL),
 )
-NAMED = r"\b(pattern|format|oneOf|enum|multipleOf|prefixItems|allows no value|[Uu]nsatisfiable)\b"
+NAMED = r"\b(pattern|format|oneOf|enum|multipleOf|prefixItems|allows no value|cannot be written|[Uu]nsatisfiable)\b"
 
 
 @settings(phases=[Phase.generate], max_examples=int(os.environ.get("TOKENLEAP_EXAMPLES", 150)))

@@ -310,3 +310,52 @@ def test_flags_give_the_name_the_template_and_the_default_sampling(llama_folder,
     assert reply["choices"][0]["message"]["content"] == plain(target, "Q: Hi A:", 9, Sampling(3, seed=2)).text
     path.write_text("{% if %}")
     assert "chat template" in tokenleap("serve", llama_folder, "--port", 0, "--chat-template", path, status=1)[1]
+
+
+def real_template(target, name, file):
+    if not TEMPLATES.exists():
+        pytest.skip("needs llama.cpp's sources in $TOKENLEAP_PEER/src")
+    return with_template(target, FAMILIES[name], (TEMPLATES / f"{file}.jinja").read_text())
+
+
+TWO_CALLS = [
+    *HI,
+    said("assistant", "Wait.")
+    | {"reasoning": "Hm.", "tool_calls": [{"id": n, "function": {"name": n, "arguments": "{}"}} for n in "fg"]},
+    *(said("tool", f"of {name}") | {"tool_call_id": name} for name in "gf"),
+]
+TOOL_F = [{"type": "function", "function": {"name": "f"}}]
+
+
+def test_gpt_oss_gets_one_call_a_message_and_its_level_of_reasoning(padded_target):
+    target, start = real_template(padded_target, "gpt-oss", "openai-gpt-oss-120b"), "<|start|>assistant"
+    exchanges = "".join(
+        f"{start} to=functions.{name}<|channel|>commentary json<|message|>{{}}<|call|>"
+        f'<|start|>functions.{name} to=assistant<|channel|>commentary<|message|>"of {name}"<|end|>'
+        for name in "fg"
+    )
+    prompt = prompt_for(target, CHAT, {"messages": TWO_CALLS, "reasoning_effort": "xhigh"})
+    assert prompt.endswith(f"{start}<|channel|>analysis<|message|>Hm.\n\nWait.<|end|>{exchanges}{start}")
+    assert "Reasoning: high" in prompt
+    for tools, ending in [([], "final<|message|>"), (TOOL_F, f"analysis<|message|><|end|>{start}")]:
+        prompt = prompt_for(target, CHAT, {"messages": HI, "reasoning_effort": "none", "tools": tools})
+        assert "Reasoning: low" in prompt and prompt.endswith(f"{start}<|channel|>{ending}")
+    raw = f"<|channel|>analysis<|message|>Hm.<|end|>{start}<|channel|>final<|message|>Yes."
+    assert target.template.encode([*HI, said("assistant", raw), *HI]) == target.template.encode(
+        [*HI, said("assistant", "Yes."), *HI]
+    )
+
+
+def test_a_template_that_drops_calls_gets_them_in_its_models_own_format(padded_target):
+    target = real_template(padded_target, "lfm2", "LFM2.5-Instruct")
+    written = "Wait.\n<|tool_call_start|>[f(), g()]<|tool_call_end|>"
+    assert f"{written}<|im_end|>\n<|im_start|>tool\nof g" in prompt_for(target, CHAT, {"messages": TWO_CALLS})
+    opener = target.tokenizer.vocabulary["<|tool_call_start|>"]
+    assert target.template.encode([said("user", written), said("assistant", written)]).count(opener) == 1
+
+
+def test_phi_4_mini_gets_its_tools_in_the_system_message(padded_target):
+    source = "{% for m in messages %}{{ m.role }}:{{ m.tools ~ '<|/tool|>' if m.tools else m.content }};{% endfor %}"
+    prompt = prompt_for(with_template(padded_target, FAMILIES["phi4"], source), CHAT, {"messages": HI, "tools": TOOL_F})
+    tools = [{"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}]
+    assert prompt == f"system:{json.dumps(tools)}<|/tool|>;user:Hi;"

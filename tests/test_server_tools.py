@@ -15,14 +15,19 @@ from support.dialects import (
     TOOLS,
     WEATHER,
     Speaker,
+    answer_text,
+    before_call,
     calls_text,
     reasoning_text,
     stand_in_template,
     with_template,
+    without_reasoning,
 )
 from support.serving import HI, in_thread
 
 from tokenleap import Engine
+from tokenleap.chat.messages import assistant_message, with_calls_as_text
+from tokenleap.chat.tool_formats.detection import detect_tool_support
 
 PEER = Path(os.environ.get("TOKENLEAP_PEER", "~/.cache/tokenleap-peer")).expanduser()
 
@@ -66,7 +71,9 @@ def test_reasoning_and_calls_are_split_from_the_answer(chat, family, mode, strea
     content = "" if mode == "required" else "One moment."
     tools = [tool | {"function": tool["function"] | {"strict": mode == "strict"}} for tool in TOOLS]
     how = "required" if mode == "required" else "auto"
-    choice = chat(reasoning_text(family) + content + text, tools=tools, tool_choice=how, stream=stream)
+    choice = chat(
+        reasoning_text(family) + before_call(family, content) + text, tools=tools, tool_choice=how, stream=stream
+    )
     assert (calls_of(choice), choice.message.content or "", choice.finish_reason) == (calls, content, "tool_calls")
     assert reasoning_of(choice) == ("Let me see." if family.thought else None)
 
@@ -74,13 +81,13 @@ def test_reasoning_and_calls_are_split_from_the_answer(chat, family, mode, strea
 def test_an_answer_need_not_call(chat, family):
     strict = [TOOLS[1] | {"function": TOOLS[1]["function"] | {"strict": True}}]
     for tools in (TOOLS, strict):
-        choice = chat(reasoning_text(family) + "1 < 2, {so} [no] ", tools=tools, stream=True)
+        choice = chat(reasoning_text(family) + answer_text(family, "1 < 2, {so} [no] "), tools=tools, stream=True)
         assert (choice.message.content, calls_of(choice), choice.finish_reason) == ("1 < 2, {so} [no] ", [], "stop")
 
 
 def test_a_schema_leaves_the_reasoning_free(chat, family):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": [1]}}}
-    choice = chat(reasoning_text(family) + "Prose.", response_format=wanted)
+    choice = chat(reasoning_text(family) + answer_text(family, "Prose."), response_format=wanted)
     assert (choice.message.content, reasoning_of(choice)) == ("[1]", "Let me see." if family.thought else None)
 
 
@@ -96,10 +103,12 @@ def test_one_call_at_most_if_asked(chat, family):
 
 
 def test_a_random_model_is_forced_into_a_valid_call(padded_target, family):
-    family = family._replace(thought="", opening="")
+    family = without_reasoning(family)
     with scripted_chat(with_template(padded_target, family, stand_in_template(family))) as chat:
         for seed in range(6):
-            ((name, arguments),) = calls_of(chat(None, tools=TOOLS, tool_choice=TOOLS[0], temperature=3, seed=seed))
+            no_analysis = {str(tiny.tokenizer().token_to_id("a")): -100} if family.headers[0] else {}
+            choice = chat(None, tools=TOOLS, tool_choice=TOOLS[0], temperature=3, seed=seed, logit_bias=no_analysis)
+            ((name, arguments),) = calls_of(choice)
             assert name == "weather"
             jsonschema.validate(arguments, WEATHER)
 
@@ -125,7 +134,7 @@ def test_only_strict_tools_are_strict(chat, family):
 
 
 def test_stop_strings_apply_to_the_answer_and_not_the_reasoning(chat, family):
-    script = reasoning_text(family).replace("Let me", "Let\n\nme") + "One.\n\nTwo."
+    script = reasoning_text(family).replace("Let me", "Let\n\nme") + answer_text(family, "One.\n\nTwo.")
     for stream in (False, True):
         choice = chat(script, stop="\n\n", stream=stream)
         assert (choice.message.content, reasoning_of(choice)) == ("One.", "Let\n\nme see." if family.thought else None)
@@ -185,14 +194,17 @@ def test_what_a_real_template_writes_is_read_back_and_can_be_forced(padded_targe
         pytest.skip("needs llama.cpp's sources in $TOKENLEAP_PEER/src")
     target = with_template(padded_target, family, path.read_text())
     calls = calls_text(family, CALLS)[0]
+    if family_name in ("lfm2", "minicpm5"):  # their templates write lists as Python does, which is read but not forced
+        calls = [("weather", {"city": 'Zü"r\n{ich', "days": 3, "unit": "7"}), CALLS[1]]
     made = [{"id": f"abcdefgh{i}", "function": {"name": n, "arguments": a}} for i, (n, a) in enumerate(calls)]
-    said = {"role": "assistant", "content": "", "tool_calls": made, "reasoning_content": "Let me see."}
+    said, support = [assistant_message("", "Let me see.", made)], detect_tool_support(path.read_text())
+    said = said if support.renders_calls else with_calls_as_text(said, support.format)
     tools = [TOOLS[0], TOOLS[1] | {"function": TOOLS[1]["function"] | {"parameters": {"properties": {}}}}]
     prompt = target.template.render(HI, tools=tools, enable_thinking=True)
-    whole = target.template.render([*HI, said], tools=tools, enable_thinking=True, add_generation_prompt=False)
+    whole = target.template.render([*HI, *said], tools=tools, enable_thinking=True, add_generation_prompt=False)
     assert whole.startswith(prompt)
     script = whole[len(prompt) :]
-    for end in ("<|im_end|>", "<|eot_id|>", "<|tool_response>"):
+    for end in ("<|im_end|>", "<|eot_id|>", "<|tool_response>", "<|call|>", "<|end_of_text|>"):
         script = script.partition(end)[0]
 
     with scripted_chat(target) as chat:
@@ -201,5 +213,7 @@ def test_what_a_real_template_writes_is_read_back_and_can_be_forced(padded_targe
             assert (calls_of(choice), (choice.message.content or "").strip()) == (calls, "")
             assert reasoning_of(choice) == ("Let me see." if "Let me see." in script else None)
         results = [{"role": "tool", "tool_call_id": call.id, "content": "Sunny"} for call in choice.message.tool_calls]
-        after = chat("Fine.", [*HI, choice.message, *results], tools=TOOLS, reasoning_effort="none")
+        after = chat(
+            answer_text(family, "Fine."), [*HI, choice.message, *results], tools=TOOLS, reasoning_effort="none"
+        )
         assert after.message.content == "Fine."

@@ -1,12 +1,16 @@
 """Tokenizers and chat templates, against transformers and SentencePiece's rule."""
 
+import json
+import subprocess
+
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import gguf_files, tiny
+from support import gguf_files, llama_cpp, tiny
 
 from tokenleap import PromptError
+from tokenleap.checkpoints import pre_tokenizers
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import open_checkpoint
 from tokenleap.checkpoints.text import load_text
@@ -88,6 +92,61 @@ def test_the_pre_tokenizers_name_decides_splitting_merging_and_the_start_token(t
     metadata["bos_token_id"] = 0
     tokenizer, _ = from_metadata(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
     assert [tokens[token] for token in tokenizer.encode_raw("aB1234xy")] == expected
+
+
+@pytest.fixture(scope="module")
+def llama3_vocabulary():
+    values = open_checkpoint(llama_cpp.MODELS / "ggml-vocab-llama-bpe.gguf").config.values
+    return {key: value for key, value in values.items() if key.startswith("tokenizer.ggml.")}
+
+
+@pytest.mark.skipif(not llama_cpp.TOKENIZE.exists(), reason="needs llama-tokenize")
+@pytest.mark.parametrize("names", pre_tokenizers._BY_NAMES)
+def test_each_pre_tokenizer_cuts_as_llama_cpps_does(llama3_vocabulary, tmp_path, names):
+    text = (
+        "".join(AWKWARD[2:5]) + "Größe 日本語のカタカナ、한국어。Привет, getHTTPValue's 1234567 (a/b)!\n\n x=`y`; I'M  "
+    )
+    tokenizer, _ = from_metadata(tmp_path, llama3_vocabulary | {"tokenizer.ggml.pre": names.split()[0]})
+    command = [llama_cpp.TOKENIZE, "-m", tmp_path / "vocab.gguf", "--stdin", "--ids", "--no-escape", "--log-disable"]
+    expected = json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+    assert tokenizer.encode_raw(text) == expected
+
+
+def special_tokens(tmp_path, architecture, tokens, **keys):
+    metadata = {
+        "tokens": tokens,
+        "token_type": [3 if "|" in token else 1 for token in tokens],
+        "bos_token_id": 0,
+    } | keys
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    tokenizer, _ = load_text(open_checkpoint(gguf_files.write(tmp_path / "vocab.gguf", architecture, metadata, {})))
+    return tokenizer, {tokens[token] for token in tokenizer.end_tokens}
+
+
+@pytest.mark.parametrize("model", ["gemma4", "llama"])  # the second is ollama's
+def test_gemma_4_starts_with_bos_and_ends_on_eos_whatever_its_file_says(tmp_path, model):
+    keys = {"model": model, "merges": ["a a"], "eos_token_id": 2, "add_bos_token": False}
+    tokenizer, ends = special_tokens(tmp_path, "gemma4", ["<|bos>", "<eos>", "<turn|>", "a", "aa"], **keys)
+    assert (tokenizer.encode_raw("aaa"), ends) == ([0, 4, 3], {"<eos>", "<turn|>"})
+
+
+def test_in_harmony_the_end_of_a_message_is_not_the_end_of_the_answer(tmp_path):
+    tokens = ["<|start|>", "<|end|>", "<|return|>", "<|call|>", "a"]
+    assert special_tokens(tmp_path, "gpt-oss", tokens, model="gpt2")[1] == {"<|return|>", "<|call|>"}
+    assert special_tokens(tmp_path, "phi3", tokens[:2], model="gpt2", eos_token_ids=[0])[1] == set(tokens[:2])
+
+
+def test_ollamas_gemma_3_gets_the_template_that_it_lacks(tmp_path):
+    metadata = {"tokenizer.ggml.add_padding_token": False}
+    source = open_checkpoint(gguf_files.write(tmp_path / "m.gguf", "gemma3", metadata, {})).config.get(
+        "tokenizer.chat_template"
+    )
+    turns = [("system", "S"), ("user", "A "), ("assistant", "B"), ("user", "C")]
+    prompt = ChatTemplate(source, None, {"bos_token": "<bos>"}).render([{"role": r, "content": c} for r, c in turns])
+    said = ["user\nS\n\nA", "model\nB", "user\nC"]
+    assert (
+        prompt == "<bos>" + "".join(f"<start_of_turn>{each}<end_of_turn>\n" for each in said) + "<start_of_turn>model\n"
+    )
 
 
 def test_special_token_text_in_a_message_stays_text(target):

@@ -3,7 +3,7 @@
 //   out = softmax(scale * q . keys) . values, over the slots that the query attends to
 //
 // The result's bits depend on those keys and values and their order, but not on which slots hold them:
-// - a score is summed within one lane;
+// - a score is summed within one lane, or in a latent cache across the lanes of one vector;
 // - the softmax runs over scores laid out by position;
 // - values are added in slot order, in which ancestors keep their order and every masked slot adds an exact zero.
 
@@ -30,7 +30,7 @@ void store_vector(const float* x, int n, E* out, int step, float* scale) {
 
 void store_slot(const HeadCache& cache, int slot, const float* key, const float* value, int head_dim) {
   const auto write = [&](auto to) {
-    store_vector(key, head_dim, to.key, kPage, to.key_scale);
+    if (!cache.latent) store_vector(key, head_dim, to.key, kPage, to.key_scale);
     store_vector(value, head_dim, to.value, 1, to.value_scale);
   };
   cache.quantized ? write(slot_data<int8_t>(cache, slot)) : write(slot_data<Half>(cache, slot));
@@ -82,6 +82,32 @@ NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page,
       Floats score = sums[i / B][i % B] * splat(a.scale);
       if constexpr (kScaled<E>) score = score * load(scales_of(page, a.cache.dim) + slot);
       store(scores + i / B * a.scores_stride + slot, score);
+    });
+  }
+}
+
+// The same for a page of a latent cache, S slots at a time. `q` holds the Q queries, each padded to the cache's `dim`.
+template <class E, int Q, int S = smaller(kVectorsPerQuery<Q>, 4)>
+NEVER_INLINE void score_latent_page(const Attention& a, const float* q, uint8_t* page, const PrefetchTargets& ahead,
+                                    float* scores) {
+  const int dim = a.cache.dim;
+  static_assert(kPage % S == 0);
+  for (int slot = 0; slot < kPage; slot += S) {
+    const E* keys = reinterpret_cast<const E*>(page) + slot * dim;
+    Floats sums[Q][S];
+    unrolled<Q * S>([&](auto i) { sums[i / S][i % S] = splat(0.f); });
+    for_each_prefetching<S * kTile * sizeof(E)>(
+        ahead, slot * dim * sizeof(E), dim / kTile, [&](ptrdiff_t d) LAMBDA_INLINE {
+          unrolled<S>([&](auto s) LAMBDA_INLINE {
+            const Floats key = load(keys + s * dim + d * kTile);
+            unrolled<Q>([&](auto i)
+                            LAMBDA_INLINE { sums[i][s] = multiply_add(load(q + i * dim + d * kTile), key, sums[i][s]); });
+          });
+        });
+    unrolled<Q * S>([&](auto i) {
+      float score = sum_lanes(sums[i / S][i % S]) * a.scale;
+      if constexpr (kScaled<E>) score *= scales_of(page, dim)[slot + i % S];
+      scores[i / S * a.scores_stride + slot + i % S] = score;
     });
   }
 }
@@ -185,9 +211,19 @@ void attend_cache(const Attention& a) {
   };
   const auto scores_at = [&](int query, int slot) { return a.scores + query * a.scores_stride + (slot - a.begin); };
 
-  sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
-    score_page<E, count>(a, first, keys, ahead, scores_at(first, slot));
-  });
+  if (a.cache.latent) {
+    float* padded = a.sums;  // which is free until the values are added
+    for (int i = 0; i < a.count; ++i) {
+      for (int d = 0; d < dim; d += kTile) store(padded + i * dim + d, load_partial(a.queries[i].q + d, a.head_dim - d));
+    }
+    sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
+      score_latent_page<E, count>(a, padded + first * dim, keys, ahead, scores_at(first, slot));
+    });
+  } else {
+    sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
+      score_page<E, count>(a, first, keys, ahead, scores_at(first, slot));
+    });
+  }
   float totals[kMaxQueries];
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;
   for (int i = 0; i < a.count; ++i)

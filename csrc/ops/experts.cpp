@@ -1,16 +1,29 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "../ops.h"
 #include "../rank.h"
 
 namespace tokenleap::ops {
+namespace {
+
+// Prepares gpt-oss's activation, g * sigmoid(1.702 g) * (u + 1), which is silu(1.702 g) * (u + 1) / 1.702.
+void clamp_for_swiglu(float* gate, float* up, int n, float limit) {
+  constexpr float kAlpha = 1.702f;
+  for (int i = 0; i < n; ++i) {
+    gate[i] = std::min(gate[i], limit) * kAlpha;
+    up[i] = (std::clamp(up[i], -limit, limit) + 1.f) / kAlpha;
+  }
+}
+
+}  // namespace
 
 // Rows are grouped by expert, so that an expert's weights are read once per pass. A row adds up its experts in its own
 // order of preference, whatever the other rows chose.
 void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, int preference_register,
              int weight_register, int scales_register, int count, bool normalise, const std::string& activation,
-             int out_register) {
+             int biases_register, float limit, int out_register) {
   const Register &x = frame[x_register], &preference = frame[preference_register], &weight = frame[weight_register];
   const Register& scales = frame[scales_register];
   const int total = int(matrices.size() / 3);
@@ -21,6 +34,10 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   for (size_t m = 0; m < matrices.size(); ++m) {
     require(matrices[m].shape.outputs == (m % 3 == 2 ? x.width : width), "experts: they differ in shape");
   }
+  const Register* biases = biases_register < 0 ? nullptr : &frame[biases_register];
+  const size_t bias_stride = 2 * size_t(width) + x.width;
+  require(limit >= 0.f && (!biases || (biases->rows == 1 && size_t(biases->width) == total * bias_stride)),
+          "experts: bad biases or limit");
 
   std::vector<std::vector<Ranked>> chosen(x.rows);
   std::vector<int> next(total + 1);  // where each expert's rows begin, and later where they end
@@ -33,6 +50,12 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   auto& [grouped, gate, up, down] = frame.executor.temporaries;
   grouped.resize(next[total], x.width), down.resize(next[total], x.width);
   gate.resize(next[total], width), up.resize(next[total], width);
+  std::vector<int> expert_of(next[total]);  // by row of `grouped`
+  const auto add_bias = [&](const Register& to, int row, int offset) {
+    if (!biases) return;
+    const float* bias = biases->data + expert_of[row] * bias_stride + offset;
+    std::transform(bias, bias + to.width, to.row(row), to.row(row), std::plus<float>());
+  };
   const auto products = [&](int kind, const Register& out) {
     std::vector<MatmulWork> work;
     for (int e = 0, first = 0; e < total; first = next[e++]) {
@@ -46,6 +69,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
     for (Ranked& expert : chosen[row]) {  // from here on: its row in `grouped`, and its weight in the result
       const int e = expert.token;
       expert = {next[e]++, weight.row(row)[e] / (normalise ? sum : 1.f) * scales.data[e]};
+      expert_of[expert.token] = e;
       std::copy_n(x.row(row), x.width, grouped.row(expert.token));
     }
   }
@@ -55,6 +79,8 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   const ActivationKind kind = activation_named(activation);
   const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
   frame.for_rows(gates.rows, width, [&](int row) {
+    add_bias(gates, row, 0), add_bias(ups, row, width);
+    if (limit > 0.f) clamp_for_swiglu(gates.row(row), ups.row(row), width, limit);
     frame.executor.kernels.activate(kind, gates.row(row), ups.row(row), width, gates.row(row));
   });
   multiply_all(frame, gate, products(2, down));
@@ -64,6 +90,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
     float* sum = out.row(row);
     std::fill_n(sum, x.width, 0.f);
     for (const Ranked expert : chosen[row]) {
+      add_bias(results, expert.token, 2 * width);
       const float* result = results.row(expert.token);
       for (int i = 0; i < x.width; ++i) sum[i] += expert.score * result[i];
     }

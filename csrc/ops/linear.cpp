@@ -109,6 +109,26 @@ void linear_where(Frame& frame, int x_register, Matrix matrix, int mask_register
   }
 }
 
+void linear_heads(Frame& frame, int x_register, const std::vector<Matrix>& matrices, int out_register) {
+  const Register& x = frame[x_register];
+  const int heads = int(matrices.size()), inputs = matrices.at(0).shape.inputs, outputs = matrices[0].shape.outputs;
+  require(x.width == int64_t(heads) * inputs, "linear_heads: bad shape");
+  // Row r of head h becomes row h * x.rows + r, so that each matrix multiplies a range of rows.
+  const Register& by_head = frame.executor.temporaries[0].resize(size_t(heads) * x.rows, inputs);
+  const Register& products = frame.executor.temporaries[1].resize(by_head.rows, outputs);
+  std::vector<MatmulWork> work;
+  for (int h = 0; h < heads; ++h) {
+    require(matrices[h].shape.outputs == outputs, "linear_heads: the matrices differ in shape");
+    work.push_back({&matrices[h], h * x.rows, (h + 1) * x.rows, &products});
+  }
+  frame.for_rows(by_head.rows, inputs,
+                 [&](int i) { std::copy_n(x.row(i % x.rows) + i / x.rows * inputs, inputs, by_head.row(i)); });
+  multiply_all(frame, by_head, work);
+  const Register& out = frame[out_register].resize(x.rows, size_t(heads) * outputs);
+  frame.for_rows(products.rows, outputs,
+                 [&](int i) { std::copy_n(products.row(i), outputs, out.row(i % x.rows) + i / x.rows * outputs); });
+}
+
 void embed(Frame& frame, Matrix table, int ids_register, int out_register) {
   const std::vector<int32_t>& ids = frame[ids_register].ids;
   for (int id : ids) require(id >= 0 && id < table.shape.outputs, "embed: no such row");

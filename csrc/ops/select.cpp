@@ -18,6 +18,14 @@ void gather(Frame& frame, int x_register, int ids_register, int out_register) {
   }
 }
 
+void step_function(Frame& frame, int ids_register, int values_register, int step, int out_register) {
+  const std::vector<int32_t>& ids = frame[ids_register].ids;
+  const Register& values = frame[values_register];
+  require(step > 0 && values.rows == 1 && values.width > 0, "step_function: bad shape");
+  const Register& out = frame[out_register].resize(ids.size(), 1);
+  for (int row = 0; row < out.rows; ++row) *out.row(row) = values.data[std::clamp(ids[row] / step, 0, values.width - 1)];
+}
+
 void columns(Frame& frame, int x_register, int start, int stop, int out_register) {
   const Register& x = frame[x_register];
   require(0 <= start && start <= stop && stop <= x.width, "columns: out of range");

@@ -89,9 +89,9 @@ void check_products(const FormatInfo& info) {
 }
 
 // After kDense committed slots come siblings, each of which sees those and itself.
-void check_attention(int head_dim, bool quantized) {
+void check_attention(int head_dim, bool quantized, bool latent) {
   constexpr int kDense = 5 * kPage - 7, kSlots = kDense + kMaxQueries, kStride = 6 * kPage;
-  const AttentionShape shape(2, head_dim, quantized);
+  const AttentionShape shape(2, head_dim, quantized, latent);
   const Floats q = normal(kMaxQueries * head_dim), k = normal(kSlots * head_dim), v = normal(kSlots * head_dim);
   const auto attend = [&](const Kernels& kernels, int first, int count, float* out) {
     std::vector<uint8_t> one(shape.bytes()), two(shape.bytes());
@@ -111,7 +111,8 @@ void check_attention(int head_dim, bool quantized) {
     kernels.attend(
         {cache, head_dim, 0.2f, 8.f, queries.data(), count, 0, kDense + count, scores.data(), kStride, sums.data()});
   };
-  const std::string name = (quantized ? "8-bit attention of " : "attention of ") + std::to_string(head_dim);
+  const std::string name =
+      std::string(quantized ? "8-bit " : "") + (latent ? "latent " : "") + "attention of " + std::to_string(head_dim);
   compare(name, kMaxQueries * head_dim,
           [&](const Kernels& kernels, float* out) { attend(kernels, 0, kMaxQueries, out); });
   Floats alone(kMaxQueries * head_dim);
@@ -138,7 +139,7 @@ void check_rowwise() {
   });
   // NaN must not reach the cache: a masked slot has weight 0, and 0 * NaN is NaN.
   compare("clamping", kTile, [&](const Kernels& k, float* out) {
-    const AttentionShape shape(1, kTile, false);
+    const AttentionShape shape(1, kTile, false, false);
     std::vector<uint8_t> memory(shape.bytes());
     const BlockTable table{shape.bytes(), {memory.data()}};
     const HeadCache cache = AttentionLayer{shape, &table, 0}.head(0);
@@ -152,7 +153,9 @@ void check_rowwise() {
 
 int main() {
   for (const FormatInfo& info : formats()) check_products(info);
-  for (int head_dim : {24, 64, 208}) check_attention(head_dim, false), check_attention(head_dim, true);
+  for (int head_dim : {24, 64, 208}) {
+    for (bool latent : {false, true}) check_attention(head_dim, false, latent), check_attention(head_dim, true, latent);
+  }
   check_rowwise();
 #ifdef TOKENLEAP_ARM
   expect("the choice at run time", {float(usable_kernels()[0] == &tested)}, {1.f}, 0.f);

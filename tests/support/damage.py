@@ -13,7 +13,9 @@ from tokenleap import Engine, TokenleapError
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Precision
 from tokenleap.checkpoints.config import Config
+from tokenleap.drafters.eagle3 import Eagle3Draft
 from tokenleap.drafters.mtp import MtpDraft
+from tokenleap.models.drafts.eagle3.formats import is_eagle
 from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import build_model
 
@@ -77,7 +79,9 @@ def runs(checkpoint, target=None):
     try:
         with memory_cap(), warnings.catch_warnings(action="ignore"):
             model = target or build_model(checkpoint, backend, "q8_0")
-            if target or has_head(checkpoint):
+            if is_eagle(checkpoint):
+                draft = Eagle3Draft(checkpoint, backend, precision)
+            elif target or has_head(checkpoint):
                 draft = MtpDraft(checkpoint, backend, precision)
             engine = Engine(model, draft, schedule="chain", max_draft=2, threads=1)
             return len(engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY).tokens) <= 4

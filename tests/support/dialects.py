@@ -1,6 +1,7 @@
 """How each family writes reasoning and tool calls, and a target that says what a test wants in that way."""
 
 import json
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -42,6 +43,26 @@ def _glm(gap):
     return write
 
 
+def _python(name, arguments):
+    pairs = (
+        f"{key}={value if value is None or isinstance(value, bool) else _json(value)}"
+        for key, value in arguments.items()
+    )
+    return f"<|tool_call_start|>[{name}({', '.join(pairs)})]<|tool_call_end|>"
+
+
+def _minicpm(name, arguments):
+    def bare(value):
+        return f"<![CDATA[{value}]]>" if isinstance(value, str) and {*"<&\n"} & {*value} else _bare(value)
+
+    inner = "".join(f'<param name="{key}">{bare(value)}</param>' for key, value in arguments.items())
+    return f'<function name="{name}">{inner}</function>'
+
+
+def _listed(opener, closer=""):
+    return lambda name, arguments: f"{opener}{_json([{'name': name, 'arguments': arguments}])}{closer}"
+
+
 class Family(NamedTuple):
     call: Callable[[str, dict], str]
     between: str | None  # two calls; None if it makes one at a time
@@ -49,13 +70,16 @@ class Family(NamedTuple):
     special: str = ""
     thought: str = ""  # with {} for the reasoning
     opening: str = ""  # the part of `thought` that the prompt holds
+    in_one_list: bool = False  # with ", " between the calls
+    marks: str = ""  # by which its template is recognised, if not by a call
+    headers: tuple[str, str] = ("", "")  # of an answer, and of the text before a call, which has a place for it
 
 
 FAMILIES = {
     "qwen3": Family(
         lambda name, arguments: f"<tool_call>\n{_json({'name': name, 'arguments': arguments})}\n</tool_call>",
         "\n",
-        "Qwen-Qwen3-0.6B Qwen-Qwen2.5-7B-Instruct",
+        "Qwen-Qwen3-0.6B Qwen-Qwen2.5-7B-Instruct ibm-granite-granite-4.0",
         thought="<think>\n{}\n</think>\n\n",
     ),
     "qwen3.5": Family(_qwen_xml, "\n", "Qwen3.5-4B Qwen3-Coder", "", "<think>\n{}\n</think>\n\n", "<think>\n"),
@@ -75,10 +99,7 @@ FAMILIES = {
         "<|python_tag|> <|start_header_id|>",
     ),
     "mistral-nemo": Family(
-        lambda name, arguments: f"[TOOL_CALLS]{_json([{'name': name, 'arguments': arguments}])}",
-        None,
-        "mistralai-Mistral-Nemo-Instruct-2407",
-        "[TOOL_CALLS]",
+        _listed("[TOOL_CALLS]"), "", "mistralai-Mistral-Nemo-Instruct-2407", "[TOOL_CALLS]", in_one_list=True
     ),
     "ministral": Family(
         lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{_json(arguments)}",
@@ -86,6 +107,43 @@ FAMILIES = {
         "mistralai-Ministral-3-14B-Reasoning-2512 Mistral-Small-3.2-24B-Instruct-2506",
         "[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK]",
         "[THINK]{}[/THINK]",
+    ),
+    "lfm2": Family(
+        _python,
+        "",
+        "LFM2-8B-A1B LFM2.5-Instruct LFM2.5-8B-A1B",
+        "<|tool_call_start|> <|tool_call_end|>",
+        "<think>{}</think>",
+        in_one_list=True,
+    ),
+    "minicpm5": Family(
+        _minicpm,
+        "\n",
+        "openbmb-MiniCPM5-1B",
+        "<function </function> <param </param>",
+        "<think>\n{}\n</think>\n\n",
+        "<think>\n",
+    ),
+    "granite3": Family(
+        _listed("<|tool_call|>"),
+        "",
+        "ibm-granite-granite-3.3-2B-Instruct",
+        "<|tool_call|>",
+        in_one_list=True,
+        marks="<|tool_call|> <|start_of_role|>",
+    ),
+    "phi4": Family(_listed("<|tool_call|>", "<|/tool_call|>"), "", "", in_one_list=True, marks="<|/tool|>"),
+    "gpt-oss": Family(
+        lambda name, arguments: (
+            f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{_json(arguments)}"
+        ),
+        None,
+        "openai-gpt-oss-120b",
+        "<|start|> <|channel|> <|constrain|> <|message|> <|end|>",
+        "<|start|>assistant<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
+        "<|start|>assistant",
+        marks="tool_calls <|channel|>final <|start|>assistant",
+        headers=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>{}<|end|><|start|>assistant"),
     ),
 }
 
@@ -137,12 +195,28 @@ def reasoning_text(family):
 def calls_text(family, calls):
     """As many of the calls as the family can make at once, and their text."""
     calls = calls[:1] if family.between is None else calls
-    return calls, (family.between or "").join(family.call(*call) for call in calls)
+    texts = [family.call(*call) for call in calls]
+    if family.in_one_list:
+        opener, closer = re.fullmatch(r"(.+?\[)\W*f.*(\].*)", family.call("f", {}).replace('"name"', "")).groups()
+        return calls, opener + ", ".join(text[len(opener) : -len(closer)] for text in texts) + closer
+    return calls, (family.between or "").join(texts)
+
+
+def answer_text(family, text):
+    return family.headers[0] + text
+
+
+def before_call(family, text):
+    return (family.headers[1] or "{}").format(text) if text else ""
+
+
+def without_reasoning(family):
+    return family if any(family.headers) else family._replace(thought="", opening="")
 
 
 def stand_in_template(family):
     """It has the markers by which the family's own is recognised."""
-    markers = f"tool_calls {family.call('f', {'key': 'value'})} <|start_header_id|> {family.thought}"
+    markers = family.marks or f"tool_calls {family.call('f', {'key': 'value'})} <|start_header_id|> {family.thought}"
     return f"{{# {markers} #}}{{{{ tools | default([]) | tojson }}}}{tiny.TEMPLATE}{{{{ {family.opening!r} }}}}"
 
 

@@ -8,6 +8,8 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
+from transformers.models.glm4_moe_lite.modeling_glm4_moe_lite import Glm4MoeLiteAttention
+from transformers.models.gpt_oss import modeling_gpt_oss
 
 from support import tiny
 
@@ -45,6 +47,9 @@ GEMMA = {
     "final_logit_softcapping": 9.0,
 }
 _LARGE_GEMMA = GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e3, "original_max_position_embeddings": 16}
+_LFM2 = {"num_hidden_layers": 4, "layer_types": ["conv", FULL, "conv", "conv"], "norm_eps": 0.01}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 5.0}
 # The name of transformers' class, and what its config has beyond `tiny.SIZES`.
 FAMILIES = {
     "mistral": ("Mistral", {"sliding_window": WINDOW}),
@@ -95,9 +100,90 @@ FAMILIES = {
         },
     ),
     "gemma4_unified": ("Gemma4Unified", _LARGE_GEMMA),
+    "gemma3": (
+        "Gemma3",
+        {
+            "num_hidden_layers": 7,
+            "head_dim": 32,
+            "sliding_window": WINDOW,
+            "query_pre_attn_scalar": 8,
+            "rope_parameters": {
+                FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+                SLIDING: {"rope_type": "default", "rope_theta": 1e2},
+            },
+        },
+    ),
+    "lfm2": ("Lfm2", _LFM2 | {"block_multiple_of": 32}),
+    "lfm2_moe": ("Lfm2Moe", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
+    "lfm2_moe, other options": (
+        "Lfm2Moe",
+        _LFM2
+        | _EXPERTS
+        | {"conv_bias": True, "conv_L_cache": 4, "use_expert_bias": False, "routed_scaling_factor": 2.0},
+    ),
+    "gpt_oss": (
+        "GptOss",
+        {
+            "head_dim": 32,
+            "sliding_window": WINDOW,
+            "num_local_experts": NUM_EXPERTS,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,
+            "rope_parameters": _YARN | {"truncate": False, "original_max_position_embeddings": 256},
+        },
+    ),
+    "glm4_moe_lite": (
+        "Glm4MoeLite",
+        {
+            "num_key_value_heads": 4,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 64,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 24,
+            "n_routed_experts": NUM_EXPERTS,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "first_k_dense_replace": 1,
+        },
+    ),
+    "ministral3": (
+        "Ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "phi3": ("Phi3", {"sliding_window": WINDOW}),
+    "phi3, longrope": (
+        "Phi3",
+        {
+            "original_max_position_embeddings": 32,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e3,
+                "partial_rotary_factor": 0.75,
+                "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+                "long_factor": [1.5, 2.0, 4.0, 8.0, 16.0, 32.0],
+            },
+        },
+    ),
+    "granite": ("Granite", _GRANITE),
+    "granite 4.0": (
+        "GraniteMoeHybrid",
+        _GRANITE
+        | {
+            "layer_types": ["attention"] * 3,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 96,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 4,
+        },
+    ),
 }
 # With seed 0, these have a near tie between experts on the tests' text. See `no_near_ties`.
-_SEEDS = {"qwen3_moe, partly dense": 1, "qwen3_5_moe": 1, "gemma4_moe": 1}
+_SEEDS = {"qwen3_moe, partly dense": 1, "qwen3_5_moe": 1, "gemma4_moe": 1, "lfm2_moe, other options": 1}
 # The largest error of any row, relative to the row's length. In float32, nearly all of it comes from keys and values
 # that round the other way in the float16 cache. In bfloat16, transformers' own error on these models reaches 0.07.
 _TOLERANCE, _BFLOAT16_TOLERANCE = 0.002, 0.08
@@ -115,7 +201,7 @@ def build(family, seed=None, all_experts=False, **changes):
     """
     name, config = FAMILIES[family]
     if all_experts:
-        config = config | {key: NUM_EXPERTS for key in ("num_experts_per_tok", "top_k_experts") if key in config}
+        config = config | {key: NUM_EXPERTS for key in ("num_experts_per_tok", "top_k_experts") if config.get(key)}
     model_class = getattr(transformers, f"{name}ForCausalLM")
     model = model_class(model_class.config_class(**tiny.SIZES | config | changes))
     return well_conditioned(tiny.randomised(model, _SEEDS.get(family, 0) if seed is None else seed))
@@ -168,7 +254,20 @@ def half_precision_cache():
     def rounded(query, key, value, *others, **options):
         return attention(query, key.half().float(), value.half().float(), *others, **options)
 
-    with torch.no_grad(), no_near_ties(), mock.patch("torch.nn.functional.scaled_dot_product_attention", rounded):
+    def with_sinks(module, query, key, value, *others, **options):
+        return eager(module, query, key.half().float(), value.half().float(), *others, **options)
+
+    def from_latent(module, *cached):
+        return expand(module, *(vector.half().float() for vector in cached))
+
+    eager, expand = modeling_gpt_oss.eager_attention_forward, Glm4MoeLiteAttention.expand_kv
+    with (
+        torch.no_grad(),
+        no_near_ties(),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", rounded),
+        mock.patch.object(modeling_gpt_oss, "eager_attention_forward", with_sinks),
+        mock.patch.object(Glm4MoeLiteAttention, "expand_kv", from_latent),
+    ):
         yield
 
 

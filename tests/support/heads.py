@@ -34,6 +34,8 @@ class Head:
     def __init__(self, target, like=None):
         self.target, like = target, deepcopy(like or target)
         like.config.num_mtp_layers, like.config.mtp_layer_types = 1, ["full_attention"]
+        if like.config.model_type == "glm4_moe_lite":
+            like.config.mtp_mlp_layer_types = ["sparse"]
         self.config, self.model = like.config, MtpModel(like, 1).eval()
         tiny.randomised(self.model.layers, seed=5)
         self.model.embed_tokens, self.model.shared_head = deepcopy((target.model.embed_tokens, target.lm_head))
@@ -47,7 +49,7 @@ class Head:
         return self.model.shared_head(normed[0, -1])
 
     def tensors(self):
-        glm = self.config.model_type == "glm4_moe"
+        glm = self.config.model_type.startswith("glm")
         prefix = f"model.layers.{self.config.num_hidden_layers}." if glm else "mtp."
         tensors = {}
         for name, tensor in self.model.layers[0].state_dict().items():
@@ -71,7 +73,7 @@ class Head:
     def save_inside(self, folder):
         path = tiny.save_model(folder, self.target) / "model.safetensors"
         save_file({name: tensor.clone() for name, tensor in load_file(path).items()} | self.tensors(), path)
-        key = "num_nextn_predict_layers" if self.config.model_type == "glm4_moe" else "mtp_num_hidden_layers"
+        key = "num_nextn_predict_layers" if self.config.model_type.startswith("glm") else "mtp_num_hidden_layers"
         tiny.edit_config(folder, **{key: 1})
         return folder
 
@@ -137,7 +139,7 @@ def recorded():
     proposals, add_proposal = defaultdict(dict), MergedTree.add_proposal
 
     def record(tree, drafter, parent, token, confidence):
-        if drafter == "mtp":
+        if drafter in ("mtp", "eagle3"):
             proposals[tuple(tree.token_ids), tuple(path_to(tree, parent))][token] = confidence
         return add_proposal(tree, drafter, parent, token, confidence)
 

@@ -9,6 +9,7 @@ import pytest
 
 HOME = Path(os.environ.get("TOKENLEAP_PEER", Path.home() / ".cache/tokenleap-peer"))
 MODELS = HOME / "src/models"
+TOKENIZE = HOME / "bin/llama-tokenize"
 needed = pytest.mark.skipif(not (HOME / "venv/bin/python").exists(), reason=f"llama.cpp is not in {HOME}")
 
 # One process does all jobs, since importing takes far longer than converting. The converter knows only the published

@@ -15,11 +15,17 @@ class AttentionSpec:
     head_dim: int
     window: int = 0
     quantized: bool = False  # bytes and a float scale for each key and value, in place of half precision
+    latent: bool = False  # a token's value is also its key, and is held once
+
+    @property
+    def vectors(self) -> int:
+        """For each token and head."""
+        return 1 if self.latent else 2
 
     def bytes_read(self, length: int) -> int:
         """How much of the layer a pass reads after `length` tokens."""
         vector_bytes = self.head_dim + 4 if self.quantized else 2 * self.head_dim
-        return 2 * self.heads * vector_bytes * min(length, self.window or length)
+        return self.vectors * self.heads * vector_bytes * min(length, self.window or length)
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,9 @@ class Experts:
     normalise: bool  # whether the chosen experts' weights are divided by their sum
     scales: Vector  # [experts]: multiplies those weights afterwards
     activation: str
+    biases: Vector | None = None  # [experts, 2 * width + hidden]: those of gate, up and down
+    # Unless 0, gpt-oss's silu: g * sigmoid(1.702 * g) * (u + 1), with g = min(gate, limit) and u = up within +-limit.
+    limit: float = 0.0
 
 
 class Ops(Protocol):
@@ -76,6 +79,9 @@ class Ops(Protocol):
         `mask` is [rows, groups]. A column of -inf rules out its group of ceil(outputs / groups) consecutive outputs.
         """
 
+    def linear_heads(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
+        """Each head times its own matrix, all of one shape: [rows, heads * inputs] to [rows, heads * outputs]."""
+
     def experts(self, x: Tensor, experts: Experts, preference: Tensor, weight: Tensor) -> Tensor:
         """The sum of weight[e] * down(activation(gate(x)) * up(x)) over the experts e with the highest `preference`.
 
@@ -92,7 +98,10 @@ class Ops(Protocol):
         """Rotates each head's dimensions (i, i + len(frequencies)), in NeoX style. Any further ones pass through."""
 
     def write_kv(self, context: Context, layer: int, k: Tensor, v: Tensor) -> None:
-        """Stores the rows' keys and values, both [rows, kv_heads * head_dim], in their cache slots."""
+        """Stores the rows' keys and values, both [rows, kv_heads * head_dim], in their cache slots.
+
+        A latent layer holds one vector, which is given as both.
+        """
 
     def attention(
         self,
@@ -148,6 +157,9 @@ class Ops(Protocol):
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]"""
+
+    def step_function(self, ids: Tensor, values: Vector, step: int) -> Tensor:
+        """[rows, 1]: values[ids // step], or the last value beyond those."""
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         """x[:, start:stop]"""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,12 @@ from numpy.typing import NDArray
 from tokenleap.errors import CheckpointError
 
 FLOAT_FORMATS = ("F32", "F16", "BF16")
+
+
+class Conversion(Protocol):
+    """Gives the rows of a matrix that its file holds in another form."""
+
+    def read(self, start: int, stop: int) -> NDArray[np.uint8]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +27,7 @@ class StoredTensor:
     format: str  # a GGUF type name, such as BF16 or Q4_K
     shape: tuple[int, ...]  # outermost first
     row_order: NDArray[np.intp] | None = None  # row i is the file's row row_order[i]
+    conversion: Conversion | None = None  # if set, `format`, `shape` and `num_bytes` are those of what it gives
 
     @property
     def num_rows(self) -> int:
@@ -27,11 +35,16 @@ class StoredTensor:
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
         """Some consecutive rows, as a matrix of their own."""
-        if self.row_order is not None:
+        if self.row_order is not None or self.conversion:
             return self.reordered(np.arange(start, stop))
         row_bytes = self.num_bytes // self.num_rows
         shape = (stop - start, self.shape[-1])
         return StoredTensor(self.path, self.offset + start * row_bytes, (stop - start) * row_bytes, self.format, shape)
+
+    def split(self, count: int) -> list["StoredTensor"]:
+        """`count` matrices with equal numbers of rows."""
+        rows = self.num_rows // count
+        return [self.rows(index * rows, (index + 1) * rows) for index in range(count)]
 
     def reordered(self, order: NDArray[np.intp]) -> "StoredTensor":
         """The rows that `order` lists, as a matrix of their own. A vector's rows are its values."""
@@ -73,6 +86,8 @@ class StoredTensor:
             ) from None
 
     def _read_span(self, start: int, stop: int) -> NDArray[np.uint8]:
+        if self.conversion:
+            return self.conversion.read(start, stop)
         # A plain read, not a mapping: the file's pages would count towards this process's memory.
         row_bytes = self.num_bytes // self.num_rows
         rows = np.empty((stop - start, row_bytes), np.uint8)

@@ -29,7 +29,7 @@ def answer_grammar(
     builder, schemas, answer = GrammarBuilder(tokenizer), [], None
     if options.schema is not None:
         schemas.append(EnforcedSchema(options.schema, strict=strict or options.strict_schema))
-        answer = builder.json(schemas[0])
+        answer = builder.headed(builder.json(schemas[0]), reasoning)
     if tools and tool_format and (tools.constrains or answer):
         calls = []
         for name, tool in tools.callable.items():
@@ -41,13 +41,18 @@ def answer_grammar(
                 calls.append(tool_format.rule(builder, name, schemas[-1]))
             except RecursionError:
                 raise OptionError(f"{schemas[-1].subject} is nested too deeply, counting references") from None
-        answer = _with_calls(builder, answer, builder.either(calls), tools, tool_format)
+        answer = _with_calls(builder, answer, builder.either(calls), tools, tool_format, reasoning)
     warnings = [warning for schema in schemas for warning in schema.warnings]
     return AnswerGrammar(builder.source(answer, reasoning) if answer else None, warnings)
 
 
 def _with_calls(
-    builder: GrammarBuilder, json_answer: str | None, call: str, tools: ToolSet, tool_format: ToolFormat
+    builder: GrammarBuilder,
+    json_answer: str | None,
+    call: str,
+    tools: ToolSet,
+    tool_format: ToolFormat,
+    reasoning: Reasoning | None,
 ) -> str:
     """The rule for an answer that may have calls. The first case that applies decides:
 
@@ -55,15 +60,11 @@ def _with_calls(
     there is a schema:     JSON that fits it | calls
     otherwise:             any text | text up to the first opener, then calls
     """
-    opener, separator = tool_format.opener, tool_format.separator
-    calls = call  # from after the first opener
-    if tools.allows_several_calls and separator is not None:
-        calls += f" ({builder.literal(separator + opener)} {call})*"
-
+    opener, calls = tool_format.opener, tool_format.calls(builder, call, several=tools.allows_several_calls)
     if tools.must_call:
         return f"{builder.literal(opener)} {calls}"
     if json_answer is None:
-        return builder.either([ANY_TEXT, f"{builder.until(opener)} {calls}"])
+        return builder.either([builder.headed(ANY_TEXT, reasoning), f"{tool_format.text_then_opener(builder)} {calls}"])
     if opener.startswith("{"):
         raise ToolError("tools", "this model's calls look like a JSON answer; give tools or response_format")
     return builder.either([json_answer, f"{builder.literal(opener)} {calls}"])

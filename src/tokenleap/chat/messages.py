@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from tokenleap.chat.tool_formats.base import ParsedCall, ToolFormat
 from tokenleap.chat.tools import Tool
 from tokenleap.checkpoints.chat_template import ChatTemplate, Message
 
@@ -28,7 +29,8 @@ def tool_call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> di
 
 
 def assistant_message(content: str, reasoning: str = "", calls: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
-    extras = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": list(calls)}  # templates differ
+    names = ("reasoning_content", "reasoning", "thinking")  # templates differ
+    extras = {**dict.fromkeys(names, reasoning), "tool_calls": list(calls)}
     return {"role": "assistant", "content": content} | {key: value for key, value in extras.items() if value}
 
 
@@ -75,15 +77,25 @@ def _merged(messages: Sequence[Message]) -> Message:
     return {**messages[0], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
 
 
-def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Moves an assistant's calls into its content, in the Hermes format, and turns results into user messages."""
+def with_calls_as_text(messages: Sequence[Message], tool_format: ToolFormat) -> list[Message]:
+    """Moves an assistant's calls into its content."""
+    rewritten: list[Message] = []
+    for message in messages:
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        if entries := message.get("tool_calls"):
+            calls = [ParsedCall(entry["function"]["name"], entry["function"]["arguments"]) for entry in entries]
+            rest["content"] = "\n".join(filter(None, [message["content"], tool_format.write(calls)]))
+        rewritten.append(rest)
+    return rewritten
+
+
+def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Turns results into user messages."""
     rewritten: list[dict[str, Any]] = []
     previous_role = None
     for message in messages:
         if message["role"] != "tool":
-            calls = [f"<tool_call>\n{_json(c['function'])}\n</tool_call>" for c in message.get("tool_calls") or []]
-            rewritten.append({key: value for key, value in message.items() if key != "tool_calls"})
-            rewritten[-1]["content"] = "\n".join(filter(None, [message["content"], *calls]))
+            rewritten.append(dict(message))
         elif previous_role == "tool":  # many templates require the roles to alternate
             rewritten[-1]["content"] += f"\n{_tool_response(message)}"
         else:
@@ -99,6 +111,13 @@ def with_tool_instructions(messages: Sequence[Message], tools: Sequence[Tool]) -
     if first["role"] == "system":
         return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
     return [{"role": "system", "content": instructions}, *messages]
+
+
+def with_tools_in_system_message(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """Phi-4-mini's template reads them there, as text."""
+    opening = {"role": "system", "content": "You are a helpful assistant with some tools."}
+    first, *rest = messages if messages[0]["role"] == "system" else [opening, *messages]
+    return [{**first, "tools": _json([tool.definition for tool in tools])}, *rest]
 
 
 def _tool_response(message: Message) -> str:

@@ -14,7 +14,7 @@ from tokenleap.engine.schemas.alternatives import Alternatives
 from tokenleap.errors import OptionError
 
 _MAX_ATTEMPTS = 64  # each may read all of the answer
-_State: TypeAlias = Callable[[], "_State | None"]
+State: TypeAlias = Callable[[], "State | None"]
 
 
 class ToolCall(NamedTuple):
@@ -50,7 +50,7 @@ class OutputParser:
         self._openers = [self._format.opener, *self._format.other_openers] if self._format else []
         self._content_began = False
         self._attempts = 0  # at reading a call, that have failed
-        self._state: _State = self._in_content
+        self._state: State = self._in_content
         if reasoning:
             self._state = self._in_reasoning if reasoning.begun else self._at_start
         self._skip_space = bool(reasoning and reasoning.begun)  # white space after a marker belongs to the marker
@@ -73,7 +73,7 @@ class OutputParser:
                 return self._pieces
             self._state = next_state
 
-    def _at_start(self) -> _State | None:
+    def _at_start(self) -> State | None:
         assert self._markers
         opener, text = self._markers.opener, self._buffer.lstrip()
         if text.startswith(opener):
@@ -81,7 +81,7 @@ class OutputParser:
             return self._in_reasoning
         return None if opener.startswith(text) and not self._last else self._in_content
 
-    def _in_reasoning(self) -> _State | None:
+    def _in_reasoning(self) -> State | None:
         assert self._markers
         closer = self._markers.closer
         text, found = self._take_before([closer, *self._openers])
@@ -91,9 +91,26 @@ class OutputParser:
         if not self._buffer.lstrip().startswith(closer):
             return self._at_call_in_reasoning
         self._buffer, self._skip_space = self._buffer.lstrip()[len(closer) :], True
-        return self._in_content
+        return self._at_answer_tag if self._markers.answer_tags else self._in_content
 
-    def _at_call_in_reasoning(self) -> _State | None:
+    def _at_answer_tag(self) -> State | None:
+        assert self._markers and self._markers.answer_tags
+        opener = self._markers.answer_tags[0]
+        if self._buffer.startswith(opener):
+            self._buffer, self._skip_space = self._buffer[len(opener) :], True
+            return self._in_answer_tags
+        return None if opener.startswith(self._buffer) and not self._last else self._in_content
+
+    def _in_answer_tags(self) -> State | None:
+        assert self._markers and self._markers.answer_tags
+        closer = self._markers.answer_tags[1]
+        text, found = self._take_before([closer])
+        self._add("content", text)
+        if found:
+            self._buffer = self._buffer.lstrip()[len(closer) :]
+        return self._in_content if found else None
+
+    def _at_call_in_reasoning(self) -> State | None:
         """It is only thought of if the reasoning is closed later, and made if the answer ends first."""
         assert self._markers
         text, closer, _ = self._buffer.partition(self._markers.closer)
@@ -107,7 +124,7 @@ class OutputParser:
             self._add("reasoning", text.rstrip())
         return self._in_reasoning
 
-    def _in_content(self) -> _State | None:
+    def _in_content(self) -> State | None:
         if not self._format:
             self._add("content", self._buffer)
             self._buffer = ""
@@ -124,7 +141,7 @@ class OutputParser:
         self._searched = 0
         return self._in_call if found else None
 
-    def _in_call(self) -> _State | None:
+    def _in_call(self) -> State | None:
         assert self._format
         closer = self._format.closer
         while closer and (at := self._buffer.find(closer, self._searched)) >= 0:

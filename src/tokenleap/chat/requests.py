@@ -33,6 +33,7 @@ class ChatRequest:
     think: bool | None = None  # None leaves reasoning as the template has it
     continue_final_message: bool = False
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    effort: str | None = None  # of reasoning, for a model that has levels
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain
@@ -12,11 +12,21 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenleap.checkpoints import harmony
 from tokenleap.checkpoints.reasoning import MARKERS
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.errors import PromptError, first_line
 
 Message = Mapping[str, Any]
+# These stay special in an assistant's text: templates find its reasoning by them, and some take calls only there.
+_ASSISTANTS_TAGS = {
+    *chain(*MARKERS),
+    "<|channel>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+    "<|tool_call|>",
+    "<|/tool_call|>",
+}
 
 
 class TemplateError(PromptError):
@@ -30,6 +40,7 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         self._named_tokens = named_tokens
+        self.is_harmony = harmony.is_harmony(source)
         self._kept: dict[tuple[str, ...], bool] = {}
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
@@ -44,9 +55,16 @@ class ChatTemplate:
             if not found:
                 raise PromptError("the model's chat template leaves out the last message, so it cannot be continued")
             return text
+        defaults = {"add_generation_prompt": True, **self._named_tokens}
+        if "enable_thinking" in variables and "enable_thinking" not in self.source:
+            defaults["thinking"] = variables["enable_thinking"]  # Granite 3's name for it
+        ending = ""
+        if self.is_harmony and variables.get("enable_thinking") is False:
+            defaults["reasoning_effort"] = "low"
+            if variables.get("add_generation_prompt", True):
+                ending = harmony.without_reasoning(may_call=bool(variables.get("tools")))
         try:
-            defaults = {"messages": messages, "add_generation_prompt": True, **self._named_tokens}
-            return self._template.render(defaults | variables)
+            return self._template.render({"messages": self._adapted(messages)} | defaults | variables) + ending
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(f"the model's chat template rejected the messages: {first_line(error)}") from None
 
@@ -64,18 +82,17 @@ class ChatTemplate:
         """Renders and tokenises. Special tokens that the template writes are parsed; those in a message are not.
 
         To tell them apart, a random mark is put inside each special token of the input, and removed after rendering.
-        The tags around an assistant's reasoning stay as they are, since the template looks for them to drop it.
         """
-        tokenizer = self._tokenizer
+        tokenizer, messages = self._tokenizer, self._adapted(messages)
         mark = secrets.token_hex(8)
 
-        def mark_special(text: str, kept: str = "") -> str:
+        def mark_special(text: str, kept: Collection[str] = ()) -> str:
             return tokenizer.special_pattern.sub(lambda m: m[0] if m[0] in kept else m[0][0] + mark + m[0][1:], text)
 
-        marked, tags = _map_strings(messages, mark_special), " ".join(chain(*MARKERS))
+        marked = _map_strings(messages, mark_special)
         for given, message in zip(messages, marked, strict=True):
             if given.get("role") == "assistant" and isinstance(given.get("content"), str):
-                message["content"] = mark_special(given["content"], tags)
+                message["content"] = mark_special(given["content"], _ASSISTANTS_TAGS)
         rendered = self.render(marked, **_map_strings(variables, mark_special))
         if mark not in rendered:
             return tokenizer.encode(rendered)
@@ -83,6 +100,9 @@ class ChatTemplate:
         for index, part in enumerate(tokenizer.special_pattern.split(rendered)):  # odd parts are special tokens
             tokens += tokenizer.encode(part) if index % 2 else tokenizer.encode_literal(part.replace(mark, ""))
         return tokens
+
+    def _adapted(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return harmony.adapted(messages) if self.is_harmony else messages
 
     @cached_property
     def _template(self) -> jinja2.Template:

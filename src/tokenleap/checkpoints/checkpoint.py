@@ -1,16 +1,18 @@
 """Opens a checkpoint from a hub repo, a folder or a GGUF file. Weights stay on disk until a backend reads them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints import hub
+from tokenleap.checkpoints import hub, ollama_dialect
 from tokenleap.checkpoints.config import Config, read_config
+from tokenleap.checkpoints.gguf_choice import choose_gguf, split_parts
 from tokenleap.checkpoints.gguf_file import read_gguf
 from tokenleap.checkpoints.safetensors_files import read_folder
+from tokenleap.checkpoints.snapshots import snapshot_holding
 from tokenleap.errors import CheckpointError, OptionError
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -28,14 +30,6 @@ class Checkpoint:
     def architecture(self) -> str:
         return self.config.text("general.architecture" if self.is_gguf else "model_type")
 
-    @property
-    def aliases(self) -> list[str]:
-        """The names that this model goes by, for finding its drafts."""
-        get = self.config.get
-        parts = [get(f"general.{key}", "") for key in ("basename", "size_label", "finetune")]
-        names = [get("general.name"), "-".join(map(str, parts)), get("_name_or_path"), self.name]
-        return [name for name in names if isinstance(name, str)]
-
     def published_sampling(self) -> Config:
         """The sampling settings that the model's makers recommend, under transformers' names."""
         if not self.is_gguf:
@@ -45,7 +39,7 @@ class Checkpoint:
         return Config({renamed.get(key, key): value for key, value in values.items()}, str(self.path))
 
 
-def open_checkpoint(source: Source, vet: Callable[[Config], object] | None = None) -> Checkpoint:
+def open_checkpoint(source: Source, vet: hub.Vet = None) -> Checkpoint:
     """Downloads it if needed. `vet` gets a hub model's config first, and may raise to avoid downloading the weights."""
     if not isinstance(source, str | os.PathLike) or not str(source):
         raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {source!r:.80}")
@@ -59,15 +53,17 @@ def open_checkpoint(source: Source, vet: Callable[[Config], object] | None = Non
 
     if path.suffix == ".safetensors" or path.name == "config.json":
         path = path.parent
-    if path.is_dir() and not (path / "config.json").exists():
-        path /= hub.choose_gguf([file.name for file in path.glob("*.gguf")], None, str(path))
     if path.is_dir():
-        return Checkpoint(path, name, False, read_config(path / "config.json"), read_folder(path))
-    parts = [read_gguf(part) for part in hub.split_parts(path)]
-    return Checkpoint(path, name, True, parts[0][0], {k: v for _, tensors in parts for k, v in tensors.items()})
+        gguf_files, has_config = [file.name for file in path.glob("*.gguf")], (path / "config.json").exists()
+        if has_config and (not gguf_files or any(path.glob("*.safetensors"))):
+            return Checkpoint(path, name, False, read_config(path / "config.json"), read_folder(path))
+        path /= choose_gguf(gguf_files, None, str(path))
+    parts = [read_gguf(part) for part in split_parts(path)]
+    tensors = {key: tensor for _, tensors in parts for key, tensor in tensors.items()}
+    return Checkpoint(path, name, True, *ollama_dialect.translated(parts[0][0], tensors))
 
 
 def _local_name(path: Path) -> str:
     path = path.absolute()
-    listing = hub.repo_listing(path)
-    return listing[0] if listing and listing[1] == path else path.name
+    snapshot = snapshot_holding(path)
+    return snapshot.repo if snapshot and snapshot.folder == path else path.name

@@ -1,49 +1,43 @@
-"""Finds the drafts that ship beside a model: `mtp-*.gguf`, `dspark-*.gguf` and `dflash-*.gguf`."""
+"""Finds the drafts that ship beside a model: `mtp-*.gguf`, `dspark-*.gguf`, `dflash-*.gguf` and `eagle3-*.gguf`."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.checkpoints import hub
 from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.checkpoints.model_names import own_names, words_of
+from tokenleap.checkpoints.snapshots import Snapshot, snapshot_holding
 
-_KINDS = ("mtp", "dspark", "dflash")
-_QUANT = re.compile(r"([-_.]ud)?[-_.]([it]?q\d\w*|b?f16|f32|mxfp4\w*)$")
+_KINDS = ("mtp", "dspark", "dflash", "eagle3")
 
 
 class Companion(NamedTuple):
-    kind: str  # mtp, dspark or dflash
+    kind: str
     path: Path
-    repo_file: tuple[str, str] | None  # the repo and the file in it, if it has yet to be downloaded
+    snapshot: Snapshot | None
 
     def fetch(self) -> Path:
-        return hub.fetch_file(*self.repo_file) if self.repo_file else self.path
+        if self.snapshot and not self.path.exists():
+            return hub.fetch_file(self.snapshot, self.path.relative_to(self.snapshot.folder).as_posix())
+        return self.path
 
 
 def companions(checkpoint: Checkpoint) -> list[Companion]:
     """The best file of each kind, found without using the network.
 
-    A local folder may hold several models, so there a draft's file name must match the model's.
+    A local folder may hold several models, so there the words of a draft's name must be in the model's.
     """
-    repo, folder, files = hub.repo_listing(checkpoint.path) or (None, *_local_listing(checkpoint))
-    names = [normalise_name(name) for name in (*checkpoint.aliases, checkpoint.path.name)]
+    if snapshot := snapshot_holding(checkpoint.path):
+        paths = {snapshot.folder / file for file in [*snapshot.gguf_files(), *(snapshot.listing() or ())]}
+    else:
+        paths = set((checkpoint.path.parent if checkpoint.is_gguf else checkpoint.path).glob("*.gguf"))
+    names = [words_of(name) for name in own_names(checkpoint)]
     found: dict[str, Companion] = {}
     # Prefer a file that is already on disk, then 4 bits, then 8: a draft's weights are read at every step.
-    for file in sorted(
-        files, key=lambda f: (not (folder / f).exists(), "q4" not in f.lower(), "q8" not in f.lower(), f)
+    for path in sorted(
+        paths, key=lambda p: (not p.exists(), "q4" not in p.name.lower(), "q8" not in p.name.lower(), p)
     ):
-        kind, _, model = _QUANT.sub("", Path(file).stem.lower()).partition("-")
-        if kind in _KINDS and file.endswith(".gguf") and (repo or any(normalise_name(model) in name for name in names)):
-            on_disk = (folder / file).exists()
-            found.setdefault(kind, Companion(kind, folder / file, (repo, file) if repo and not on_disk else None))
+        kind, _, model = words_of(path.name).lstrip().partition(" ")
+        if kind in _KINDS and path.suffix == ".gguf" and (snapshot or any(f" {model}" in name for name in names)):
+            found.setdefault(kind, Companion(kind, path, snapshot))
     return [found[kind] for kind in _KINDS if kind in found]
-
-
-def normalise_name(name: str) -> str:
-    """Keeps only letters and digits, in lower case, for comparing names."""
-    return re.sub(r"[^a-z0-9]", "", name.lower())
-
-
-def _local_listing(checkpoint: Checkpoint) -> tuple[Path, list[str]]:
-    folder = checkpoint.path.parent if checkpoint.is_gguf else checkpoint.path
-    return folder, [path.name for path in folder.glob("*.gguf")]

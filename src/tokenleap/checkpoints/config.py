@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn, TypeAlias, TypeVar, get_args, get_origin
 
 from tokenleap.errors import CheckpointError
 from tokenleap.files import decode_text
 
 _MAX_COUNT = 1 << 24
+_Typed = TypeVar("_Typed")
+Whole: TypeAlias = Annotated[int, range(_MAX_COUNT + 1)]  # a count that may be 0
 
 
 class Config:
@@ -49,7 +52,7 @@ class Config:
             self.refuse(key, "expected a positive number")
         return float(value)
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool | None = None) -> bool:
         value = self._required(key, default)
         if value not in (True, False):
             self.refuse(key, "expected true or false")
@@ -68,6 +71,33 @@ class Config:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             self.refuse(key, "expected a list of text")
         return value
+
+    def typed(self, kind: type[_Typed]) -> _Typed:
+        """Fills a dataclass from the keys that its fields name, and then calls its `check(config)` if it has one.
+
+        An `int` is positive unless it is annotated with a range, and a `Literal` refuses every other value.
+        """
+        values: dict[str, Any] = {
+            field.name: self._as(field.name, field.type)
+            for field in fields(kind)  # type: ignore[arg-type]
+            if field.name in self or field.default is MISSING
+        }
+        settings = kind(**values)
+        if hasattr(settings, "check"):
+            settings.check(self)
+        return settings
+
+    def _as(self, key: str, kind: Any) -> Any:
+        origin, arguments = get_origin(kind), get_args(kind)
+        if origin is Annotated:
+            return self.count(key, low=arguments[1].start, high=arguments[1].stop - 1)
+        if origin is tuple:
+            return tuple(self.counts(key) if arguments[0] is int else self.texts(key))
+        if origin is Literal:
+            if self._required(key, None) not in arguments:
+                self.refuse(key, f"only {' or '.join(map(json.dumps, arguments))} is supported")
+            return self.get(key)
+        return {int: self.count, float: self.number, bool: self.flag, str: self.text}[kind](key)  # type: ignore[operator]
 
     def overlaid(self, values: Mapping[str, Any]) -> "Config":
         """A copy in which these values replace its own. A value of None is ignored."""

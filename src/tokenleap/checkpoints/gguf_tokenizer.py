@@ -1,52 +1,38 @@
-"""Builds a `tokenizers.Tokenizer` from GGUF metadata.
-
-The file holds the vocabulary and the merges, but only the name of the pre-tokenizer. The patterns are therefore here.
-"""
-
-from typing import NamedTuple
+"""Builds a `tokenizers.Tokenizer` from GGUF metadata."""
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from tokenleap.checkpoints.config import Config
+from tokenleap.checkpoints.pre_tokenizers import BYTE_LEVEL, METASPACE
 
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # values of `token_type`
 
 
-class _PreTokenizer(NamedTuple):
-    pattern: str | None = None  # splits text into words; None stands for GPT-2's pattern
-    individual_digits: bool = False
-    nfc: bool = False  # text is put in Unicode's NFC form first
-    ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
-
-
-def _word_pattern(letters: str, digits: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-_LLAMA3 = _word_pattern(r"\p{L}", r"\p{N}{1,3}")
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# By the value of `tokenizer.ggml.pre`.
-_PRE_TOKENIZERS = {
-    "gpt-2": _PreTokenizer(),
-    **dict.fromkeys(["smollm", "starcoder", "refact"], _PreTokenizer(individual_digits=True)),
-    **dict.fromkeys(
-        ["llama-bpe", "llama3", "llama-v3", "glm4", "smaug-bpe"], _PreTokenizer(_LLAMA3, ignore_merges=True)
-    ),
-    "dbrx": _PreTokenizer(_LLAMA3),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _PreTokenizer(_word_pattern(r"\p{L}", r"\p{N}"), nfc=True)),
-    "qwen35": _PreTokenizer(_word_pattern(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
-    **dict.fromkeys(["tekken", "pixtral"], _PreTokenizer(_TEKKEN, ignore_merges=True)),
+_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+# GGUF metadata does not list all of a model's end tokens, so tokens with these texts also end an answer.
+_ENDS_OF_TURN = {
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
+    *("<turn|>", "<|tool_response>", "<eos>", "<|return|>", "<|call|>"),
 }
 
 
-def build_tokenizer(metadata: Config) -> Tokenizer:
+def start_token(metadata: Config) -> int | None:
+    """The token that goes before raw text. Gemma 4 needs it, though early files say otherwise."""
+    model, pre = metadata.get("model"), BYTE_LEVEL.get(metadata.text("pre", ""))
+    by_default = model == "llama" or bool(pre and pre.bos)
+    wanted = "gemma4" in (model, metadata.get("pre")) or metadata.flag("add_bos_token", by_default)
+    return metadata.count("bos_token_id", low=0) if wanted and "bos_token_id" in metadata else None
+
+
+def end_tokens(metadata: Config, core: Tokenizer) -> list[int]:
+    added = {entry.content: token for token, entry in core.get_added_tokens_decoder().items()}
+    ends = [token for key in ("eos_token_id", "eot_token_id", "eom_token_id") for token in metadata.counts(key, [])]
+    ends += metadata.counts("eos_token_ids", []) + [added[text] for text in _ENDS_OF_TURN & added.keys()]
+    in_harmony = "<|return|>" in added and "<|call|>" in added  # where this ends a message, but not the answer
+    return [token for token in ends if not (in_harmony and token == added.get("<|end|>"))]
+
+
+def build_tokenizer(metadata: Config, architecture: str) -> Tokenizer:
     """`metadata` holds the keys under `tokenizer.ggml.`."""
     builders = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma}
     build = builders[metadata.text("model", among=builders)]
@@ -59,10 +45,11 @@ def build_tokenizer(metadata: Config) -> Tokenizer:
     while entries and entries[-1][1] == _UNUSED and entries[-1][0].startswith("[PAD"):
         entries.pop()
     core = build(metadata, {token: index for index, (token, _) in reversed(list(enumerate(entries)))})
-    core.add_special_tokens(
-        [AddedToken(t, normalized=False) for t, token_type in entries if token_type in (_UNKNOWN, _CONTROL)]
-    )
-    core.add_tokens([AddedToken(t, normalized=False) for t, token_type in entries if token_type == _USER_DEFINED])
+    eats_space = architecture == "phi3" and build is _sentence_piece  # as in Phi-3's own tokenizer
+    special = [t for t, token_type in entries if token_type in (_UNKNOWN, _CONTROL) or t in _ENDS_OF_TURN]
+    plain = [t for t, token_type in entries if token_type == _USER_DEFINED and t not in _ENDS_OF_TURN]
+    for add, texts in ((core.add_special_tokens, special), (core.add_tokens, plain)):
+        add([AddedToken(t, normalized=False, rstrip=eats_space and t not in _KEEP_SPACE) for t in texts])
     return core
 
 
@@ -72,15 +59,15 @@ def _listed_merges(metadata: Config) -> list[tuple[str, str]]:
 
 
 def _byte_level(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
-    pre = _PRE_TOKENIZERS[metadata.text("pre", "gpt-2", among=_PRE_TOKENIZERS)]
+    name = metadata.text("pre", "gpt-2", among=[*BYTE_LEVEL, *METASPACE])
+    if name in METASPACE:
+        return _gemma(metadata, vocabulary)
+    pre = BYTE_LEVEL[name]
     core = Tokenizer(models.BPE(vocabulary, _listed_merges(metadata), ignore_merges=pre.ignore_merges))
-    steps: list[pre_tokenizers.PreTokenizer] = (
-        [pre_tokenizers.Digits(individual_digits=True)] if pre.individual_digits else []
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
-    if pre.pattern:
-        steps.append(pre_tokenizers.Split(Regex(pre.pattern), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pre.pattern is None))
-    core.pre_tokenizer = pre_tokenizers.Sequence(steps)
     if pre.nfc:
         core.normalizer = normalizers.NFC()
     core.decoder = decoders.ByteLevel()

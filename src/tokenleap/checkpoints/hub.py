@@ -1,60 +1,49 @@
-"""Turns a hub name into local files. Files that are already downloaded are used without a network request."""
+"""Turns a model's name into local files. Files that are already downloaded are used without a network request."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeAlias
 
+from tokenleap.checkpoints import hub_names, ollama
 from tokenleap.checkpoints.config import Config, read_config
+from tokenleap.checkpoints.gguf_choice import DEFAULT_QUANT, choose_gguf, models_among, split_parts
+from tokenleap.checkpoints.hub_names import HubName
 from tokenleap.checkpoints.safetensors_files import INDEX, weight_files
+from tokenleap.checkpoints.snapshots import Snapshot, snapshot_at, snapshots_of
 from tokenleap.errors import CheckpointError, first_line
-from tokenleap.files import cache_folder, replacing
 from tokenleap.reporting import log
 
-_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
-_CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", INDEX]
+Vet: TypeAlias = Callable[[Config], object] | None
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+_CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer*.json", *_TEMPLATE_FILES, INDEX]
 _CONFIG_FILES.append("mask_embedding.pt")  # never opened: a draft that has it is refused
-_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-# GGUF files that ship beside a model: vision projectors and importance matrices, then drafts.
-_NOT_A_MODEL = re.compile(r"^(mmproj|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)
-_DRAFT = re.compile(r"(mtp|dflash|dspark|eagle3?)[-_.]", re.IGNORECASE)
 
 
-def fetch(name: str, vet: Callable[[Config], object] | None = None) -> Path:
-    """The folder of `owner/repo`, or the GGUF file of `owner/repo:QUANT`.
+def fetch(text: str, vet: Vet = None) -> Path:
+    """A folder or a GGUF file: from the hub's cache, else from ollama's, else downloaded.
 
-    `vet` gets a safetensors model's config first, and may raise to avoid downloading the weights.
+    `vet` is for a target. It gets a safetensors model's config first, and may raise to avoid downloading the weights.
     """
-    match = _NAME.fullmatch(name)
-    if not match or name.endswith(".gguf"):
-        raise CheckpointError(f"no such file or folder: {name} (a hub model is written owner/repo or owner/repo:QUANT)")
-    repo, quant = match.groups()
-    with _fetch_errors(name):
-        return _cached(repo, quant) or _download(repo, quant, vet)
+    name = hub_names.parse(text)
+    with _fetch_errors(text):
+        if found := (name and _cached(name, vet)) or ollama.find(text):
+            return found
+        if name:
+            return _download(name, vet)
+    raise CheckpointError(
+        f"no such file or folder: {text} (a hub model is written owner/repo or owner/repo:QUANT, "
+        "and one that ollama has pulled name:tag)"
+    )
 
 
-def fetch_file(repo: str, file: str) -> Path:
-    log.info("downloading %s from %s", file, repo)
-    with _fetch_errors(f"{repo}/{file}"):
-        return _download_files(repo, [file]) / file
-
-
-def repo_listing(path: Path) -> tuple[str, Path, list[str]] | None:
-    """For a path in the hub's cache: its repo, the snapshot's folder, and the repo's known GGUF files."""
-    for folder in (path, *path.parents):
-        if folder.parent.name == "snapshots" and (name := folder.parent.parent.name).startswith("models--"):
-            repo = name.removeprefix("models--").replace("--", "/")
-            files = {file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")}
-            with suppress(OSError, ValueError):
-                files.update(_listing_path(repo).read_text("utf-8").splitlines())
-            return repo, folder, sorted(files)
-    return None
-
-
-def _listing_path(repo: str) -> Path:
-    """The file that lists a repo's GGUF drafts, as they were when its model was downloaded."""
-    return cache_folder() / "listings" / f"{repo.replace('/', '--')}.txt"
+def fetch_file(snapshot: Snapshot, file: str) -> Path:
+    """From the snapshot's own commit."""
+    name = HubName(snapshot.repo, snapshot.commit)
+    with _fetch_errors(f"{snapshot.repo}/{file}"):
+        _announce(f"{file} from {snapshot.repo}", snapshot, [file], snapshot.listing() or {})
+        return _download_files(name, [file]) / file
 
 
 @contextmanager
@@ -71,76 +60,97 @@ def _fetch_errors(name: str) -> Iterator[None]:
         ) from None
 
 
-def split_parts(path: Path) -> list[Path]:
-    """All the files of a GGUF model, given one of them."""
-    match = _SPLIT.search(path.name)
-    if not match:
-        return [path]
-    stem, total = path.name[: match.start()], match[2]
-    return [path.with_name(f"{stem}-{i:05}-of-{total}.gguf") for i in range(1, max(int(total), 1) + 1)]
+def _cached(name: HubName, vet: Vet) -> Path | None:
+    snapshots = snapshots_of(name.repo, name.revision)
+    with_weights = [snapshot for snapshot in snapshots if name.choice is None and _has_weights(snapshot.folder)]
+    if not with_weights:
+        return _cached_gguf(name, snapshots)
+    snapshot = with_weights[0]
+    if _lacks_files(snapshot):
+        try:
+            with _fetch_errors(name.repo):
+                return _download(name._replace(revision=snapshot.commit), vet)
+        except CheckpointError:  # offline, what is there may do
+            if vet and not (snapshot.folder / "tokenizer.json").exists():
+                raise
+    return snapshot.folder
 
 
-def choose_gguf(files: Iterable[str], quant: str | None, where: str) -> str:
-    """The one GGUF model among `files` that has the quantisation in its name, or the first part of it.
-
-    Draft files are considered only if there is no other model.
-    """
-    usable = {split_parts(Path(f))[0] for f in files if f.endswith(".gguf") and not _NOT_A_MODEL.search(Path(f).name)}
-    models = sorted(map(str, [path for path in usable if not _DRAFT.match(path.name)] or usable))
-    ending = re.compile(rf"(^|[-_./]){re.escape(quant or '')}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-    fitting = [model for model in models if quant is None or ending.search(model)]
-    if len(fitting) == 1 or (fitting and quant):
-        return min(fitting, key=len)
-    if not models:
-        raise CheckpointError(f"{where} holds no model: it has neither config.json with safetensors nor a GGUF file")
-    problem = f"no {quant} file" if quant else "several GGUF files"
-    raise CheckpointError(f"{where} has {problem}; name one, as a path or as repo:QUANT: {', '.join(models)}")
-
-
-def _cached(repo: str, quant: str | None) -> Path | None:
-    """The model in the hub's local cache, if all its files are there."""
-    from huggingface_hub import constants
-
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+def _has_weights(folder: Path) -> bool:
     with suppress(OSError, CheckpointError):
-        folder = cache / "snapshots" / (cache / "refs/main").read_text().strip()
         weights = weight_files(folder)
-        if quant is None and weights:
-            # Another tool may have fetched only some files; a draft has no tokenizer.
-            needed = [*weights, folder / "config.json"]
-            if "Draft" not in (names := str(read_config(needed[-1]).get("architectures"))) and "Spark" not in names:
-                needed += [folder / "tokenizer.json", folder / "tokenizer_config.json"]
-            return folder if all(path.exists() for path in needed) else None
-        path = folder / choose_gguf([str(p.relative_to(folder)) for p in folder.rglob("*.gguf")], quant, repo)
-        return path if all(part.exists() for part in split_parts(path)) else None
+        return bool(weights) and all(path.exists() for path in [*weights, folder / "config.json"])
+    return False
+
+
+def _lacks_files(snapshot: Snapshot) -> bool:
+    """Another program may have fetched only the files that it reads."""
+    folder = snapshot.folder
+    if (listing := snapshot.listing()) is not None:
+        return not all((folder / file).exists() for file in _config_files(listing))
+    if any(
+        word in str(read_config(folder / "config.json").get("architectures")) for word in ("Draft", "Spark", "Eagle")
+    ):
+        return False  # a draft has no tokenizer
+    has_template = "chat_template" in read_config(folder / "tokenizer_config.json", optional=True) or any(
+        (folder / file).exists() for file in _TEMPLATE_FILES
+    )
+    return not has_template or not all((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json"))
+
+
+def _cached_gguf(name: HubName, snapshots: list[Snapshot]) -> Path | None:
+    """With no choice, the default quantisation if it is there, or else the only one that is."""
+    on_disk = [file for snapshot in snapshots for file in snapshot.gguf_files()]
+    if not (name.choice or "").lower().endswith(".gguf"):  # a draft is not to be taken for its repo's model
+        models = models_among([*on_disk, *(file for snapshot in snapshots for file in snapshot.listing() or ())])
+        on_disk = [file for file in on_disk if file in models]
+    with suppress(CheckpointError):
+        file = choose_gguf(on_disk, name.choice, name.repo, default=DEFAULT_QUANT)
+        paths = (snapshot.folder / file for snapshot in snapshots)
+        return next((path for path in paths if all(part.exists() for part in split_parts(path))), None)
     return None
 
 
-def _download(repo: str, quant: str | None, vet: Callable[[Config], object] | None) -> Path:
+def _download(name: HubName, vet: Vet) -> Path:
     from huggingface_hub import HfApi
 
-    files = [sibling.rfilename for sibling in HfApi().model_info(repo, timeout=20).siblings or []]
-    weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
-    log.info("downloading %s", repo)
-    if drafts := [file for file in files if file.endswith(".gguf") and _DRAFT.match(Path(file).name)]:
-        with suppress(OSError), replacing(_listing_path(repo)) as listing:  # later starts then need no request
-            listing.write("\n".join(drafts).encode())
-    if quant is None and weights and "config.json" in files:
-        folder = _download_files(repo, [file for file in files if any(fnmatchcase(file, p) for p in _CONFIG_FILES)])
+    info = HfApi().model_info(name.repo, revision=name.revision, timeout=20, files_metadata=True)
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
+    snapshot = snapshot_at(name.repo, str(info.sha))
+    snapshot.save_listing(sizes)  # later starts then need no request
+    weights = [file for file in sizes if file.endswith(".safetensors") and "/" not in file]
+    if name.choice is None and weights and "config.json" in sizes:
+        folder = _download_files(name, _config_files(sizes))
         if vet:
             vet(read_config(folder / "config.json"))
-        if INDEX in files:
+            if "tokenizer.json" not in sizes:
+                raise CheckpointError(f"{name.repo} has no tokenizer.json; use a GGUF file of the model")
+        if INDEX in sizes:
             weights = [path.name for path in weight_files(folder)]
         elif "model.safetensors" in weights:
             weights = ["model.safetensors"]
-        return _download_files(repo, weights)
-    first = Path(choose_gguf(files, quant, repo))
-    return _download_files(repo, [part.as_posix() for part in split_parts(first)]) / first
+        _announce(name.repo, snapshot, weights, sizes)
+        return _download_files(name, weights)
+    first = choose_gguf(sizes, name.choice, name.repo, default=DEFAULT_QUANT)
+    parts = [part.as_posix() for part in split_parts(Path(first))]
+    _announce(f"{first} from {name.repo}", snapshot, parts, sizes)
+    return _download_files(name, parts) / first
 
 
-def _download_files(repo: str, files: list[str]) -> Path:
+def _config_files(listing: Mapping[str, int]) -> list[str]:
+    return [file for file in listing if "/" not in file and any(fnmatchcase(file, each) for each in _CONFIG_FILES)]
+
+
+def _announce(what: str, snapshot: Snapshot, files: list[str], sizes: Mapping[str, int]) -> None:
+    if missing := [file for file in files if not (snapshot.folder / file).exists()]:
+        size = sum(sizes.get(file, 0) for file in missing)
+        amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB" if size else "size unknown"
+        log.info("downloading %s (%s)", what, amount)
+
+
+def _download_files(name: HubName, files: list[str]) -> Path:
     """Returns the snapshot's folder. Files are fetched one at a time, because Ctrl-C would wait for other threads."""
     from huggingface_hub import hf_hub_download
 
-    paths = [Path(hf_hub_download(repo, file)) for file in files]
+    paths = [Path(hf_hub_download(name.repo, file, revision=name.revision)) for file in files]
     return paths[-1].parents[files[-1].count("/")]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tokenleap.checkpoints import harmony
+
 MARKERS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]"))
 
 
@@ -9,16 +11,22 @@ class Reasoning(NamedTuple):
     opener: str
     closer: str
     begun: bool  # the prompt holds the opener, so the answer starts as reasoning
+    answer_header: str = ""  # Harmony's, which comes before the answer with or without reasoning
+    answer_tags: tuple[str, str] | None = None  # Granite 3's, around an answer that follows reasoning
 
 
 def reasoning_after(template_source: str, prompt_end: str) -> Reasoning | None:
     """The tags for the answer that follows `prompt_end`. None if the template has none, or the prompt closed them."""
     prompt_end = prompt_end.rstrip()
+    if harmony.is_harmony(template_source):
+        in_header = prompt_end.endswith(harmony.START)
+        return Reasoning(harmony.ANALYSIS, harmony.NEXT, False, answer_header=harmony.FINAL) if in_header else None
+    answer_tags = ("<response>", "</response>") if "<response></response>" in template_source else None
     for opener, closer in MARKERS:
         if prompt_end.endswith(opener):
             return Reasoning(opener, closer, begun=True)
         if closer in template_source:
-            return None if prompt_end.endswith(closer) else Reasoning(opener, closer, begun=False)
+            return None if prompt_end.endswith(closer) else Reasoning(opener, closer, False, answer_tags=answer_tags)
     return None
 
 

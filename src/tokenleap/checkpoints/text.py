@@ -7,17 +7,9 @@ import tokenizers
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import read_config, read_text
-from tokenleap.checkpoints.gguf_tokenizer import build_tokenizer
+from tokenleap.checkpoints.gguf_tokenizer import build_tokenizer, end_tokens, start_token
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.errors import CheckpointError, first_line
-
-# GGUF metadata does not list all of a model's end tokens, so added tokens with these texts also end an answer.
-_ENDS_OF_TURN = {
-    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
-    *("<turn|>", "<|tool_response>", "<eos>"),
-}
-# The values of `tokenizer.ggml.pre` that imply a start token when the file has no `add_bos_token`.
-_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
 
 
 def load_text(checkpoint: Checkpoint, other_template: str = "") -> tuple[Tokenizer, ChatTemplate | None]:
@@ -41,18 +33,15 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
     metadata = checkpoint.config.under("tokenizer.ggml.")
     if "tokens" not in metadata:
         raise CheckpointError(f"{checkpoint.path} has no tokenizer; convert the model again with one")
-    core = _checked_build(checkpoint, lambda: build_tokenizer(metadata))
+    core = _checked_build(checkpoint, lambda: build_tokenizer(metadata, checkpoint.architecture))
     ids = {
         role: metadata.count(f"{role}_token_id", low=0)
         for role in ("bos", "eos", "eot", "eom")
         if f"{role}_token_id" in metadata
     }
-    bos_by_default = metadata.get("model") == "llama" or metadata.get("pre") in _BOS_BY_DEFAULT
-    start = ids.get("bos") if metadata.flag("add_bos_token", bos_by_default) else None
-    ends = [token for role, token in ids.items() if role != "bos"]
-    ends += [i for i, entry in core.get_added_tokens_decoder().items() if entry.content in _ENDS_OF_TURN]
     named = {f"{role}_token": core.id_to_token(token) or "" for role, token in ids.items()}
-    return Tokenizer(core, start, ends), checkpoint.config.text("tokenizer.chat_template", ""), named
+    tokenizer = Tokenizer(core, start_token(metadata), end_tokens(metadata, core))
+    return tokenizer, checkpoint.config.text("tokenizer.chat_template", ""), named
 
 
 def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
@@ -76,6 +65,9 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]
     for source in (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.published_sampling()):
         ends += source.counts("eos_token_id", [], low=-1)
 
+    if core.token_to_id("<|return|>") in ends:  # gpt-oss's first configs left out the token that ends a call
+        ends.append(core.token_to_id("<|call|>"))
+
     if (folder / "chat_template.jinja").exists():
         template = read_text(folder / "chat_template.jinja")
     elif isinstance(templates := config.get("chat_template"), list):
@@ -83,5 +75,6 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]
             (str(t.get("template")) for t in templates if isinstance(t, dict) and t.get("name") == "default"), ""
         )
     else:
-        template = config.text("chat_template", "")
+        processors = read_config(folder / "chat_template.json", optional=True)  # where multimodal models keep it
+        template = config.text("chat_template", "") or processors.text("chat_template", "")
     return Tokenizer(core, start, [token for token in ends if token is not None and token >= 0]), template, named

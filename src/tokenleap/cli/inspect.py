@@ -41,12 +41,25 @@ def inspect(model: ModelArgument, json: JsonFlag = False) -> None:
 def _draft_facts(checkpoint: "Checkpoint") -> dict[str, Any] | None:
     from dataclasses import asdict
 
+    from tokenleap.drafters.eagle3 import wire_eagle3
     from tokenleap.drafters.mtp import is_mtp_draft, wire_head
     from tokenleap.models.drafts.block.formats import is_block_draft
     from tokenleap.models.drafts.block.network import BlockCheckpoint
+    from tokenleap.models.drafts.eagle3.formats import is_eagle
     from tokenleap.models.drafts.mtp import MtpHead
     from tokenleap.models.loading import unread_weights
 
+    if is_eagle(checkpoint):
+        eagle, _ = wire_eagle3(checkpoint, unread_weights())
+        return {
+            "kind": "eagle3 draft",
+            "sizes": asdict(eagle.sizes),
+            "captured_layers": [state - 1 for state in eagle.own.captured_states] or "early, middle and late",
+            "target_hidden_size": eagle.target_hidden,
+            "vocabulary": eagle.own.vocab_size,
+            "own_head": eagle.head is not None,
+            "reduced_vocabulary": eagle.head.source.num_rows if eagle.head and eagle.head_rows is not None else None,
+        }
     if is_block_draft(checkpoint):
         block = BlockCheckpoint(checkpoint)
         heads = block.heads_outline

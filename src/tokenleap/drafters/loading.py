@@ -12,6 +12,7 @@ from tokenleap.backends.interface import Backend, Precision
 from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
 from tokenleap.checks import check_choice
 from tokenleap.drafters.block import BlockDraft, BlockDrafter
+from tokenleap.drafters.eagle3 import Eagle3Draft
 from tokenleap.drafters.lookup import LookupDraft
 from tokenleap.drafters.model_draft import ModelDraft
 from tokenleap.drafters.mtp import MtpDraft, is_mtp_draft
@@ -19,6 +20,7 @@ from tokenleap.drafters.pairs import (
     UNIVERSAL,
     UNIVERSAL_DOWNLOAD,
     Candidate,
+    base_models_pair,
     candidates,
     repays_universal,
     with_trained,
@@ -26,6 +28,7 @@ from tokenleap.drafters.pairs import (
 from tokenleap.drafters.protocol import Draft, Drafter, DrafterContext
 from tokenleap.errors import DraftError, OptionError, TokenleapError
 from tokenleap.models.drafts.block.formats import is_block_draft
+from tokenleap.models.drafts.eagle3.formats import is_eagle
 from tokenleap.models.loading import QUANTS, Model, build_model, identity_of
 from tokenleap.reporting import log
 
@@ -46,6 +49,8 @@ def load_draft(draft: Source, *, quant: str = "q8_0", device: str = "cpu") -> Dr
 
 def _load(source: Source, quant: str, backend: Backend, remote: bool, *, automatic: bool = False) -> Draft:
     checkpoint = open_checkpoint(source)
+    if is_eagle(checkpoint):
+        return Eagle3Draft(checkpoint, backend, Precision(quant, quant))
     if is_block_draft(checkpoint):
         draft = BlockDraft(checkpoint, backend, quant, remote=remote)
         draft.identity = identity_of(checkpoint, quant)
@@ -122,8 +127,11 @@ def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) ->
     fallback = (
         or_universal and repays_universal(target.bytes_per_pass) and UNIVERSAL.name not in [c.name for c in known]
     )
+    base = None if known else base_models_pair(target.checkpoint)
     known += [UNIVERSAL] * fallback
     with _finding:
+        if base and target not in _found:
+            log.info("%s seems to be made from %s; to try that model's draft, name %s", target.name, *base[:2])
         if not known and or_universal and target not in _found:
             log.info(
                 "no draft is known for %s, and it is too small to gain from the universal one; drafting by lookup",
@@ -148,6 +156,8 @@ def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) ->
                 log.warning("drafting %swithout %s: %s", alone, candidate.name, error)
             else:
                 log.info("drafting with %s (%s) and lookup", *key)
+                if candidate.without_thinking:
+                    log.info("that draft was trained without thinking, so it gains less while the model reasons")
                 return [drafter]
     return []
 

@@ -14,9 +14,10 @@ from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter, rows_of
 from tokenleap.errors import CheckpointError, DraftError
 from tokenleap.models.drafts import gemma4_assistant
 from tokenleap.models.drafts.block.formats import check_format_version
+from tokenleap.models.drafts.eagle3.network import Eagle3
 from tokenleap.models.drafts.gemma4_assistant import Assistant
 from tokenleap.models.drafts.mtp import MtpHead, is_only_head
-from tokenleap.models.families.registry import architecture_of, family_by_name
+from tokenleap.models.families.registry import architecture_of, family_by_name, standardise
 from tokenleap.models.layouts import check_supported
 from tokenleap.models.loading import identity_of
 from tokenleap.models.parameters import Parameters
@@ -29,13 +30,13 @@ def is_mtp_draft(checkpoint: Checkpoint) -> bool:
 
 def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assistant, Parameters]:
     """From a checkpoint that holds only a head, or a model and its head. The weights are left to be finished."""
-    check_supported(checkpoint)
     check_format_version(checkpoint.config)
     if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
+        check_supported(checkpoint)
         standard, build_layer = gemma4_assistant.standardise(checkpoint), None
     else:
         family = family_by_name(checkpoint.config)
-        standard, build_layer = family.standardise(checkpoint), family.mtp_layer
+        standard, build_layer = standardise(family, checkpoint), family.mtp_layer
         if build_layer is None:
             raise CheckpointError(f"{checkpoint.path}: an MTP head's layer cannot be of type {checkpoint.architecture}")
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
@@ -72,7 +73,7 @@ class MtpDraft(Draft):
 
 class _MtpDrafter(StepwiseDrafter):
     name = "mtp"
-    capture = (NORMED,)
+    capture: Sequence[int] = (NORMED,)
     trained_for_target = True
     needs_parents = True
 
@@ -113,17 +114,18 @@ def _shifted(program: Program) -> Program:
 
 
 class HeadDrafter(_MtpDrafter):
-    def __init__(self, head: MtpHead, ctx: DrafterContext) -> None:
+    def __init__(self, head: MtpHead | Eagle3, ctx: DrafterContext, capture: Sequence[int] = (NORMED,)) -> None:
         super().__init__(ctx)
+        self.capture = capture
         target, specs = ctx.target.network, without_windows(head.cache_specs)
         self._layout = CacheLayout(ctx.runtime, specs, ctx.slots, ctx.max_pending, ctx.caches.budget)
-        self._pool = ctx.rows_pool(target.sizes.hidden)
+        self._pool = ctx.rows_pool(len(capture) * target.sizes.hidden)
 
         def step(
             ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
         ) -> dict[str, Tensor]:
-            normed = ops.gather(head(ops, context, head.embed(ops, tokens, target), states, positions), wanted)
-            return {"states": normed, "logits": head.logits(ops, normed, target)}
+            result = ops.gather(head(ops, context, head.embed(ops, tokens, target), states, positions), wanted)
+            return {"states": result, "logits": head.logits(ops, result, target)}
 
         def write_kv(
             ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, states: Tensor
@@ -143,7 +145,7 @@ class HeadDrafter(_MtpDrafter):
         state.cache.move_to(prompt[: max(cached, 1)], first=1)
 
     def commit(self, state: _HeadState, captured: Mapping[int, Array], rows: list[int]) -> None:
-        state.target_states.append_rows(captured[NORMED][rows])
+        state.target_states.append_rows(self.ctx.runtime.join([captured[i][rows] for i in self.capture], 1))
         state.cache.keep(range(min(state.num_exact, state.cache.num_pending)))
 
     def flush(self, state: _HeadState, tokens: list[int]) -> None:
@@ -158,22 +160,28 @@ class HeadDrafter(_MtpDrafter):
         state.cache.keep([])
         return tree.token_ids[len(state.cache.tokens) : -1]
 
+    def prepared(self, target_states: Sequence[list[Array]]) -> Sequence[list[Array]]:
+        """Turns each sequence's pieces of the target's states into what the head takes."""
+        return target_states
+
     def catch_up(self, state: _HeadState, tokens: list[int]) -> None:
         for start in range(0, len(tokens), self.ctx.prefill_chunk):
             chunk = tokens[start : start + self.ctx.prefill_chunk]
-            states = self.ctx.runtime.join(state.states(len(chunk)), 0)
+            states = self.ctx.runtime.join(self.prepared([state.states(len(chunk))])[0], 0)
             run_sequences(self._write_kv, [SequenceInput.chain(state.cache, chunk)], states=states)
             state.cache.keep(range(len(chunk)))
 
     def run(self, expansions: Sequence[Expansion]) -> Array:
+        for each in expansions:
+            if not each.pending:
+                each.state.num_exact = len(each.unread) + 1
+        from_target = self.prepared(
+            [[] if each.pending else each.state.states(each.state.num_exact) for each in expansions]
+        )
         sequences, states = [], []
-        for expansion in expansions:
-            state: _HeadState = expansion.state
-            if not expansion.pending:
-                state.num_exact = len(expansion.unread) + 1
-                states += state.states(state.num_exact)
-            states += self._parent_states(expansion)
-            sequences.append(expansion.next_input(state.cache))
+        for expansion, exact in zip(expansions, from_target, strict=True):
+            states += exact + self._parent_states(expansion)
+            sequences.append(expansion.next_input(expansion.state.cache))
         return self._keep_states(
             expansions, run_sequences(self._step, sequences, states=self.ctx.runtime.join(states, 0))
         )

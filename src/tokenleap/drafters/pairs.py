@@ -1,12 +1,13 @@
 """The drafts that `auto` knows for a target: its own, known pairs, those trained here, and the universal one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source
-from tokenleap.checkpoints.companions import companions, normalise_name
+from tokenleap.checkpoints.companions import companions
+from tokenleap.checkpoints.model_names import relation
 from tokenleap.drafters.trained import TRAINED_QUANT, trained_for
 from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import Model
@@ -16,22 +17,43 @@ _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Pair(NamedTuple):
-    target: str  # found anywhere in one of the target's names, whatever the case and punctuation
+    target: str  # its whole name, whatever the case and the separators
     draft: str
-    quant: str
+    quant: str = "q4_0"
+    without_thinking: bool = False  # its target can reason, but did not in the draft's training data
+
+    @property
+    def name(self) -> str:
+        return self.draft.replace(f"{BUNDLED}/", "the bundled ")
 
 
-# The first of a target's pairs that can be fetched is used.
+def _named_after(targets: str, pattern: str) -> list[Pair]:
+    return [Pair(target, pattern.format(target)) for target in targets.split()]
+
+
+# The first of a target's pairs that can be fetched is used. Block drafts come first: one pass drafts many tokens.
 PAIRS = [
-    Pair("SmolLM2-1.7B", _SMALL_MODEL, "q5_0"),  # at q4_0 it is wrong a sixth more often
-    Pair("SmolLM2-360M", str(BUNDLED / "SmolLM2-360M-Instruct-DSpark"), "q4_0"),
-    Pair("Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7", "q4_0"),
-    Pair("Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16", "q4_0"),
-    Pair("Qwen3-8B", "deepseek-ai/dspark_qwen3_8b_block7", "q4_0"),
-    Pair("Qwen3-14B", "deepseek-ai/dspark_qwen3_14b_block7", "q4_0"),
-    Pair("Qwen3.5-4B", "z-lab/Qwen3.5-4B-DFlash", "q4_0"),
-    Pair("Qwen3.8-27B", "z-lab/Qwen3.8-27B-DFlash2", "q4_0"),
-    Pair("gemma-4-12B", "deepseek-ai/dspark_gemma4_12b_block7", "q4_0"),
+    Pair("SmolLM2-1.7B-Instruct", _SMALL_MODEL, "q5_0"),  # at q4_0 it is wrong a sixth more often
+    Pair("SmolLM2-360M-Instruct", str(BUNDLED / "SmolLM2-360M-Instruct-DSpark")),
+    *_named_after("LFM2.5-1.2B-Instruct LFM2.5-2.6B LFM2.5-8B-A1B", "LiquidAI/{}-DSpark"),
+    Pair("MiniCPM5-2B", "openbmb/MiniCPM5-2B-DSpark"),
+    *(Pair(f"Qwen3-{n}B", f"deepseek-ai/dspark_qwen3_{n}b_block7", without_thinking=True) for n in (4, 8, 14)),
+    Pair("gemma-4-12B-it", "deepseek-ai/dspark_gemma4_12b_block7", without_thinking=True),
+    *(Pair(f"Qwen3-{n}B", f"z-lab/Qwen3-{n}B-DFlash-b16", without_thinking=True) for n in (4, 8)),
+    Pair("Qwen3.8-27B", "z-lab/Qwen3.8-27B-DFlash2"),
+    Pair("Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+    *_named_after(
+        "Qwen3.5-4B Qwen3.5-9B Qwen3.5-27B Qwen3.5-35B-A3B Qwen3.5-122B-A10B Qwen3.6-27B Qwen3.6-35B-A3B "
+        "gpt-oss-20b gpt-oss-120b gemma-4-26B-A4B-it",
+        "z-lab/{}-DFlash",
+    ),
+    Pair("Qwen3-Coder-30B-A3B-Instruct", "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+    *_named_after("Qwen3-30B-A3B Qwen3-30B-A3B-Instruct-2507 gemma-4-31B-it", "RedHatAI/{}-speculator.dflash"),
+    *_named_after(
+        "gpt-oss-20b gpt-oss-120b Llama-3.1-8B-Instruct Llama-3.3-70B-Instruct Qwen3-8B Qwen3-14B Qwen3-32B "
+        "Qwen3-30B-A3B-Instruct-2507 Qwen3-VL-235B-A22B-Instruct gemma-4-31B-it gemma-4-26B-A4B-it",
+        "RedHatAI/{}-speculator.eagle3",
+    ),
 ]
 
 
@@ -40,6 +62,7 @@ class Candidate(NamedTuple):
     fetch: Callable[[], Source] | None  # None: it is inside the target
     is_mtp: bool = False
     quant: str | None = None  # by default the target's
+    without_thinking: bool = False
 
 
 UNIVERSAL = Candidate(_SMALL_MODEL, partial(str, _SMALL_MODEL), quant="q5_0")
@@ -56,11 +79,8 @@ def candidates(target: Checkpoint) -> list[Candidate]:
     """Best first. What the model's publisher ships with it is sure to fit, and a head makes the cheapest step."""
     found = [Candidate("its own MTP head", None, is_mtp=True)] if has_head(target) else []
     found += [Candidate(each.path.name, each.fetch, each.kind == "mtp") for each in companions(target)]
-    pairs = known_pairs(target.aliases)
-    return found + [
-        Candidate(pair.draft.replace(f"{BUNDLED}/", "the bundled "), partial(str, pair.draft), quant=pair.quant)
-        for pair in pairs
-    ]
+    pairs = [pair for pair in PAIRS if relation(target, pair.target) == "same"]
+    return found + [Candidate(p.name, partial(str, p.draft), False, p.quant, p.without_thinking) for p in pairs]
 
 
 def with_trained(target: Model) -> list[Candidate]:
@@ -74,6 +94,7 @@ def with_trained(target: Model) -> list[Candidate]:
     return before + candidates(target.checkpoint) + after
 
 
-def known_pairs(aliases: Iterable[str]) -> list[Pair]:
-    names = [normalise_name(alias) for alias in aliases]
-    return [pair for pair in PAIRS if any(normalise_name(pair.target) in name for name in names)]
+def base_models_pair(target: Checkpoint) -> Pair | None:
+    """For a fine-tune. Its base model's draft may help it or not, so that is not downloaded unasked."""
+    pairs = [pair for pair in PAIRS if relation(target, pair.target) == "derived"]
+    return max(pairs, key=lambda pair: len(pair.target), default=None)

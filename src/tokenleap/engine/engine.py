@@ -24,7 +24,7 @@ from tokenleap.engine.schemas.enforced import EnforcedSchema
 from tokenleap.engine.sequences import cache_manager
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.errors import OptionError, PromptError
-from tokenleap.models.loading import Model, load_model
+from tokenleap.models.loading import Model, for_context, load_model
 
 
 class Engine:
@@ -37,8 +37,8 @@ class Engine:
         if not isinstance(target, Model):
             raise OptionError(f"Engine takes what load_model returns, not {target!r:.80}; for a name, use Engine.load")
         chosen = Options.of(options | {"draft": draft})
-        self._target = target
         self._context = chosen.context_for(target)
+        self._target = target = for_context(target, self._context)
         policy = DraftPolicy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
         runtime = target.backend.runtime(chosen.threads)
         ctx = DrafterContext(
@@ -190,9 +190,8 @@ class Engine:
         grammar = None
         if schema is not None:
             builder, reasoning = GrammarBuilder(self._target.tokenizer), encoded.reasoning
-            source = builder.source(
-                builder.json(EnforcedSchema(schema)), reasoning if reasoning and (think or reasoning.begun) else None
-            )
+            answer = builder.headed(builder.json(EnforcedSchema(schema)), reasoning)
+            source = builder.source(answer, reasoning if reasoning and (think or reasoning.begun) else None)
             grammar = self._processor.grammar(source)
         return self._processor.request(encoded, max_tokens, sampling, stop, grammar=grammar, prediction=prediction)
 

@@ -54,7 +54,7 @@ class GrammarBuilder:
         plain, *rest = self._tokenizer.special_pattern.split(marker, maxsplit=1)
         if text != ANY_TEXT or rest:
             text = f"({text} & ~({ANY_TEXT} {json.dumps(marker, ensure_ascii=False)} {ANY_TEXT}))"
-        head = self.rule(f"{text} {self.literal(plain)}", "[lazy]") if plain else self.rule(self._lexeme(text))
+        head = self.rule(f"{text} {self.literal(plain)}", "[lazy]") if plain else self.rule(self.lexeme(text))
         return f"{head} {self.literal(''.join(rest))}" if rest else head
 
     def json(self, schema: EnforcedSchema, part: Json | None = None) -> str:
@@ -64,15 +64,20 @@ class GrammarBuilder:
             self._json_rules[source] = self.rule(f"%json {source}")
         return self._json_rules[source]
 
-    def _lexeme(self, body: str) -> str:
+    def lexeme(self, body: str) -> str:
         name = self.reserve().upper()
         return self.define(name, body)
+
+    def headed(self, answer: str, reasoning: Reasoning | None) -> str:
+        """An answer that is not a call, after the header that the model gives to one."""
+        return f"{self.literal(reasoning.answer_header)} {answer}" if reasoning and reasoning.answer_header else answer
 
     def source(self, answer: str, reasoning: Reasoning | None) -> str:
         """The grammar of `answer`, which the model may precede with free reasoning."""
         if reasoning:
-            thought = f"{self.until(reasoning.closer)} {_SPACE}?"
+            space = "" if reasoning.answer_header else f"{_SPACE}?"
+            thought = f"{self.until(reasoning.closer)} {space}"
             if not reasoning.begun:
-                thought = f"({_SPACE}? {self.literal(reasoning.opener)} {thought})?"
+                thought = f"({space} {self.literal(reasoning.opener)} {thought})?"
             answer = f"{thought} {self.rule(answer)}"
         return "\n".join([f"start: {answer}", *self._bodies])

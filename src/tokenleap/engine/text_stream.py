@@ -19,6 +19,8 @@ class TextStream:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held: list[Span] = []  # text that may yet turn out to start a stop string or a tag
+        if reasoning and reasoning.answer_header:
+            reasoning = Reasoning("", reasoning.answer_header, begun=True)
         self._reasoning = reasoning if stops else None  # until it is over
         self._after_reasoning = False  # in the white space that follows it
         self.stopped_at: str | None = None

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
-from tokenleap.models.layers import Layer, Norm, Sizes, soft_cap
+from tokenleap.models.layers import Layer, Norm, Sizes, scaled, soft_cap
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
 
@@ -16,6 +16,9 @@ LayerBuilder: TypeAlias = Callable[[Config, Parameters, int, list[CacheSpec]], L
 
 class Network:
     """The base of every target: the embedding, the final norm and the LM head. A subclass adds the layers."""
+
+    embedding_scale = logit_scale = 1.0
+    short_variant: "Network | None" = None  # what to run instead when the context fits its smaller `max_context`
 
     def __init__(self, config: Config, params: Parameters) -> None:
         self.sizes = sizes = Sizes.of(config)
@@ -48,6 +51,7 @@ class Network:
         `mask` skips parts of the vocabulary, as in `Ops.linear_where`. A soft-capped head ignores it, because the cap
         would turn the skipped logits from -inf into -cap.
         """
+        normed = scaled(ops, normed, self.logit_scale)
         if mask is None or self._logit_cap:
             return soft_cap(ops, ops.linear(normed, self.head), self._logit_cap)
         return ops.linear_where(normed, self.head, mask)
@@ -64,8 +68,8 @@ class Decoder(Network):
         ]
 
     def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        cos_sin = self.rope(ops, positions)
-        states = [ops.embed(self.embedding, tokens)]
+        rotation = self.rope(ops, positions)
+        states = [scaled(ops, ops.embed(self.embedding, tokens), self.embedding_scale)]
         for layer in self.layers:
-            states.append(layer(ops, context, states[-1], cos_sin))
+            states.append(layer(ops, context, states[-1], rotation))
         return states

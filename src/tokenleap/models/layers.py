@@ -1,7 +1,7 @@
 """The layers that networks share. Each takes its weights when it is built, and is then called with `Ops`.
 
 Activations are always two-dimensional: `x` is [rows, hidden], with one row per token of the pass, whichever sequence it
-belongs to. Heads lie side by side in a row, so queries are [rows, heads * head_dim]. `cos_sin` comes from `Rope`.
+belongs to. Heads lie side by side in a row, so queries are [rows, heads * head_dim]. `rotation` comes from `Rope`.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from tokenleap.backends.cache_specs import AttentionSpec, CacheSpec
 from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
 from tokenleap.models.parameters import Parameters
+from tokenleap.models.rope import Rotation
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _CAUSAL = AttentionMask()
@@ -24,7 +25,7 @@ FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
 class Mixer(Protocol):
     """Attention or a recurrent layer: the part of a layer that reads other tokens. [rows, hidden] in and out."""
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor: ...
+    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ def read_layer_types(config: Config, default: list[str], *allowed: str) -> list[
     if len(types) != len(default) or not set(types) <= {"full_attention", *allowed}:
         config.refuse("layer_types", f"expected {len(default)} of {', '.join(['full_attention', *allowed])}")
     return types
+
+
+def every_nth_is_full(layers: int, period: int, others: str = "sliding_attention") -> list[str]:
+    return [others if (index + 1) % period else "full_attention" for index in range(layers)]
 
 
 class Linear:
@@ -122,6 +127,8 @@ class AttentionStyle:
     value_scale: float = 1.0
     k_eq_v: bool = False  # there is no v_proj: values start from the output of k_proj
     gated: bool = False  # q_proj gives [rows, heads, 2, head_dim]: a query, and a gate for the head's output
+    sinks: bool = False  # each head has a further score, with no value
+    inputs: int | None = None  # the width of x, if it is not the hidden size
 
 
 class Attention:
@@ -146,7 +153,8 @@ class Attention:
     ) -> None:
         self.style, self.head_dim = style, sizes.head_dim
         width, kv_width = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-        self.q = Linear(params / "q_proj", width * (1 + style.gated), sizes.hidden)
+        inputs = style.inputs or sizes.hidden
+        self.q = Linear(params / "q_proj", width * (1 + style.gated), inputs)
         if style.gated:
             columns = np.arange(2 * width, dtype=np.float32).reshape(sizes.heads, 2, -1)
             self.query_columns, self.gate_columns = (params.weights.vector(columns[:, half]) for half in (0, 1))
@@ -155,29 +163,31 @@ class Attention:
         self.cache_layer = len(specs) if shared_kv_layer is None else shared_kv_layer
         if self.has_own_kv:
             specs.append(AttentionSpec(sizes.kv_heads, sizes.head_dim, style.mask.window))
-            self.k = Linear(params / "k_proj", kv_width, sizes.hidden)
-            self.v = None if style.k_eq_v else Linear(params / "v_proj", kv_width, sizes.hidden)
+            self.k = Linear(params / "k_proj", kv_width, inputs)
+            self.v = None if style.k_eq_v else Linear(params / "v_proj", kv_width, inputs)
             self.k_norm = Norm(params / "k_norm", sizes, sizes.head_dim) if style.qk_norm else None
             self.v_norm = Norm(params, sizes, sizes.head_dim, gain=1) if style.value_norm else None
-        self.sinks = params.vector("attention_sink_bias", sizes.heads) if "attention_sink_bias" in params else None
+        self.sinks = params.vector("attention_sink_bias", sizes.heads) if style.sinks else None
         self.o = Linear(params / "o_proj", sizes.hidden, width)
 
-    def write_kv(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> None:
+    def write_kv(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> None:
         """Writes the rows' keys and values to the cache, without attending."""
         k = self.k(ops, x)
         v = self.v(ops, x) if self.v else k
         v = self.v_norm(ops, v) if self.v_norm else v
-        v = v if self.style.value_scale == 1 else ops.multiply(v, self.style.value_scale)
+        v = scaled(ops, v, self.style.value_scale)
         k = self.k_norm(ops, k) if self.k_norm else k
-        ops.write_kv(context, self.cache_layer, self._rotate(ops, k, cos_sin), v)
+        k = rotation.of_keys(ops, k, self.head_dim) if self.style.rope else k
+        ops.write_kv(context, self.cache_layer, k, v)
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
         style = self.style
         q = projected = self.q(ops, x)
         if self.has_own_kv:
-            self.write_kv(ops, context, x, cos_sin)
+            self.write_kv(ops, context, x, rotation)
         q = ops.pick_columns(q, self.query_columns) if style.gated else q
-        q = self._rotate(ops, self.q_norm(ops, q) if self.q_norm else q, cos_sin)
+        q = self.q_norm(ops, q) if self.q_norm else q
+        q = rotation.of_queries(ops, q, self.head_dim) if style.rope else q
         out = ops.attention(
             context, self.cache_layer, q, style.scale or self.head_dim**-0.5, style.mask, style.cap, self.sinks
         )
@@ -185,21 +195,22 @@ class Attention:
             out = ops.activate(ops.pick_columns(projected, self.gate_columns), "sigmoid", out)
         return self.o(ops, out)
 
-    def _rotate(self, ops: Ops, x: Tensor, cos_sin: Tensor) -> Tensor:
-        return ops.apply_rope(x, cos_sin, self.head_dim) if self.style.rope else x
-
 
 class Layer:
-    """A pre-norm decoder layer: x += mixer(norm(x)), then x += mlp(norm(x))."""
+    """A pre-norm decoder layer: x += scale * mixer(norm(x)), then x += scale * mlp(norm(x))."""
 
-    def __init__(self, params: Parameters, sizes: Sizes, mixer: Mixer, mlp: FeedForward) -> None:
+    def __init__(self, params: Parameters, sizes: Sizes, mixer: Mixer, mlp: FeedForward, scale: float = 1.0) -> None:
         self.mixer_norm = Norm(params / "input_layernorm", sizes)
         self.mlp_norm = Norm(params / "post_attention_layernorm", sizes)
-        self.mixer, self.mlp = mixer, mlp
+        self.mixer, self.mlp, self.scale = mixer, mlp, scale
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
-        x = ops.add(x, self.mixer(ops, context, self.mixer_norm(ops, x), cos_sin))
-        return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
+    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
+        x = ops.add(x, scaled(ops, self.mixer(ops, context, self.mixer_norm(ops, x), rotation), self.scale))
+        return ops.add(x, scaled(ops, self.mlp(ops, self.mlp_norm(ops, x)), self.scale))
+
+
+def scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.multiply(x, factor)
 
 
 def soft_cap(ops: Ops, x: Tensor, cap: float) -> Tensor:

@@ -11,9 +11,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tokenleap.backends.conversions import fp8
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
+from tokenleap.models.layers import every_nth_is_full
 
 # GGUF's metadata keys, under the architecture's prefix, and transformers' config keys for them.
 _KEYS = {
@@ -68,6 +70,7 @@ _LAYER_NAMES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_exps.weight": f"mlp.experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")},
@@ -100,13 +103,22 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     config = config.overlaid({"tie_word_embeddings": outer.get("tie_word_embeddings")})
     config = config.with_defaults(defaults | {"num_experts": config.get("num_local_experts")})
     tensors = {
-        name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1): tensor
+        re.sub(r"^language_model\.|(?<=^model\.)language_model\.|^model\.(?=mtp\.)", "", name): tensor
         for name, tensor in checkpoint.tensors.items()
         if not _OTHER_MODALITIES.match(name)
     }
+    if outer.section("quantization_config").get("quant_method") == "fp8":
+        tensors = _with_fp8_scaled(tensors, outer.section("quantization_config"))
     if "num_nextn_predict_layers" in config or "num_mtp_layers" in config:
         tensors = _rename_mtp_layers(tensors, config.count("num_hidden_layers"))
     return replace(checkpoint, config=config, tensors=tensors)
+
+
+def renamed(checkpoint: Checkpoint, parts: Mapping[str, str]) -> Checkpoint:
+    """Replaces whole parts of the tensors' names, between their dots."""
+    pattern = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, parts))})(?![^.])")
+    tensors = {pattern.sub(lambda part: parts[part[0]], name): tensor for name, tensor in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors)
 
 
 def check_supported(checkpoint: Checkpoint, allowed: Collection[str] = ()) -> None:
@@ -140,6 +152,25 @@ def split_fused(tensors: Tensors, fused: str, parts: Mapping[str, int]) -> dict[
     return split
 
 
+def split_qkv(standard: Checkpoint) -> Checkpoint:
+    config = standard.config
+    if not any(".qkv_proj." in name for name in standard.tensors):
+        return standard
+    heads = config.count("num_attention_heads")
+    kv_heads, gated = config.count("num_key_value_heads", heads), config.flag("attn_output_gate", False)
+    parts = {"q_proj": heads * (1 + gated), "k_proj": kv_heads, "v_proj": kv_heads}
+    return replace(standard, tensors=split_fused(standard.tensors, "qkv_proj", parts))
+
+
+def sliding_layer_types(metadata: Config, period: int) -> list[str] | None:
+    """`layer_types` from GGUF's pattern, which is a flag for each layer or a period, by default this one."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(metadata.get(key), list):
+        return layer_types_from_flags(metadata, key, "sliding_attention")
+    period = metadata.count(key, period) if metadata.get("attention.sliding_window") else 1
+    return every_nth_is_full(metadata.count("block_count", high=4096), period)
+
+
 def layer_types_from_flags(metadata: Config, key: str, layer_type: str) -> list[str] | None:
     """`layer_types` from a GGUF key with one flag per layer: `layer_type` where it is set, else `full_attention`."""
     if key not in metadata:
@@ -168,6 +199,7 @@ def from_gguf(
     checkpoint: Checkpoint,
     *,
     config: Mapping[str, Any] | None = None,
+    rope: Mapping[str, Any] | None = None,
     names: Mapping[str, str] | None = None,
     layer_names: Mapping[str, str] | None = None,
 ) -> Checkpoint:
@@ -189,15 +221,9 @@ def from_gguf(
     values["tie_word_embeddings"] = "lm_head.weight" not in tensors
     if embedding := tensors.get("model.embed_tokens.weight"):
         values["vocab_size"] = embedding.shape[0]
-    values["rope_parameters"] = _rope_parameters(metadata)
+    values["rope_parameters"] = Config(_rope_parameters(metadata), "").overlaid(rope or {}).values
     standard = Config(values, metadata.origin).overlaid(config or {})
-    if any(".qkv_proj." in name for name in tensors):
-        heads = standard.count("num_attention_heads")
-        kv_heads, gated = standard.count("num_key_value_heads", heads), standard.flag("attn_output_gate", False)
-        tensors = split_fused(
-            tensors, "qkv_proj", {"q_proj": heads * (1 + gated), "k_proj": kv_heads, "v_proj": kv_heads}
-        )
-    return replace(checkpoint, config=standard, tensors=tensors)
+    return split_qkv(replace(checkpoint, config=standard, tensors=tensors))
 
 
 def gguf_name(name: str, names: Mapping[str, str], layer_names: Mapping[str, str]) -> str:
@@ -206,6 +232,19 @@ def gguf_name(name: str, names: Mapping[str, str], layer_names: Mapping[str, str
     table = {**_LAYER_NAMES, **layer_names} if layer else {**_NAMES, **names}
     reverse = {standard.removeprefix("model."): gguf for gguf, standard in reversed(table.items())}
     return f"blk.{layer[1]}.{_rename(layer[2], reverse)}" if layer else _rename(name, reverse)
+
+
+def _with_fp8_scaled(tensors: Tensors, quantization: Config) -> dict[str, StoredTensor]:
+    """Joins each FP8 matrix and its scales. Activations are not rounded to FP8, so their scales are dropped."""
+    sizes = quantization.counts("weight_block_size", [], low=1)
+    block = (sizes[0], sizes[-1]) if sizes else None
+    joined = {name: each for name, each in tensors.items() if not name.endswith((".activation_scale", ".input_scale"))}
+    for name, tensor in tensors.items():
+        scales = tensors.get(f"{name}_scale_inv") if tensor.format == "F8_E4M3" else None
+        if scales and (matrix := fp8(tensor, scales, block)):
+            joined[name] = matrix
+            del joined[f"{name}_scale_inv"]
+    return joined
 
 
 def _has_separable_rows(tensor: StoredTensor) -> bool:
@@ -221,14 +260,14 @@ def _num_target_layers(metadata: Config) -> int:
 
 def _rename_mtp_layers(tensors: Tensors, layers: int) -> dict[str, StoredTensor]:
     """Moves the layers after the target's `layers` under `mtp.`."""
-    renamed = {}
+    moved = {}
     for name, tensor in tensors.items():
         if (layer := re.fullmatch(r"model\.layers\.(\d{1,9})\.(.+)", name)) and (extra := int(layer[1]) - layers) >= 0:
             name = _rename(layer[2], _MTP_NAMES)
             if extra or name == layer[2]:
                 name = f"mtp.layers.{extra}.{layer[2]}"
-        renamed[name] = tensor
-    return renamed
+        moved[name] = tensor
+    return moved
 
 
 def _rename(name: str, table: Mapping[str, str]) -> str:

@@ -3,7 +3,8 @@
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Backend, Precision, Weights
@@ -15,8 +16,7 @@ from tokenleap.checks import check_choice
 from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import Network
 from tokenleap.models.drafts.mtp import is_only_head
-from tokenleap.models.families.registry import family_of
-from tokenleap.models.layouts import check_supported
+from tokenleap.models.families.registry import check_target, family_of, standardise
 from tokenleap.models.parameters import Parameters
 
 QUANTS = ("q8_0", "q4_0", "none")
@@ -35,6 +35,16 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     template: ChatTemplate | None = field(repr=False)
     identity: str = field(default="", repr=False)
+
+    @cached_property
+    def _short_variant(self) -> "Model":
+        return replace(self, network=self.network.short_variant or self.network, identity=f"{self.identity} short")
+
+
+def for_context(model: Model, context: int) -> Model:
+    """The model itself, unless its family computes otherwise within a context of this size."""
+    short = model.network.short_variant
+    return model._short_variant if short and context <= short.max_context else model
 
 
 def identity_of(checkpoint: Checkpoint, quant: str) -> str:
@@ -55,7 +65,7 @@ def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Mo
     """
     check_choice("quant", quant, QUANTS)
     backend = backend_for(device)
-    return build_model(open_checkpoint(model, vet=family_of), backend, quant)
+    return build_model(open_checkpoint(model, vet=check_target), backend, quant)
 
 
 def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
@@ -92,8 +102,7 @@ def _build_network(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, P
     family = family_of(checkpoint.config)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")
-    check_supported(checkpoint, family.extra_keys)
-    standard = family.standardise(checkpoint)
+    standard = standardise(family, checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
     network = family.build(standard.config, params)
     params.check_all_used()

@@ -6,11 +6,12 @@ scaling maps `inv_freq` to new frequencies and a gain, which multiplies the cosi
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.interface import Ops, Tensor
+from tokenleap.backends.interface import Ops, Tensor, Vector
 from tokenleap.checkpoints.config import Config
 from tokenleap.models.parameters import Parameters
 
@@ -25,7 +26,36 @@ def rope_config(config: Config) -> Config:
     return Config(values, config.origin)
 
 
+def with_draft_rope(config: Config, *, whole_head: bool) -> Config:
+    """Makes the rotary keys that a draft copied from its target say what its training used.
+
+    Of keys for each type of layer, that is the sliding layers'. Transformers' classes for Llama and Qwen3 rotate the
+    `whole_head`, whatever `partial_rotary_factor` says.
+    """
+    ropes = config.section("rope_parameters")
+    ropes = ropes.section("sliding_attention") if "sliding_attention" in ropes else ropes
+    if whole_head and rope_config(config.overlaid({"rope_parameters": ropes.values})).get("partial_rotary_factor"):
+        ropes = ropes.overlaid({"partial_rotary_factor": 1.0})
+    return config.overlaid({"rope_parameters": ropes.values or None})
+
+
+class Rotation(NamedTuple):
+    """The rotary embedding of a pass's rows, for heads that lie side by side in `x`."""
+
+    cos_sin: Tensor  # [rows, dims]: the cosines of the dims / 2 angles, then their sines
+    query_scale: Tensor | None  # [rows, 1]
+
+    def of_keys(self, ops: Ops, x: Tensor, head_dim: int) -> Tensor:
+        return ops.apply_rope(x, self.cos_sin, head_dim)
+
+    def of_queries(self, ops: Ops, x: Tensor, head_dim: int) -> Tensor:
+        rotated = self.of_keys(ops, x, head_dim)
+        return rotated if self.query_scale is None else ops.multiply(rotated, self.query_scale)
+
+
 class Rope:
+    """With `llama_4_scaling_beta`, queries are also multiplied by 1 + beta * log(1 + position // original context)."""
+
     def __init__(self, params: Parameters, rope: Config, head_dim: int) -> None:
         for key, value in rope.values.items():
             if isinstance(value, dict):
@@ -40,10 +70,16 @@ class Rope:
         if "rope_freqs.weight" in params:  # GGUF stores some scalings as a divisor for each frequency
             frequencies = frequencies / params.floats("rope_freqs.weight", dims // 2)
         self._frequencies = params.weights.vector(frequencies.astype(np.float32))
+        self._query_scales: Vector | None = None
+        if rope.get("llama_4_scaling_beta"):
+            self._step = rope.count("original_max_position_embeddings")
+            steps = np.arange(rope.count("max_position_embeddings", self._step) // self._step + 1)
+            scales = 1 + rope.number("llama_4_scaling_beta") * np.log1p(steps)
+            self._query_scales = params.weights.vector(scales.astype(np.float32))
 
-    def __call__(self, ops: Ops, positions: Tensor) -> Tensor:
-        """[rows] -> [rows, dims]: the cosines of the dims / 2 angles, then their sines."""
-        return ops.rope_cos_sin(positions, self._frequencies, self._gain)
+    def __call__(self, ops: Ops, positions: Tensor) -> Rotation:
+        scale = None if self._query_scales is None else ops.step_function(positions, self._query_scales, self._step)
+        return Rotation(ops.rope_cos_sin(positions, self._frequencies, self._gain), scale)
 
 
 def _interpolate(inv_freq: _Frequencies, factor: float, kept: _Frequencies) -> _Frequencies:
@@ -84,6 +120,17 @@ def _yarn(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
     return _interpolate(inv_freq, factor, kept), rope.number("attention_factor", gain)
 
 
+def _longrope(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
+    """Phi divides each frequency by a factor of its own."""
+    factors = rope.get("long_factor")
+    is_valid = isinstance(factors, list) and all(type(each) in (int, float) and 0 < each < 1e30 for each in factors)
+    if not is_valid or len(factors) != len(inv_freq):
+        rope.refuse("long_factor", f"expected {len(inv_freq)} positive numbers in it and in short_factor")
+    original = rope.count("original_max_position_embeddings", low=2)
+    factor = rope.number("factor", rope.count("max_position_embeddings", original) / original)
+    return inv_freq / factors, rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+
+
 def _proportional(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
     """Gemma 4 computes frequencies for the whole head, and zeroes all but the first `partial_rotary_factor` of them."""
     rotated = np.arange(len(inv_freq)) < int(len(inv_freq) * rope.number("partial_rotary_factor", 1.0))
@@ -94,6 +141,7 @@ _SCALINGS: dict[str, Callable[[_Frequencies, Config], tuple[_Frequencies, float]
     "default": lambda inv_freq, rope: (inv_freq, 1.0),
     "linear": lambda inv_freq, rope: (inv_freq / rope.number("factor"), 1.0),
     "llama3": _llama3,
+    "longrope": _longrope,
     "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -25,7 +25,7 @@ class Matrix:
 
 class AttentionShape:
     bytes: int
-    def __init__(self, heads: int, head_dim: int, quantized: bool, /) -> None: ...
+    def __init__(self, heads: int, head_dim: int, quantized: bool, latent: bool, /) -> None: ...
 
 class HistoryShape:
     bytes: int

@@ -59,10 +59,14 @@ class Recorder:
     def linear_where(self, x: Value, weight: CpuMatrix, mask: Value) -> Value:
         return self._emit("linear_where", x, weight.native, mask)
 
+    def linear_heads(self, x: Value, weights: Sequence[CpuMatrix]) -> Value:
+        return self._emit("linear_heads", x, [matrix.native for matrix in weights])
+
     def experts(self, x: Value, experts: Experts, preference: Value, weight: Value) -> Value:
         matrices = [matrix.native for three in experts.matrices for matrix in three]
         routing = self.constant(experts.scales), experts.count, experts.normalise, experts.activation
-        return self._emit("experts", matrices, x, preference, weight, *routing)
+        biases = _ABSENT if experts.biases is None else self.constant(experts.biases)
+        return self._emit("experts", matrices, x, preference, weight, *routing, biases, experts.limit)
 
     def norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
         return self._emit("rms_norm", x, self.constant(weight), epsilon)
@@ -123,6 +127,9 @@ class Recorder:
 
     def gather(self, x: Value, rows: Value) -> Value:
         return self._emit("gather", x, rows)
+
+    def step_function(self, ids: Value, values: Floats, step: int) -> Value:
+        return self._emit("step_function", ids, self.constant(values), step)
 
     def columns(self, x: Value, start: int, stop: int) -> Value:
         return self._emit("columns", x, start, stop)

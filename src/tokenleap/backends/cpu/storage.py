@@ -25,8 +25,8 @@ class CpuBlockStore:
         if isinstance(specs, RowsSpec):
             self.shapes, self._runs, sizes = [], [1], [4 * BLOCK_SLOTS * specs.width]
         else:
-            self.shapes = [_native.AttentionShape(spec.heads, spec.head_dim, spec.quantized) for spec in specs]
-            self._runs, sizes = [2 * spec.heads for spec in specs], [shape.bytes for shape in self.shapes]
+            self.shapes = [_native.AttentionShape(s.heads, s.head_dim, s.quantized, s.latent) for s in specs]
+            self._runs, sizes = [spec.vectors * spec.heads for spec in specs], [shape.bytes for shape in self.shapes]
         self.offsets = [0, *accumulate(sizes)]  # of each layer
         self.block_bytes = self.offsets[-1]
         self.allocated = 0

@@ -92,6 +92,7 @@ class CpuWeights:
             source = matrix.source
             order = None if source.row_order is None else packed_cache.digest(source.row_order.tobytes())
             parts += [source.path.name, source.offset, source.shape, order, matrix.shape.format]
+            parts += [source.conversion] if source.conversion else []
         return packed_cache.digest(repr(parts).encode())
 
     def _pack(self, memory: NDArray[np.uint8], label: str) -> None:

@@ -26,7 +26,7 @@ class Position:
 
 
 class TorchBlockStore:
-    """`layers` has keys and values, [2, heads, blocks, BLOCK_SLOTS, head_dim]. Rows have the same form, with ones.
+    """`layers` has keys and values, [2 or 1, heads, blocks, BLOCK_SLOTS, head_dim]. Rows have that form too.
 
     Growing and trimming replace the tensors, one at a time, and call `on_move`.
     """
@@ -39,7 +39,7 @@ class TorchBlockStore:
         elif any(spec.quantized for spec in specs):
             raise OptionError("kv_quant needs the device cpu; the torch backend has no 8-bit cache")
         else:
-            shapes = [(2, spec.heads, 0, BLOCK_SLOTS, spec.head_dim) for spec in specs]
+            shapes = [(spec.vectors, spec.heads, 0, BLOCK_SLOTS, spec.head_dim) for spec in specs]
             dtype = torch.float16 if device.type == "cpu" else dtype  # half precision, as on the native backend
         self.layers = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         self.block_bytes = (

@@ -17,6 +17,7 @@ from tokenleap.backends.pytorch.weights import TorchMatrix
 
 # Not cuDNN's, which builds a plan for each new shape, while rows and blocks change from pass to pass.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_SWIGLU_ALPHA = 1.702
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
@@ -43,6 +44,9 @@ class TorchOps:
         off = _repeat_columns(mask == -math.inf, -(-out.shape[1] // mask.shape[1]))
         return out.masked_fill(off[:, : out.shape[1]], -math.inf)
 
+    def linear_heads(self, x: Tensor, weights: Sequence[TorchMatrix]) -> Tensor:
+        return torch.cat([self.linear(*pair) for pair in zip(x.chunk(len(weights), 1), weights, strict=True)], 1)
+
     def experts(self, x: Tensor, experts: Experts, preference: Tensor, weight: Tensor) -> Tensor:
         self._context.capturable = False
         chosen = preference.topk(experts.count).indices
@@ -53,10 +57,17 @@ class TorchOps:
         out, on_host = torch.zeros_like(x), chosen.cpu()
         for expert in sorted(set(on_host.flatten().tolist())):
             rows, ranks = (index.to(x.device) for index in torch.where(on_host == expert))
-            gate, up, down = experts.matrices[expert]
-            inner = self.activate(self.linear(x[rows], gate), experts.activation, self.linear(x[rows], up))
-            out = out.index_add(0, rows, self.linear(inner, down) * weights[rows, ranks, None])
+            out = out.index_add(0, rows, self._expert(x[rows], experts, expert) * weights[rows, ranks, None])
         return out
+
+    def _expert(self, x: Tensor, experts: Experts, index: int) -> Tensor:
+        matrices, biases = experts.matrices[index], [None] * 3
+        if experts.biases is not None:
+            biases = experts.biases.view(len(experts.matrices), -1)[index].split([len(m.values) for m in matrices])
+        gate, up = (self.linear(x, matrices[part], biases[part]) for part in (0, 1))
+        if limit := experts.limit:
+            gate, up = gate.clamp(max=limit) * _SWIGLU_ALPHA, (up.clamp(-limit, limit) + 1) / _SWIGLU_ALPHA
+        return self.linear(self.activate(gate, experts.activation, up), matrices[2], biases[2])
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
@@ -73,7 +84,7 @@ class TorchOps:
     def write_kv(self, context: PassContext, layer: int, k: Tensor, v: Tensor) -> None:
         for sequence, pair in context.split(k, v):
             own = sequence.layer(layer, KeysAndValues)
-            new = torch.stack(pair).unflatten(2, (own.blocks.shape[1], -1)).transpose(1, 2)
+            new = torch.stack(pair[: len(own.blocks)]).unflatten(2, (own.blocks.shape[1], -1)).transpose(1, 2)
             # Blocks stay finite, or a masked slot's zero weight would not cancel what an earlier request left there.
             finite = new.nan_to_num().clamp(-65504, 65504).to(own.blocks.dtype)
             own.blocks.flatten(2, 3).index_copy_(2, sequence.written(own), finite)
@@ -160,6 +171,9 @@ class TorchOps:
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
+    def step_function(self, ids: Tensor, values: Tensor, step: int) -> Tensor:
+        return values[(ids // step).clamp(0, len(values) - 1), None]
+
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop]
 
@@ -185,9 +199,10 @@ class TorchOps:
 
 def attention(rows: Tensor, held: Tensor, mask: Tensor, scale: float, cap: float, sinks: Tensor | None) -> Tensor:
     """`rows` is the queries, [rows, heads * head_dim]. `held` is keys and values,
-    [2, kv_heads, slots, head_dim], and `mask` is [rows, slots].
+    [2, kv_heads, slots, head_dim], or latent vectors that are both, [1, ...]. `mask` is [rows, slots].
     """
-    keys, values = held.float() if held.device.type == "cpu" else held
+    held = held.float() if held.device.type == "cpu" else held
+    keys, values = held[0], held[-1]
     # A KV head's queries are stacked, [kv_heads, group * rows, head_dim], so its keys are not copied.
     heads = rows.unflatten(1, (-1, keys.shape[2])).transpose(0, 1)
     queries = heads.reshape(len(keys), -1, keys.shape[2]).to(keys.dtype)

@@ -47,6 +47,24 @@ class BareValues:
         listed = option.get("properties") or option.get("required") or "patternProperties" in option
         return None if listed or not self.alternatives.of(others) else others
 
+    def arguments(self) -> str:
+        """The rule for a call's arguments, in a format that writes them unlike the objects inside them."""
+        options = [option for option in self.alternatives.of(self.schema.root) if option["type"] == "object"]
+        return self.builder.rule(self.either([self.object_members(option) for option in options], ""))
+
+    def object_members(self, option: Json) -> str:
+        raise NotImplementedError
+
+    def joined(self, members: list[tuple[str, bool]], separator: str) -> str:
+        """Each member is a rule, and whether it is required."""
+        # Two rules for the members from here on: `first` if none came before, and `later` if a separator is needed.
+        builder, first, later = self.builder, '""', '""'
+        for rule, required in reversed(members):
+            member, after_another = f"{rule} {later}", f"{builder.literal(separator)} {rule} {later}"
+            first = builder.rule(member if required else f"{member} | {first}")
+            later = builder.rule(after_another if required else f"{after_another} | {later}")
+        return first
+
     def check_key(self, name: str) -> None:
         if not self.keys.fullmatch(name):
             raise self.schema.error("the name", name, f"cannot be written{IN_THIS_FORMAT}")

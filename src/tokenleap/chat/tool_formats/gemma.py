@@ -88,13 +88,8 @@ class _ValueGrammar(BareValues):
         if (others := self.others(option)) is not None:
             member = builder.rule(f'{ANY_KEY} ":" {self.value(others, place)}')
             return f'({member} ("," {member})*)?'
-        # Two rules for the members from here on: `first` if none came before, and `later` if a comma is needed.
-        first = later = '""'
-        for name, value, required in reversed(declared):
-            member = f"{builder.literal(f'{name}:')} {self.value(value, name)} {later}"
-            first = builder.rule(member if required else f"{member} | {first}")
-            later = builder.rule(f'"," {member}' if required else f'"," {member} | {later}')
-        return first
+        members = [(f"{builder.literal(f'{m.name}:')} {self.value(m.schema, m.name)}", m.required) for m in declared]
+        return self.joined(members, ",")
 
     def _serialised(self, value: Any) -> str:
         if isinstance(value, str):

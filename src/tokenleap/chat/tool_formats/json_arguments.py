@@ -1,9 +1,11 @@
-"""Calls whose arguments are JSON: Hermes (Qwen 2.5, Qwen 3, SmolLM3), Llama 3 and Mistral."""
+"""Calls whose arguments are JSON: Hermes (Qwen, SmolLM3), Llama 3, Mistral, Granite 3, Phi-4 and gpt-oss."""
 
 import json
 import re
+from collections.abc import Sequence
 
-from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
+from tokenleap.chat.tool_formats.base import CallList, ParsedCall, SchemaFinder, ToolFormat, checked_call
+from tokenleap.checkpoints import harmony
 from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.engine.schemas.enforced import EnforcedSchema
 
@@ -23,10 +25,15 @@ class Hermes(ToolFormat):
             value, end = json.JSONDecoder(strict=False).raw_decode(rest)
             values += value if isinstance(value, list) and value else [value]
             rest = rest[end:].lstrip()
-        return [_checked_call(value, needs_arguments=not text.startswith(self.opener)) for value in values]
+        return [checked_call(value, needs_arguments=not text.startswith(self.opener)) for value in values]
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         return _json_between(builder, f'\n{{"name": "{name}", "arguments": ', parameters, "}\n</tool_call>")
+
+    def write(self, calls: Sequence[ParsedCall]) -> str:
+        return "\n".join(
+            f"<tool_call>\n{json.dumps(call._asdict(), ensure_ascii=False)}\n</tool_call>" for call in calls
+        )
 
 
 class Llama(ToolFormat):
@@ -36,25 +43,54 @@ class Llama(ToolFormat):
     other_openers = ("<|python_tag|>", '{"type": "function"')
 
     def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
-        return [_checked_call(json.loads(text.removeprefix("<|python_tag|>")), needs_arguments=True)]
+        return [checked_call(json.loads(text.removeprefix("<|python_tag|>")), needs_arguments=True)]
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
         return _json_between(builder, f': "{name}", "parameters": ', parameters, "}")
 
 
-class MistralList(ToolFormat):
+class _JsonList(CallList):
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
+        return _json_between(builder, f'{{"name": "{name}", "arguments": ', parameters, "}")
+
+
+class MistralList(_JsonList):
     """[TOOL_CALLS][{"name": NAME, "arguments": {...}}, ...]"""
 
-    opener, separator = "[TOOL_CALLS]", None
+    opener = "[TOOL_CALLS]"
+
+
+class GraniteList(_JsonList):
+    """<|tool_call|>[{"name": NAME, "arguments": {...}}, ...]"""
+
+    opener, other_openers = "<|tool_call|>", ("<tool_call>",)
+
+
+class PhiList(_JsonList):
+    """<|tool_call|>[{"name": NAME, "arguments": {...}}, ...]<|/tool_call|>"""
+
+    opener, closer, untagged_openers = "<|tool_call|>", "<|/tool_call|>", ('[{"name"',)
+
+
+class Harmony(ToolFormat):
+    """A message whose header has to=functions.NAME, before or after its channel, and whose body is the arguments."""
+
+    opener, separator = "", None  # the header begins as any other does, so `HarmonyParser` finds the calls
+    _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.\-]+)")
 
     def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
-        calls = json.loads(text.removeprefix(self.opener))
-        if not isinstance(calls, list) or not calls:
-            raise ValueError("not a list of calls")
-        return [_checked_call(call) for call in calls]
+        header, _, body = text.partition("<|message|>")
+        if not (recipient := self._RECIPIENT.search(header)):
+            raise ValueError("not a call")
+        return [checked_call({"name": recipient[1], "arguments": json.loads(body, strict=False)})]
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
-        return _json_between(builder, f'[{{"name": "{name}", "arguments": ', parameters, "}]")
+        recipient, channel = f" to=functions.{name}", "<|channel|>commentary"
+        headers = (f"{channel}{recipient} <|constrain|>json<|message|>", f"{recipient}{channel} json<|message|>")
+        return f"{builder.either(map(builder.literal, headers))} {builder.json(parameters)}"
+
+    def text_then_opener(self, builder: GrammarBuilder) -> str:
+        return f"({builder.literal('<|channel|>commentary<|message|>')} {builder.until(harmony.NEXT)})?"
 
 
 class MistralNamed(ToolFormat):
@@ -70,7 +106,7 @@ class MistralNamed(ToolFormat):
         calls, at = [], 0
         while head := self._HEAD.match(text, at):
             arguments, at = json.JSONDecoder().raw_decode(text, head.end())
-            calls.append(_checked_call({"name": head[1], "arguments": arguments}))
+            calls.append(checked_call({"name": head[1], "arguments": arguments}))
         if text[at:].strip():
             raise ValueError("not a call")
         return calls
@@ -82,13 +118,3 @@ class MistralNamed(ToolFormat):
 
 def _json_between(builder: GrammarBuilder, before: str, parameters: EnforcedSchema, after: str) -> str:
     return f"{builder.literal(before)} {builder.json(parameters)} {builder.literal(after)}"
-
-
-def _checked_call(value: object, *, needs_arguments: bool = False) -> ParsedCall:
-    if isinstance(value, dict) and isinstance(value.get("name"), str):
-        arguments = value.get("arguments", value.get("parameters", None if needs_arguments else {}))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if isinstance(arguments, dict):
-            return ParsedCall(value["name"], arguments)
-    raise ValueError("not a call")

@@ -1,18 +1,17 @@
-"""Calls with a pair of tags around each argument: Qwen 3.5 and GLM. Strings are bare, and other values are JSON."""
+"""Calls with tags around each argument: Qwen 3.5, GLM and MiniCPM5. Strings are bare, and the rest is JSON."""
 
 import json
 import re
 from contextlib import suppress
 from typing import Any
 
+from tokenleap.chat.tool_formats import python_literals
 from tokenleap.chat.tool_formats.bare_values import ANY_KEY, IN_THIS_FORMAT, BareValues
 from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
-from tokenleap.engine.grammar_builder import GrammarBuilder
+from tokenleap.engine.grammar_builder import ANY_TEXT, GrammarBuilder
 from tokenleap.engine.schemas.alternatives import Alternatives, property_schema
 from tokenleap.engine.schemas.enforced import EnforcedSchema, Json, Subschema
 from tokenleap.errors import OptionError
-
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template writes these
 
 
 class _TaggedFormat(ToolFormat):
@@ -37,12 +36,19 @@ class _TaggedFormat(ToolFormat):
             texts, at = {}, head.end()
             while key := self.key_pattern.match(text, at):
                 end = self._value_end(text, key.end())
-                texts[key[1]], at = text[key.end() : end].removesuffix(self.before_closer), end + len(self.value_closer)
+                texts[key[1]], at = self.unwrapped(text[key.end() : end]), end + len(self.value_closer)
             if not (tail := self.tail_pattern.match(text, at)):
                 raise ValueError("not a call")
             calls.append(ParsedCall(head[1], _arguments(texts, schemas(head[1]))))
             at = tail.end()
         return calls
+
+    def unwrapped(self, value: str) -> str:
+        return value.removesuffix(self.before_closer)
+
+    def wrapped(self, text: str) -> str:
+        """The lexeme for what `unwrapped` turns into the lexeme `text`."""
+        return f'({text} "\\n" | ({text} & ~/(?s:.*)\\n/))' if self.before_closer else text
 
     def _value_end(self, text: str, start: int) -> int:
         """A list or an object may have the closer inside one of its strings."""
@@ -65,11 +71,7 @@ class _ArgumentsGrammar(BareValues):
         super().__init__(builder, schema)
         self._tags = tags
 
-    def arguments(self) -> str:
-        options = [option for option in self.alternatives.of(self.schema.root) if option["type"] == "object"]
-        return self.builder.rule(self.either([self._members(option) for option in options], ""))
-
-    def _members(self, option: Json) -> str:
+    def object_members(self, option: Json) -> str:
         literal, (before_key, after_key) = self.builder.literal, self._tags.before_value.split("{}")
         if "enum" in option:
             self.schema.give_up("enum", "", IN_THIS_FORMAT)
@@ -93,9 +95,7 @@ class _ArgumentsGrammar(BareValues):
             elif "enum" in option:
                 options += [builder.literal(word + end) for word in self.words(option, tags.value_closer, place)]
             elif text := self.text(option, place):
-                if tags.before_closer:
-                    text = f'({text} "\\n" | ({text} & ~/(?s:.*)\\n/))'
-                options.append(builder.until(tags.value_closer, text))
+                options.append(builder.until(tags.value_closer, tags.wrapped(text)))
         if in_json:
             options.append(f"{builder.json(self.schema, {'anyOf': in_json})} {builder.literal(end)}")
         return f"{builder.rule(self.either(options, place))} {builder.literal(tags.after_closer)}"
@@ -127,6 +127,32 @@ class Glm(_TaggedFormat):
         self.before_value = "<arg_key>{}</arg_key>" + gap + "<arg_value>"
 
 
+class MiniCpm(_TaggedFormat):
+    """<function name="NAME"><param name="KEY">VALUE</param>...</function>, where a string may be in a CDATA section."""
+
+    opener, closer, separator = '<function name="', "</function>", "\n"
+    head, before_value, tail = '{}">', '<param name="{}">', ""
+    before_closer, value_closer, after_closer = "", "</param>", ""
+    head_pattern = re.compile(r'([^"<>\s]+)">')
+    key_pattern = re.compile(r'\s*<param name="([^<>\n]+)">')
+    tail_pattern = re.compile(r"\s*\Z")
+    ends_by_itself = False
+    _OPEN, _CLOSE = "<![CDATA[", "]]>"
+
+    def unwrapped(self, value: str) -> str:
+        is_section = value.startswith(self._OPEN) and value.endswith(self._CLOSE)
+        return value[len(self._OPEN) : -len(self._CLOSE)] if is_section else value
+
+    def wrapped(self, text: str) -> str:
+        section = f'"{self._OPEN}" ({text} & ~({ANY_TEXT} "{self._CLOSE}" {ANY_TEXT})) "{self._CLOSE}"'
+        return f'({section} | ({text} & ~("{self._OPEN}" {ANY_TEXT})))'
+
+    def _value_end(self, text: str, start: int) -> int:
+        if text.startswith(self._OPEN, start):
+            return text.index(self._CLOSE + self.value_closer, start) + len(self._CLOSE)
+        return super()._value_end(text, start)
+
+
 def _arguments(texts: dict[str, str], schema: EnforcedSchema | None) -> dict[str, Any]:
     """Only the schema tells the number 7 from the string. The first alternative that the whole call fits decides."""
     readings = []
@@ -153,7 +179,7 @@ def _value(text: str, schema: Subschema, alternatives: Alternatives) -> Any:
 def _as_json(text: str) -> Any:
     """The value that the text spells, unless that is a string, since strings are written bare. Else the text."""
     try:
-        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        value = python_literals.loads(text)  # templates write True, None and lists as Python does
         json.dumps(value, allow_nan=False)
     except ValueError:
         return text

@@ -79,10 +79,10 @@ class Assistant:
 
     def __call__(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> Tensor:
         """The normed state, [rows, hidden]. `embeddings` are the target's, and every position is the anchor's."""
-        cos_sin = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
+        rotations = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
         x = self.pre_projection(ops, ops.concat([ops.multiply(embeddings, self.target_hidden**0.5), states]))
         for layer in self.layers:
-            x = layer(ops, context, x, cos_sin[layer.kind])
+            x = layer(ops, context, x, rotations[layer.kind])
         return self.norm(ops, x)
 
     def logits(self, ops: Ops, normed: Tensor) -> Tensor:

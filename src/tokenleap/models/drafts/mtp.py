@@ -5,12 +5,13 @@ import re
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.cache_specs import CacheSpec
+from tokenleap.backends.cache_specs import AttentionSpec, CacheSpec
 from tokenleap.backends.interface import Context, Floats, Matrix, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import LayerBuilder, Network
+from tokenleap.models.latent_attention import LatentAttention
 from tokenleap.models.layers import Attention, Linear, Norm, Sizes
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
@@ -55,6 +56,13 @@ class MtpHead:
             self.head = own.matrix("lm_head.weight", rows, sizes.hidden, "vocabulary")
         params.skip("model.*", "lm_head.weight", "t2d", "mtp.t2d", "mtp.layers.[1-9]*")
 
+    @property
+    def cached_dim(self) -> int:
+        """The size of one head's key in its cache."""
+        (spec,) = self.cache_specs
+        assert isinstance(spec, AttentionSpec)
+        return spec.head_dim
+
     def embed(self, ops: Ops, tokens: Tensor, target: Network) -> Tensor:
         return ops.embed(self.embedding or target.embedding, tokens)
 
@@ -65,7 +73,7 @@ class MtpHead:
 
     def write_kv(self, ops: Ops, context: Context, embeddings: Tensor, states: Tensor, positions: Tensor) -> None:
         """Caches the keys and values of rows whose output is not needed. With one layer, that needs no attention."""
-        assert isinstance(self.layer.mixer, Attention)
+        assert isinstance(self.layer.mixer, Attention | LatentAttention)
         x = self.layer.mixer_norm(ops, self._fused(ops, embeddings, states))
         self.layer.mixer.write_kv(ops, context, x, self.rope(ops, positions))
 

@@ -4,6 +4,7 @@ Each kind has its own head size and rotary embedding. Depending on the model, th
 of earlier ones, each layer gets an extra per-layer embedding (PLE) of the token, and experts run beside the dense MLP.
 """
 
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
@@ -12,13 +13,23 @@ import numpy as np
 from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.config import Config
+from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models import layouts
 from tokenleap.models.decoder import Network
-from tokenleap.models.experts import load_experts
-from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, read_layer_types
+from tokenleap.models.experts import expert_tensors, load_experts
+from tokenleap.models.families.family import Family
+from tokenleap.models.layers import (
+    Attention,
+    AttentionStyle,
+    GatedMlp,
+    Linear,
+    Norm,
+    Sizes,
+    every_nth_is_full,
+    read_layer_types,
+)
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rope import Rope
+from tokenleap.models.rope import Rope, Rotation
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 DEFAULTS = {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True, "head_dim": 256}
@@ -46,9 +57,22 @@ _GGUF_NAMES = {
 ROPES = {SLIDING: {}, FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}
 
 
+@dataclass(frozen=True)
+class Gemma4Config:
+    intermediate_size: int
+    attention_k_eq_v: bool = False
+    use_double_wide_mlp: bool = False
+    enable_moe_block: bool = False
+    hidden_size_per_layer_input: Whole = 0
+
+    def check(self, config: Config) -> None:
+        if config.get("use_bidirectional_attention") == "all":
+            config.refuse("use_bidirectional_attention", "such a model does not generate text")
+
+
 def layer_types_of(config: Config) -> list[str]:
     """By default every sixth layer is global. The last one always is."""
-    default = [SLIDING if (i + 1) % 6 else FULL for i in range(config.count("num_hidden_layers", high=4096))]
+    default = every_nth_is_full(config.count("num_hidden_layers", high=4096), 6)
     return [*read_layer_types(config, default, SLIDING)[:-1], FULL]
 
 
@@ -89,9 +113,9 @@ class GemmaExperts:
         self.router = params.matrix("router.proj.weight", num_experts, sizes.hidden, "exact")
         width = config.count("moe_intermediate_size", config.get("expert_intermediate_size"))
         top_k = config.count("top_k_experts", high=num_experts)
-        self.experts = load_experts(
-            params / "experts", sizes, width, top_k, True, params.floats("router.per_expert_scale", num_experts)
-        )
+        tensors = expert_tensors(params / "experts", num_experts, width, sizes.hidden)
+        scales = params.floats("router.per_expert_scale", num_experts)
+        self.experts = load_experts(params, sizes, tensors, top_k, True, scales)
         self.pre_norm = Norm(params / "pre_feedforward_layernorm_2", sizes)
         self.post_norm = Norm(params / "post_feedforward_layernorm_2", sizes)
         self.dense_norm = Norm(params / "post_feedforward_layernorm_1", sizes)
@@ -124,18 +148,18 @@ class GemmaLayer:
         specs: list[CacheSpec],
         shared_kv_layer: int | None = None,
     ) -> None:
-        sizes = sizes_of(config, kind)
+        sizes, own = sizes_of(config, kind), config.typed(Gemma4Config)
         self.kind, self.activation = kind, sizes.activation
-        k_eq_v = kind == FULL and config.flag("attention_k_eq_v", False)
+        k_eq_v = kind == FULL and own.attention_k_eq_v
         style = AttentionStyle(mask, scale=1.0, qk_norm=True, value_norm=True, k_eq_v=k_eq_v)
         self.attention = Attention(params / "self_attn", sizes, style, specs, shared_kv_layer)
-        doubled = shared_kv_layer is not None and config.flag("use_double_wide_mlp", False)
-        self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size") * (1 + doubled))
-        self.experts = GemmaExperts(params, sizes, config) if config.flag("enable_moe_block", False) else None
+        doubled = shared_kv_layer is not None and own.use_double_wide_mlp
+        self.mlp = GatedMlp(params / "mlp", sizes, own.intermediate_size * (1 + doubled))
+        self.experts = GemmaExperts(params, sizes, config) if own.enable_moe_block else None
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         self.norms = [Norm(params / f"{name}_layernorm", sizes) for name in names]
         self.layer_scalar = float(params.floats("layer_scalar", 1)[0]) if "layer_scalar" in params else 1.0
-        if width := config.count("hidden_size_per_layer_input", 0, low=0):
+        if width := own.hidden_size_per_layer_input:
             self.ple_gate = Linear(params / "per_layer_input_gate", width, sizes.hidden)
             self.ple_projection = Linear(params / "per_layer_projection", sizes.hidden, width)
             self.ple_norm = Norm(params / "post_per_layer_input_norm", sizes)
@@ -143,10 +167,10 @@ class GemmaLayer:
             params.skip("self_attn.[kv]_*")
 
     def __call__(
-        self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor, ple_input: Tensor | None = None
+        self, ops: Ops, context: Context, x: Tensor, rotation: Rotation, ple_input: Tensor | None = None
     ) -> Tensor:
         before_attention, after_attention, before_mlp, after_mlp = self.norms
-        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), cos_sin)))
+        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), rotation)))
         mlp_out = self.mlp(ops, before_mlp(ops, x))
         x = ops.add(x, after_mlp(ops, self.experts(ops, x, mlp_out) if self.experts else mlp_out))
         if ple_input is not None:
@@ -158,8 +182,6 @@ class GemmaLayer:
 class Gemma4(Network):
     def __init__(self, config: Config, params: Parameters) -> None:
         super().__init__(config, params)
-        if config.get("use_bidirectional_attention") == "all":
-            config.refuse("use_bidirectional_attention", "such a model does not generate text")
         sizes, kinds = self.sizes, layer_types_of(config)
         self.window = config.count("sliding_window")
         self.ropes = {kind: rope_of(config, params, kind) for kind in dict.fromkeys(kinds)}
@@ -176,7 +198,7 @@ class Gemma4(Network):
             )
             self.last_kv_layer[kind] = self.layers[-1].attention.cache_layer
 
-        self.ple_width = config.count("hidden_size_per_layer_input", 0, low=0)
+        self.ple_width = config.typed(Gemma4Config).hidden_size_per_layer_input
         if self.ple_width:
             total_width = sizes.layers * self.ple_width
             self.ple_embedding = params.matrix(
@@ -196,7 +218,7 @@ class Gemma4(Network):
         return logits if self.logit_bias is None else ops.add(logits, ops.constant(self.logit_bias))
 
     def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        cos_sin = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
+        rotations = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
         embeddings, width = ops.embed(self.embedding, tokens), self.ple_width
         states = [ops.multiply(embeddings, self.sizes.hidden**0.5)]
         if width:  # the inputs of all layers side by side: [rows, layers * ple_width]
@@ -204,7 +226,7 @@ class Gemma4(Network):
             ple = ops.multiply(ops.add(self.ple_norm(ops, self.ple_projection(ops, embeddings)), looked_up), 0.5**0.5)
         for index, layer in enumerate(self.layers):
             ple_input = ops.columns(ple, index * width, (index + 1) * width) if width else None
-            states.append(layer(ops, context, states[-1], cos_sin[layer.kind], ple_input))
+            states.append(layer(ops, context, states[-1], rotations[layer.kind], ple_input))
         return states
 
 
@@ -245,3 +267,6 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         },
     }
     return layouts.from_gguf(checkpoint, config=config, names=_GGUF_NAMES, layer_names=GGUF_LAYER_NAMES)
+
+
+FAMILY = Family("gemma4 gemma4_text gemma4_unified gemma4_unified_text", "gemma4", standardise, Gemma4, Gemma4Config)

@@ -1,51 +1,75 @@
-"""Llama, and the families that differ from it only in their config: Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
+"""Llama, and the families that differ from it only in their config: Mistral, Qwen2, Qwen3 and Qwen3-VL's text model."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import AttentionMask
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.config import Config
+from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models import layouts
-from tokenleap.models.experts import RoutedMlp
+from tokenleap.models.decoder import Decoder
+from tokenleap.models.experts import RoutedMlp, Routing
+from tokenleap.models.families.family import Family
 from tokenleap.models.layers import Attention, AttentionStyle, FeedForward, GatedMlp, Layer, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 
 
+@dataclass(frozen=True)
+class LlamaConfig:
+    model_type: str
+    use_sliding_window: bool = False
+    sliding_window: Whole = 0
+    max_window_layers: Whole = 28  # Qwen's layers before this one have full attention
+    num_experts: Whole = 0
+    decoder_sparse_step: int = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+
 def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
-    sizes = Sizes.of(config)
-    style = AttentionStyle(AttentionMask(_window(config, index)), qk_norm=config.text("model_type").startswith("qwen3"))
+    sizes, own = Sizes.of(config), config.typed(LlamaConfig)
+    window = 0 if index == sizes.layers else _window(config, own, index)  # past the last: an MTP head
+    style = AttentionStyle(AttentionMask(window), qk_norm=own.model_type.startswith("qwen3"))
     attention = Attention(params / "self_attn", sizes, style, specs)
-    sparse_step = config.count("decoder_sparse_step", 1)
-    sparse = (index + 1) % sparse_step == 0 and index not in config.counts("mlp_only_layers", [])
     mlp: FeedForward
-    if config.get("num_experts") and sparse:
-        mlp = RoutedMlp(params / "mlp", sizes, config)
+    if own.num_experts and (index + 1) % own.decoder_sparse_step == 0 and index not in own.mlp_only_layers:
+        mlp = RoutedMlp(params / "mlp", sizes, config.typed(Routing))
     else:
         mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size"))
     return Layer(params, sizes, attention, mlp)
 
 
-def _window(config: Config, index: int) -> int:
+def _window(config: Config, own: LlamaConfig, index: int) -> int:
     """The layer's sliding window, or 0 for full attention."""
-    family, layers = config.text("model_type"), config.count("num_hidden_layers")
-    if index == layers:  # an MTP head's layer
-        return 0
-    window = config.count("sliding_window", 0, low=0) if config.flag("use_sliding_window", family == "mistral") else 0
-    first = config.count("max_window_layers", 28, low=0) if family in ("qwen2", "qwen3") else 0
-    default = ["sliding_attention" if window and i >= first else "full_attention" for i in range(layers)]
+    window = own.sliding_window * own.use_sliding_window
+    first = own.max_window_layers if own.model_type in ("qwen2", "qwen3") else 0
+    layers = range(config.count("num_hidden_layers"))
+    default = ["sliding_attention" if window and i >= first else "full_attention" for i in layers]
     return window if read_layer_types(config, default, "sliding_attention")[index] == "sliding_attention" else 0
 
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
+    """Qwen3-VL's rotary embedding has three positions for each token, which in text are all the same."""
+    family = checkpoint.architecture
     if not checkpoint.is_gguf:
-        return layouts.text_model(checkpoint)
-    family = {"qwen3moe": "qwen3_moe"}.get(checkpoint.architecture, checkpoint.architecture)
+        return layouts.text_model(checkpoint, use_sliding_window=family == "mistral", norm_topk_prob="vl" in family)
     sliding = bool(layouts.architecture_config(checkpoint).get("attention.sliding_window"))
     config = {"model_type": family, "norm_topk_prob": True, "use_sliding_window": sliding}
     checkpoint = layouts.from_gguf(checkpoint, config=config)
-    if family != "llama":
-        return checkpoint
-    # llama.cpp's converter interleaves the rotary pairs of Llama, but not those of Qwen.
+    return with_neox_rope(checkpoint) if family == "llama" else checkpoint
+
+
+def with_neox_rope(checkpoint: Checkpoint) -> Checkpoint:
+    """llama.cpp's converter interleaves the rotary pairs of Llama and its nearest kin, but not those of Qwen."""
     head_dim = Sizes.of(checkpoint.config).head_dim
     return replace(checkpoint, tensors=layouts.deinterleave_rope(checkpoint.tensors, head_dim, head_dim))
+
+
+FAMILY = Family(
+    "llama mistral qwen2 qwen3 qwen3_moe qwen3_vl qwen3_vl_text qwen3_vl_moe qwen3_vl_moe_text",
+    "llama qwen2 qwen3 qwen3moe qwen3vl qwen3vlmoe",
+    standardise,
+    partial(Decoder, build_layer),
+    LlamaConfig,
+    build_layer,
+)

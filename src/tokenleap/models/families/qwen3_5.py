@@ -1,15 +1,19 @@
 """Qwen3.5 and 3.6, dense and with experts: three of every four layers are Gated DeltaNet, the rest gated attention."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Literal
 
 import numpy as np
 
 from tokenleap.backends.cache_specs import CacheSpec, DeltaSpec, HistorySpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.config import Config
+from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models import layouts
-from tokenleap.models.experts import RoutedMlp
+from tokenleap.models.decoder import Decoder
+from tokenleap.models.experts import RoutedMlp, Routing
+from tokenleap.models.families.family import Family
 from tokenleap.models.layers import (
     Attention,
     AttentionStyle,
@@ -19,9 +23,11 @@ from tokenleap.models.layers import (
     Mixer,
     Norm,
     Sizes,
+    every_nth_is_full,
     read_layer_types,
 )
 from tokenleap.models.parameters import Parameters
+from tokenleap.models.rope import Rotation
 
 _GGUF_NAMES = {
     "post_attention_norm": "post_attention_layernorm",
@@ -36,6 +42,35 @@ _GGUF_NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_Size = Annotated[int, range(1, 4097)]
+
+
+@dataclass(frozen=True)
+class Qwen35Config:
+    full_attention_interval: int = 4
+    num_experts: Whole = 0
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def check(self, config: Config) -> None:
+        if self.mlp_only_layers:
+            config.refuse("mlp_only_layers", "all layers must have the same kind of MLP")
+
+
+@dataclass(frozen=True)
+class DeltaSizes:
+    linear_num_key_heads: _Size
+    linear_num_value_heads: _Size
+    linear_key_head_dim: _Size
+    linear_value_head_dim: _Size
+    linear_conv_kernel_dim: Annotated[int, range(1, 65)]
+    tiled_value_heads: bool = False  # GGUF's order of value heads: see `Ops.delta_rule`
+
+    def check(self, config: Config) -> None:
+        heads, key_heads = self.linear_num_value_heads, self.linear_num_key_heads
+        if heads % key_heads or self.linear_key_head_dim % 4 or self.linear_value_head_dim % 16:
+            config.refuse("linear_value_head_dim", "key heads must divide value heads, with sizes in multiples of 16")
 
 
 class GatedDeltaNet:
@@ -55,15 +90,11 @@ class GatedDeltaNet:
     Building it appends two cache layers to `specs`: the convolution's last inputs, and the states.
     """
 
-    def __init__(self, params: Parameters, sizes: Sizes, config: Config, specs: list[CacheSpec]) -> None:
-        heads, key_heads = (config.count(f"linear_num_{kind}_heads", high=4096) for kind in ("value", "key"))
-        key_dim, value_dim = (config.count(f"linear_{kind}_head_dim", high=4096) for kind in ("key", "value"))
-        if heads % key_heads or key_dim % 4 or value_dim % 16:
-            config.refuse("linear_value_head_dim", "key heads must divide value heads, with sizes in multiples of 16")
-        kernel_size = config.count("linear_conv_kernel_dim", high=64)
+    def __init__(self, params: Parameters, sizes: Sizes, own: DeltaSizes, specs: list[CacheSpec]) -> None:
+        heads, key_heads, kernel_size = own.linear_num_value_heads, own.linear_num_key_heads, own.linear_conv_kernel_dim
+        key_dim, value_dim = own.linear_key_head_dim, own.linear_value_head_dim
         self.key_width, self.channels = key_heads * key_dim, 2 * key_heads * key_dim + heads * value_dim
-        self.tiled = config.flag("tiled_value_heads", False)  # GGUF's order of value heads: see `Ops.delta_rule`
-        self.activation = sizes.activation
+        self.tiled, self.activation = own.tiled_value_heads, sizes.activation
         self.cache_layer = len(specs)
         specs += [HistorySpec(self.channels, kernel_size - 1), DeltaSpec(heads, key_dim, value_dim)]
 
@@ -83,7 +114,7 @@ class GatedDeltaNet:
         self.norm = Norm(params / "norm", replace(sizes, centred_norms=False), value_dim)
         self.out = Linear(params / "out_proj", sizes.hidden, heads * value_dim)
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
         qkv, gate = self.qkv(ops, x), self.gate(ops, x)
         dt = ops.activate(ops.linear(x, self.dt, self.dt_bias), "softplus")
         beta = ops.activate(ops.linear(x, self.beta), "sigmoid")
@@ -98,20 +129,16 @@ class GatedDeltaNet:
 
 def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     """An `index` past the last layer builds the MTP head's layer, which always has full attention."""
-    sizes, interval = Sizes.of(config), config.count("full_attention_interval", 4)
-    if not config.flag("attn_output_gate", True):
-        config.refuse("attn_output_gate", "only gated attention is supported")
-    if config.counts("mlp_only_layers", []):
-        config.refuse("mlp_only_layers", "all layers must have the same kind of MLP")
-    config.text("output_gate_type", "silu", among=["silu", "swish"])
-    default = ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(sizes.layers)]
+    sizes, own = Sizes.of(config), config.typed(Qwen35Config)
+    default = every_nth_is_full(sizes.layers, own.full_attention_interval, "linear_attention")
     mixer: Mixer
     if index < sizes.layers and read_layer_types(config, default, "linear_attention")[index] == "linear_attention":
-        mixer = GatedDeltaNet(params / "linear_attn", sizes, config, specs)
+        mixer = GatedDeltaNet(params / "linear_attn", sizes, config.typed(DeltaSizes), specs)
     else:
         mixer = Attention(params / "self_attn", sizes, AttentionStyle(qk_norm=True, gated=True), specs)
-    if config.get("num_experts"):
-        return Layer(params, sizes, mixer, RoutedMlp(params / "mlp", sizes, config.overlaid({"norm_topk_prob": True})))
+    if own.num_experts:
+        routing = replace(config.typed(Routing), norm_topk_prob=True)
+        return Layer(params, sizes, mixer, RoutedMlp(params / "mlp", sizes, routing))
     return Layer(params, sizes, mixer, GatedMlp(params / "mlp", sizes, config.count("intermediate_size")))
 
 
@@ -142,3 +169,13 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     inputs = {"in_proj_qkv": 2 * key_heads * key_dim + value_width, "in_proj_z": value_width}
     tensors = layouts.split_fused(checkpoint.tensors, "in_proj_qkvz", inputs)
     return replace(checkpoint, tensors=layouts.split_fused(tensors, "in_proj_ba", {"in_proj_b": 1, "in_proj_a": 1}))
+
+
+FAMILY = Family(
+    "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
+    "qwen35 qwen35moe",
+    standardise,
+    partial(Decoder, build_layer),
+    Qwen35Config,
+    build_layer,
+)

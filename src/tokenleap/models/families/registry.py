@@ -1,51 +1,30 @@
-"""The target architectures. A new one is a file in this folder and a line in `FAMILIES`."""
+"""The target architectures. A new one is a file in this folder and an entry in `FAMILIES`."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
-from tokenleap.models.decoder import Decoder, LayerBuilder, Network
-from tokenleap.models.families import gemma4, glm4, llama, qwen3_5, smollm3
-from tokenleap.models.parameters import Parameters
+from tokenleap.models.families import (
+    gemma3,
+    gemma4,
+    glm4,
+    glm4_lite,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral3,
+    phi3,
+    qwen3_5,
+    smollm3,
+)
+from tokenleap.models.families.family import Family
+from tokenleap.models.layouts import check_supported
 
-
-class Family(NamedTuple):
-    model_types: str  # separated by spaces
-    gguf_architectures: str  # likewise
-    standardise: Callable[[Checkpoint], Checkpoint]  # converts to the standard layout: see `layouts`
-    build: Callable[[Config, Parameters], Network]
-    mtp_layer: LayerBuilder | None = None  # builds an MTP head's layer, if the family can have one
-    extra_keys: tuple[str, ...] = ()  # config keys that it reads and other families refuse
-
-
-FAMILIES = [
-    Family(
-        "llama mistral qwen2 qwen3 qwen3_moe",
-        "llama qwen2 qwen3 qwen3moe",
-        llama.standardise,
-        partial(Decoder, llama.build_layer),
-        llama.build_layer,
-    ),
-    Family(
-        "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
-        "qwen35 qwen35moe",
-        qwen3_5.standardise,
-        partial(Decoder, qwen3_5.build_layer),
-        qwen3_5.build_layer,
-    ),
-    Family("glm4_moe", "glm4moe", glm4.standardise, partial(Decoder, glm4.build_layer), glm4.build_layer),
-    Family("gemma4 gemma4_text gemma4_unified gemma4_unified_text", "gemma4", gemma4.standardise, gemma4.Gemma4),
-    Family(
-        "smollm3",
-        "smollm3",
-        smollm3.standardise,
-        partial(Decoder, smollm3.build_layer),
-        smollm3.build_layer,
-        extra_keys=(smollm3.ROPE_PATTERN,),
-    ),
+FAMILIES: list[Family] = [
+    module.FAMILY
+    for module in (llama, qwen3_5, glm4, glm4_lite, gemma3, gemma4, gpt_oss, granite, lfm2, mistral3, phi3, smollm3)
 ]
 
 
@@ -54,11 +33,15 @@ def architecture_of(config: Config) -> str:
     return config.text("general.architecture" if "general.architecture" in config else "model_type", "")
 
 
+def self_description(config: Config) -> str:
+    """The names that a config gives its own kind, in lower case. A draft's `model_type` is often its target's."""
+    return f"{architecture_of(config)} {config.get('architectures')} {config.get('speculators_model_type')}".lower()
+
+
 def is_draft(config: Config) -> bool:
     """Whether the config describes a network that can only draft for a target."""
-    names = f"{architecture_of(config)} {config.get('architectures')} {config.get('speculators_model_type')}"
-    return "dflash_config" in config or any(
-        word in names.lower() for word in ("dflash", "dspark", "eagle", "assistant", "_mtp", "mtpdraft")
+    return any(key in config for key in ("dflash_config", "draft_vocab_size")) or any(
+        word in self_description(config) for word in ("dflash", "dspark", "eagle", "assistant", "_mtp", "mtpdraft")
     )
 
 
@@ -77,6 +60,21 @@ def family_by_name(config: Config) -> Family:
         raise CheckpointError(
             f"{config.origin}: the architecture {name!r:.80} is not supported; these are: {', '.join(known)}"
         )
-    if "quantization_config" in config:
+    family = known[name]
+    quantization = config.section("quantization_config")
+    if quantization.values and quantization.get("quant_method") != family.quant_method:
         config.refuse("quantization_config", "use the unquantised model, or a GGUF file")
-    return known[name]
+    return family
+
+
+def standardise(family: Family, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint in the standard layout, unless the family refuses its config."""
+    check_supported(checkpoint, family.gguf_keys)
+    standard = family.standardise(checkpoint)
+    standard.config.typed(family.settings)
+    return standard
+
+
+def check_target(config: Config) -> None:
+    """Refuses all that can be told from a model's config.json, before its weights are downloaded."""
+    standardise(family_of(config), Checkpoint(Path(config.origin).parent, "", False, config, {}))

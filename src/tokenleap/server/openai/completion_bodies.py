@@ -114,7 +114,8 @@ def as_type(given: Any) -> Any:
 class Reasoning(Settings):
     harmless: ClassVar[tuple[str, ...]] = ("summary", "generate_summary")
     effort: str | None = Field(
-        default=None, description="none switches reasoning off, and any other level switches it on."
+        default=None,
+        description="none switches reasoning off, and any other level switches it on. gpt-oss also gets the level.",
     )
     enabled: bool | None = None
 
@@ -146,7 +147,9 @@ class ChatBody(_CompletionBody):
             variables["add_generation_prompt"] = False
         options = self.completion_options(self.top_logprobs if self.logprobs else None)
         messages = [message.for_chat() for message in self.messages]
-        return ChatRequest(messages, options, self._tool_set(), think, self.continue_final_message, variables)
+        return ChatRequest(
+            messages, options, self._tool_set(), think, self.continue_final_message, variables, reasoning.effort
+        )
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
         return ChatCompletionWriter(answers, served, self.n, self.stream_options, self.stream)

@@ -122,7 +122,8 @@ class ResponseBody(SampledBody):
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         form = self.text.format
         options = self.options(schema=None if form.type == "text" else form.json_schema, strict_schema=form.strict)
-        return ChatRequest([*opening, *_messages(self._history)], options, self._tool_set(), self.reasoning.think)
+        messages = [*opening, *_messages(self._history)]
+        return ChatRequest(messages, options, self._tool_set(), self.reasoning.think, effort=self.reasoning.effort)
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
         choice = self.tool_choice

@@ -163,7 +163,7 @@ class MtpStudent(Student):
         context_positions = [
             torch.arange(1, int(sequence.anchors.max()), device=sequence.anchors.device) for sequence in sequences
         ]
-        context = TrainingContext(context_positions, [sequence.anchors for sequence in sequences], head.sizes.head_dim)
+        context = TrainingContext(context_positions, [sequence.anchors for sequence in sequences], head.cached_dim)
         tokens = torch.cat([sequence.tokens[own] for sequence, own in zip(sequences, context_positions, strict=True)])
         states = torch.cat(
             [sequence.features[own - 1] for sequence, own in zip(sequences, context_positions, strict=True)]

@@ -18,6 +18,7 @@ from tokenleap.training.initialisation.recipe import head_rows
 # The keys that z-lab's layout nests under `dflash_config`.
 _DFLASH_KEYS = (
     "mask_token_id",
+    "input_embedding_scale",
     "target_layer_ids",
     "conv_kernel_size",
     "conv_group_size",

@@ -94,7 +94,8 @@ def new_draft(
     ids = np.sort(by_frequency[: shape.vocabulary])
     tensors = {} if len(ids) == len(frequencies) else {"d2t": torch.tensor(ids - np.arange(len(ids)))}
     # The draft shares the target's LM head, so its final norm starts from the target's.
-    final_norm = torch.tensor(target.backend.runtime(1).to_numpy(network.norm.weight)).flatten() / 2
+    final_norm = torch.tensor(target.backend.runtime(1).to_numpy(network.norm.weight)).flatten()
+    final_norm *= network.logit_scale / 2
     if method == "mtp":
         if tensors:
             tensors["mtp.lm_head.weight"] = head_rows(target, ids)

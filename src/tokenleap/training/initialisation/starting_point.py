@@ -43,7 +43,9 @@ class StartingPoint:
         config = BlockCheckpoint(checkpoint).config.overlaid(
             {"target_layer_ids": [index - 1 for index in self.capture]}
         )
-        return dict(config.with_defaults({"block_size": 16}).values)
+        # Unless the scale is stated, engines take a draft for Gemma to use the target's.
+        scale = None if config.get("embeds_as_target") else 1.0
+        return dict(config.with_defaults({"block_size": 16, "input_embedding_scale": scale}).values)
 
     def _adopt(self, checkpoint: Checkpoint, target: Model, options: TrainOptions) -> str:
         """Checks that the draft fits the target, takes its captured layers and size, and returns its method."""

@@ -9,7 +9,7 @@ from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Linear, Norm, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rope import Rope, rope_config
+from tokenleap.models.rope import Rope, Rotation, rope_config
 
 # How many tokens of context a draft attends to. The limit keeps its cost flat, and older text hardly helps it.
 MAX_CONTEXT = 2048
@@ -72,6 +72,7 @@ class BlockLayer:
             value_norm=config.flag("attention_value_norm", False),
             value_scale=config.number("attention_value_scale", 1.0),
             k_eq_v=config.flag("attention_k_eq_v", False),
+            sinks="self_attn.attention_sink_bias" in params,
         )
         self.attention = Attention(params / "self_attn", sizes, style, specs)
         self.mlp = GatedMlp(params / "mlp", sizes, config.count("intermediate_size"))
@@ -82,8 +83,8 @@ class BlockLayer:
         self.mlp_sublayer = _Sublayer(config, params, sizes, before_mlp, "post_feedforward_layernorm", "mlp_conv")
         self.gain = params.vector("layer_scalar", 1) if "layer_scalar" in params else None
 
-    def __call__(self, ops: Ops, context: Context, x: Tensor, cos_sin: Tensor) -> Tensor:
-        x = self.attention_sublayer(ops, context, lambda normed: self.attention(ops, context, normed, cos_sin), x)
+    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
+        x = self.attention_sublayer(ops, context, lambda normed: self.attention(ops, context, normed, rotation), x)
         x = self.mlp_sublayer(ops, context, partial(self.mlp, ops), x)
         return x if self.gain is None else ops.multiply(x, ops.constant(self.gain))
 
@@ -124,15 +125,15 @@ class Backbone:
     def write_kv(self, ops: Ops, context: Context, features: Tensor, positions: Tensor) -> None:
         """Adds context rows to every layer's cache. `features` is the target's states, [rows, captured * hidden]."""
         fused = self.context_norm(ops, ops.linear(features, self.fc, self.fc_bias))
-        cos_sin = self.context_rope(ops, positions)
+        rotation = self.context_rope(ops, positions)
         for layer in self.layers:
-            layer.attention.write_kv(ops, context, fused, cos_sin)
+            layer.attention.write_kv(ops, context, fused, rotation)
 
     def forward(self, ops: Ops, context: Context, embeddings: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The block's hidden states, [rows, hidden], after the final norm and before it."""
-        x, cos_sin = embeddings, self.rope(ops, positions)
+        x, rotation = embeddings, self.rope(ops, positions)
         for layer in self.layers:
-            x = layer(ops, context, x, cos_sin)
+            x = layer(ops, context, x, rotation)
         return self.norm(ops, x), x
 
     def num_captured(self, config: Config) -> int:

@@ -11,10 +11,11 @@ from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
 from tokenleap.models import layouts
 from tokenleap.models.drafts.block import gguf_dialects
+from tokenleap.models.drafts.eagle3.formats import is_eagle
 from tokenleap.models.families import gemma4
-from tokenleap.models.families.registry import architecture_of
+from tokenleap.models.families.registry import self_description
 from tokenleap.models.layers import Sizes
-from tokenleap.models.rope import rope_config
+from tokenleap.models.rope import rope_config, with_draft_rope
 
 FORMAT_KEY, FORMAT_VERSION = "tokenleap_format", 1  # in the config of a draft that tokenleap trained
 
@@ -31,22 +32,15 @@ _UNSUPPORTED = {
         ("main_proj", "hc_attn"),
     ),
 }
-_UNSUPPORTED_NAMES = {"eagle": "EAGLE-3", "laguna": "the Laguna backbone", "deepseek": "the DeepSeek-V4 backbone"}
-
-
-def _self_description(settings: Config) -> str:
-    return (
-        f"{architecture_of(settings)} {settings.get('architectures')} {settings.get('speculators_model_type')}".lower()
-    )
+_UNSUPPORTED_NAMES = {"laguna": "the Laguna backbone", "deepseek": "the DeepSeek-V4 backbone"}
 
 
 def is_block_draft(checkpoint: Checkpoint) -> bool:
     """True as well for the related kinds that `standardise` refuses by name."""
     settings = checkpoint.config
-    return (
-        any(word in _self_description(settings) for word in ("dflash", "dspark", "eagle"))
+    return not is_eagle(checkpoint) and (
+        any(word in self_description(settings) for word in ("dflash", "dspark"))
         or any(key in settings for key in ("dflash_config", "dspark_config", "target_layer_ids"))
-        or "midlayer.hidden_norm.weight" in checkpoint.tensors
     )
 
 
@@ -55,7 +49,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.is_gguf:
         checkpoint = gguf_dialects.standardise(checkpoint)
     else:
-        checkpoint = replace(checkpoint, config=_flat_config(checkpoint.config))
+        checkpoint = replace(checkpoint, config=_flat_config(checkpoint))
     config = checkpoint.config
     tensors = {_standard_name(name): tensor for name, tensor in checkpoint.tensors.items() if name != "t2d"}
     if not config.flag("rope_is_neox_style", True):
@@ -77,9 +71,7 @@ def _refuse_unsupported(checkpoint: Checkpoint) -> None:
         layouts.architecture_config(checkpoint) if checkpoint.is_gguf else settings.section("transformer_layer_config")
     )
     places = [settings, inner, settings.section("dflash_config")]
-    found = [what for word, what in _UNSUPPORTED_NAMES.items() if word in _self_description(settings)]
-    if any(name.startswith(("midlayer.", "layers.0.hidden_norm")) for name in checkpoint.tensors):
-        found.append("EAGLE-3")
+    found = [what for word, what in _UNSUPPORTED_NAMES.items() if word in self_description(settings)]
     for what, (keys, parts) in _UNSUPPORTED.items():
         if any(place.get(key) for place in places for key in keys) or any(
             p in name for p in parts for name in checkpoint.tensors
@@ -93,24 +85,34 @@ def _refuse_unsupported(checkpoint: Checkpoint) -> None:
         )
 
 
-def _flat_config(outer: Config) -> Config:
+def _flat_config(checkpoint: Checkpoint) -> Config:
+    outer = checkpoint.config
     nested = ("transformer_layer_config", "dflash_config", "dspark_config")
     config = outer.with_defaults(outer.section(nested[0]).values)
     for key in nested[1:]:
         config = config.overlaid(outer.section(key).values)
+    is_speculators = "speculators_model_type" in config or nested[0] in outer
+    is_zlab = not is_speculators and nested[1] in outer
+    is_gemma = "gemma4dspark" in self_description(outer) or config.text("model_type", "").startswith("gemma4")
+    is_ours = FORMAT_KEY in config  # what it says is how it was trained
+    if not is_gemma:
+        is_deepspec = "qwen3dspark" in self_description(outer) and not is_zlab
+        config = with_draft_rope(config, whole_head=(is_speculators or is_deepspec) and not is_ours)
     changes: dict[str, Any] = {
         "sample_from_anchor": _anchor_predicts(config),
         "is_causal": config.get("is_causal", config.get("causal")),
     }
     if "aux_hidden_state_layer_ids" in config:  # they count the state that enters a layer
         changes["target_layer_ids"] = [index - 1 for index in config.counts("aux_hidden_state_layer_ids")]
-    if "speculators_model_type" in config or nested[0] in outer:
+    if is_zlab and not is_ours and not any("embed_tokens" in name for name in checkpoint.tensors):
+        changes["embeds_as_target"] = True  # it was trained on what the target's embedding layer returns
+    if is_speculators:
         changes["window_from_anchor"] = config.flag("window_from_anchor", True)
     if "swa_window_size" in config:
         changes["sliding_window"] = config.get("swa_window_size")
     if config.flag("use_swa", False):
         changes["layer_types"] = [gemma4.SLIDING] * config.count("num_hidden_layers", high=4096)
-    if "gemma4dspark" in _self_description(outer) or config.text("model_type", "").startswith("gemma4"):
+    if is_gemma:
         changes |= _gemma_config(config)
     consumed = {
         *nested,
@@ -132,7 +134,7 @@ def _anchor_predicts(config: Config) -> bool:
         methods = config.section("speculators_config").get("proposal_methods")
         first = methods[0] if isinstance(methods, list) and methods and isinstance(methods[0], dict) else {}
         return bool(first.get("speculative_tokens") != config.count("block_size", 16) - 1)
-    return "dspark" in _self_description(config)
+    return "dspark" in self_description(config)
 
 
 def _gemma_config(config: Config) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenleap.backends.interface import Matrix, Ops, Tensor, Vector
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
-from tokenleap.models.layers import Linear, soft_cap
+from tokenleap.models.layers import Linear, scaled, soft_cap
 from tokenleap.models.parameters import Parameters
 
 
@@ -152,15 +152,11 @@ class Heads:
         return replace(self, markov=None, confidence=None if needs_it else self.confidence)
 
     def embed(self, ops: Ops, tokens: Tensor) -> Tensor:
-        rows = ops.embed(self.embedding, tokens)
-        return rows if self.embedding_scale == 1 else ops.multiply(rows, self.embedding_scale)
+        return scaled(ops, ops.embed(self.embedding, tokens), self.embedding_scale)
 
     def base_logits(self, ops: Ops, normed: Tensor) -> Tensor:
         """[rows, the draft's vocabulary], before the corrections that depend on the previous token."""
-        logits = ops.linear(normed, self.head)
-        return soft_cap(
-            ops, logits if self.logit_scale == 1 else ops.multiply(logits, self.logit_scale), self.logit_cap
-        )
+        return soft_cap(ops, scaled(ops, ops.linear(normed, self.head), self.logit_scale), self.logit_cap)
 
     def scores(
         self, ops: Ops, logits: Tensor, normed: Tensor, raw: Tensor, previous_ids: Tensor, rnn_state: Tensor | None

@@ -10,6 +10,7 @@ from tokenleap.errors import DraftError
 from tokenleap.models.drafts.block import formats
 from tokenleap.models.drafts.block.backbone import MAX_CONTEXT, Backbone
 from tokenleap.models.drafts.block.heads import Heads
+from tokenleap.models.families.gemma3 import Gemma3
 from tokenleap.models.families.gemma4 import Gemma4
 from tokenleap.models.loading import Model, unread_weights
 from tokenleap.models.parameters import Parameters
@@ -86,7 +87,7 @@ class BlockCheckpoint:
             )
             heads = heads.without_markov()
         if (
-            isinstance(network, Gemma4)
+            isinstance(network, Gemma3 | Gemma4)
             and self.config.get("embeds_as_target")
             and "input_embedding_scale" not in self.config
         ):

@@ -1,0 +1,50 @@
+"""Chooses among the GGUF files of a repo or a folder, by their names."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenleap.errors import CheckpointError
+
+DEFAULT_QUANT = "Q4_K_M"  # as in llama.cpp and ollama
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+# GGUF files that ship beside a model: vision projectors and importance matrices, then drafts.
+_NOT_A_MODEL = re.compile(r"^(mmproj|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)
+_DRAFT = re.compile(r"(mtp|dflash|dspark|eagle3?)[-_.]", re.IGNORECASE)
+
+
+def split_parts(path: Path) -> list[Path]:
+    """All the files of a GGUF model, given one of them."""
+    match = _SPLIT.search(path.name)
+    if not match:
+        return [path]
+    stem, total = path.name[: match.start()], match[2]
+    return [path.with_name(f"{stem}-{i:05}-of-{total}.gguf") for i in range(1, max(int(total), 1) + 1)]
+
+
+def models_among(files: Iterable[str]) -> list[str]:
+    """The first part of each model. Draft files count only if there is no other model."""
+    usable = {split_parts(Path(f))[0] for f in files if f.endswith(".gguf") and not _NOT_A_MODEL.search(Path(f).name)}
+    return sorted(path.as_posix() for path in [path for path in usable if not _DRAFT.match(path.name)] or usable)
+
+
+def choose_gguf(files: Iterable[str], choice: str | None, where: str, *, default: str | None = None) -> str:
+    """The first part of the model that `choice` names, by its quantisation or its file, in any case of letters.
+
+    With no choice: the only model, or else the one whose quantisation is `default`.
+    """
+    files = list(files)
+    models, wanted = models_among(files), choice or default
+    if choice is None and len(models) == 1:
+        return models[0]
+    if wanted and wanted.lower().endswith(".gguf"):
+        fitting = [file for file in files if f"/{file}".lower().endswith(f"/{wanted.lower()}")]
+    else:
+        ending = re.compile(rf"(^|[-_./]){re.escape(wanted or '')}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+        fitting = [model for model in models if wanted and ending.search(model)]
+    if fitting:
+        return split_parts(Path(min(fitting, key=len)))[0].as_posix()
+    if not models:
+        raise CheckpointError(f"{where} holds no model: it has neither config.json with safetensors nor a GGUF file")
+    problem = f"no {choice} file" if choice else "several GGUF files"
+    raise CheckpointError(f"{where} has {problem}; name one, as a path or as repo:QUANT: {', '.join(models)}")

@@ -1,0 +1,44 @@
+"""Finds the GGUF file of a model that ollama has pulled. Nothing is downloaded, and ollama need not run."""
+
+import os
+import re
+from pathlib import Path
+
+from tokenleap.checkpoints.config import read_config
+from tokenleap.checkpoints.hub_names import without_host
+from tokenleap.errors import CheckpointError
+
+_REGISTRY = "registry.ollama.ai"
+_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's system service keeps them
+_LAYER = "application/vnd.ollama.image."
+
+
+def find(text: str) -> Path | None:
+    """`text` is `name:tag`, `owner/name:tag` or `hf.co/owner/repo:tag`, in any case. The default tag is `latest`."""
+    name, _, tag = without_host(text).lower().partition(":")
+    places = [f"{_REGISTRY}/library/{name}", f"{_REGISTRY}/{name}"] if without_host(text) == text else []
+    if tag or not places:  # a bare owner/repo means the hub's own weights
+        places += [f"hf.co/{name}", f"huggingface.co/{name}"]
+    wanted = [f"{place}/{tag or 'latest'}" for place in places]
+    for store in _stores():
+        for manifest in (store / "manifests").glob("*/*/*/*"):
+            if manifest.relative_to(store / "manifests").as_posix().lower() in wanted:
+                return _model_file(text, store, manifest)
+    return None
+
+
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    stores = [Path(chosen)] if chosen else [Path("~/.ollama/models").expanduser(), _SERVICE_STORE]
+    return [store for store in stores if os.access(store, os.R_OK)]
+
+
+def _model_file(name: str, store: Path, manifest: Path) -> Path:
+    listed = read_config(manifest).get("layers")
+    layers = [layer for layer in listed if isinstance(layer, dict)] if isinstance(listed, list) else []
+    digests = {str(layer.get("mediaType")).removeprefix(_LAYER): str(layer.get("digest")) for layer in layers}
+    if "adapter" in digests:
+        raise CheckpointError(f"ollama's {name} has a LoRA adapter, which is not supported; merge it into the model")
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digests.get("model", "")):
+        raise CheckpointError(f"ollama has no GGUF file for {name}, as for cloud and MLX models; pull another tag")
+    return store / "blobs" / digests["model"].replace(":", "-")
