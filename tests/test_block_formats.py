@@ -170,6 +170,10 @@ SAFETENSORS = {
         lambda n: with_rope(n.speculators(), INHERITED),
     ),
     "deepspec, an inherited partial rotation": (DSPARK, lambda n: n.deepspec(rope_parameters=INHERITED)),
+    "liquid's": (
+        DSPARK | {"interleaved": True},
+        lambda n: n.zlab({"architectures": ["Lfm2DSparkDraftModel"], "rope_is_neox_style": False} | n._dspark()),
+    ),
     "deepspec, the same in the older form": (DSPARK, lambda n: n.deepspec(partial_rotary_factor=0.25)),
     "trained here with a partial rotation": (
         DSPARK | {"rope": {"partial_rotary_factor": 0.25}},

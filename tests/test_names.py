@@ -159,7 +159,7 @@ def test_a_model_that_ollama_has_pulled(pull, hub):
     for place in places.values():
         pull(place)
     assert ({name: opened(name) for name in places}, hub.calls) == (places, [])
-    assert Engine("tiny", threads=1).generate("Hi", max_tokens=2).stats.generated == 2
+    assert Engine.load("tiny", threads=1).generate("Hi", max_tokens=2).stats.generated == 2
 
 
 @pytest.mark.parametrize(

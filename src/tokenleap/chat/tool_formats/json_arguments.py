@@ -59,6 +59,10 @@ class MistralList(_JsonList):
 
     opener = "[TOOL_CALLS]"
 
+    def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
+        head = builder.literal(f'{{"name": "{name}", "arguments": ')
+        return f'{head} {builder.json(parameters)} /(, "id": "[0-9A-Za-z]{{9}}")?\\}}/'
+
 
 class GraniteList(_JsonList):
     """<|tool_call|>[{"name": NAME, "arguments": {...}}, ...]"""

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-KEY = r"[\w$@.\-]+"
+KEY = r"[\w$@.+\-]+"  # numbers fit it too
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _TOKEN = re.compile(
     r"""(?P<quote>["'])(?P<string>(?:\\.|(?!(?P=quote))[^\\])*+)(?P<closed>(?P=quote))?"""
