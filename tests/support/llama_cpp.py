@@ -25,6 +25,8 @@ def write(model, write=TextModel.write):
     model.get_vocab_base_pre = lambda tokenizer: "gpt-2"
     if model.target_model_dir is None:
         model.set_vocab = model._set_vocab_gpt2
+    elif getattr(model, "is_eagle3", False):
+        model._set_vocab_sentencepiece = model._set_vocab_gpt2
     else:  # a draft, which borrows its target's way of setting it
         LlamaModel.set_vocab = TextModel._set_vocab_gpt2
     write(model)

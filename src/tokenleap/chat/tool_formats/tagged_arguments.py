@@ -46,9 +46,11 @@ class _TaggedFormat(ToolFormat):
     def unwrapped(self, value: str) -> str:
         return value.removesuffix(self.before_closer)
 
-    def wrapped(self, text: str) -> str:
-        """The lexeme for what `unwrapped` turns into the lexeme `text`."""
-        return f'({text} "\\n" | ({text} & ~/(?s:.*)\\n/))' if self.before_closer else text
+    def string_rules(self, builder: GrammarBuilder, text: str) -> list[str]:
+        """For a value and its closer, which `unwrapped` turns into the lexeme `text`."""
+        if self.before_closer:
+            text = f'({text} "\\n" | ({text} & ~/(?s:.*)\\n/))'
+        return [builder.until(self.value_closer, text)]
 
     def _value_end(self, text: str, start: int) -> int:
         """A list or an object may have the closer inside one of its strings."""
@@ -95,7 +97,7 @@ class _ArgumentsGrammar(BareValues):
             elif "enum" in option:
                 options += [builder.literal(word + end) for word in self.words(option, tags.value_closer, place)]
             elif text := self.text(option, place):
-                options.append(builder.until(tags.value_closer, tags.wrapped(text)))
+                options += tags.string_rules(builder, text)
         if in_json:
             options.append(f"{builder.json(self.schema, {'anyOf': in_json})} {builder.literal(end)}")
         return f"{builder.rule(self.either(options, place))} {builder.literal(tags.after_closer)}"
@@ -143,9 +145,9 @@ class MiniCpm(_TaggedFormat):
         is_section = value.startswith(self._OPEN) and value.endswith(self._CLOSE)
         return value[len(self._OPEN) : -len(self._CLOSE)] if is_section else value
 
-    def wrapped(self, text: str) -> str:
-        section = f'"{self._OPEN}" ({text} & ~({ANY_TEXT} "{self._CLOSE}" {ANY_TEXT})) "{self._CLOSE}"'
-        return f'({section} | ({text} & ~("{self._OPEN}" {ANY_TEXT})))'
+    def string_rules(self, builder: GrammarBuilder, text: str) -> list[str]:
+        section = f'"{self._OPEN}" {builder.until(self._CLOSE, text)} {builder.literal(self.value_closer)}'
+        return [section, builder.until(self.value_closer, f'({text} & ~("{self._OPEN}" {ANY_TEXT}))')]
 
     def _value_end(self, text: str, start: int) -> int:
         if text.startswith(self._OPEN, start):
