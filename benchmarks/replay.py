@@ -18,11 +18,11 @@ from typing import Any
 from simulation import GREEDY, MACHINES, TRACES, Clock, PassCost, ScriptedLoop, read_traces, scripted_target
 
 from tokenleap import Engine, load_model
+from tokenleap.api.engine import parts_of
 from tokenleap.bench.suite import read_suite
 from tokenleap.cli.terminal import print_table
 from tokenleap.drafters.lookup import LookupDraft
 from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass, DraftPasses, DraftTree
-from tokenleap.engine.engine import parts_of
 
 VOCAB_SIZE = 1 << 18
 Trace = dict[str, Any]

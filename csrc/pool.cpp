@@ -1,5 +1,7 @@
 #include "pool.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <chrono>
 #include <stdexcept>
@@ -26,31 +28,47 @@ bool relax(int& spins) {
   return false;
 }
 
+int num_forks = 0;
+const int kCountingForks = pthread_atfork(nullptr, nullptr, [] { ++num_forks; });
+
 }  // namespace
 
 Pool::Pool(int threads) {
   if (threads < 1 || threads > int(kInside)) throw std::invalid_argument("a pool has 1 to 65,535 threads");
   shares_ = std::vector<Share>(threads);
+  start();
+}
+
+Pool::~Pool() {
+  if (!leave_parents_crew()) stop();
+}
+
+void Pool::start() {
+  gate_ = 0, sleepers_ = 0, stopping_ = false;
+  crew_ = std::make_unique<Crew>();
+  crew_->forks = num_forks;
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads(); ++thread) crew_->workers.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
-
 void Pool::stop() {
   {
-    std::lock_guard<std::mutex> lock(mutex_);
+    std::lock_guard<std::mutex> lock(crew_->mutex);
     stopping_ = true;
   }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  crew_->wake.notify_all();
+  for (std::thread& worker : crew_->workers) worker.join();
+  crew_->workers.clear();
 }
 
+bool Pool::leave_parents_crew() { return crew_->forks != num_forks && crew_.release(); }
+
 void Pool::run_parallel(int count, const void* task, Call call) {
+  if (leave_parents_crew()) start();
   task_ = task;
   call_ = call;
   const int n = std::min(count, threads());
@@ -60,8 +78,8 @@ void Pool::run_parallel(int count, const void* task, Call call) {
   }
   gate_ += kJob + n * kShare;
   if (sleepers_ > 0) {
-    std::lock_guard<std::mutex> lock(mutex_);
-    wake_.notify_all();
+    std::lock_guard<std::mutex> lock(crew_->mutex);
+    crew_->wake.notify_all();
   }
   work(0, n);
   gate_ -= n * kShare;
@@ -87,9 +105,9 @@ void Pool::serve(int thread) {
     const auto idle_since = std::chrono::steady_clock::now();
     for (int spins = 0; !wanted();) {
       if (relax(spins) && std::chrono::steady_clock::now() - idle_since > kSpinTime) {
-        std::unique_lock<std::mutex> lock(mutex_);
+        std::unique_lock<std::mutex> lock(crew_->mutex);
         ++sleepers_;
-        wake_.wait(lock, wanted);
+        crew_->wake.wait(lock, wanted);
         --sleepers_;
       }
     }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -23,7 +24,7 @@ class Pool {
   // Runs task(index, thread) for each index in [0, count). Tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
-    if (count <= 1 || workers_.empty()) {
+    if (count <= 1 || threads() == 1) {
       for (int i = 0; i < count; ++i) task(i, 0);
       return;
     }
@@ -48,17 +49,25 @@ class Pool {
   void run_parallel(int count, const void* task, Call call);
   void work(int thread, int shares);
   void serve(int thread);
+  void start();
   void stop();
+  bool leave_parents_crew();
+
+  // A forked child has a copy of this but none of its threads. There it must be neither used nor destroyed.
+  struct Crew {
+    std::vector<std::thread> workers;
+    std::mutex mutex;
+    std::condition_variable wake;
+    int forks;  // that this process had come through when the threads started
+  };
 
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
+  std::unique_ptr<Crew> crew_;
   alignas(128) std::atomic<uint64_t> gate_{0};
   const void* task_ = nullptr;
   Call call_ = nullptr;
   alignas(128) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  std::mutex mutex_;
-  std::condition_variable wake_;
 };
 
 }  // namespace tokenleap

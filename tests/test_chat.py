@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.dialects import CALLS, FAMILIES, TOOLS, Speaker, before_call, calls_text, reasoning_text, stand_in_template
 
 from tokenleap import Engine, OptionError, PromptError
+from tokenleap.api.engine import parts_of
 from tokenleap.chat.messages import tool_call_entry
 from tokenleap.chat.preparation import prepare
 from tokenleap.chat.prompt import parser_for
@@ -17,7 +18,6 @@ from tokenleap.chat.tool_formats.detection import detect_tool_support
 from tokenleap.chat.tools import Tool, ToolSet
 from tokenleap.checkpoints.reasoning import reasoning_after
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.engine import parts_of
 
 
 @pytest.fixture(params=FAMILIES, scope="module")

@@ -4,13 +4,18 @@ import json
 import os
 import pty
 import re
+import shlex
+import signal
+import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from support import tiny
 from support.command import COMMAND, tokenleap
 from support.scripted import GREEDY, plain
+from support.serving import in_process, wait_until
 
 from tokenleap import Engine, Sampling
 from tokenleap.cli.terminal import printable
@@ -46,6 +51,59 @@ def test_a_piped_prompt(llama_folder, target, encoding):
     assert json.loads(out)["tokens"] == plain(target, [user("é 日本\nline")], 24).tokens
 
 
+@pytest.mark.parametrize("words", [["Summarise"], ["-", "Summarise"], ["Summ", "--", "-x"]])
+def test_what_is_piped_comes_before_a_prompt_that_need_not_be_quoted(llama_folder, target, words):
+    out, _ = tokenleap("run", llama_folder, "--json", *SHORT, *words, stdin=b"notes\n")
+    asked = " ".join(word for word in words if word.strip("-"))
+    assert json.loads(out)["tokens"] == plain(target, [user(f"notes\n\n{asked}")], 24).tokens
+
+
+def test_a_pipe_that_is_open_but_silent_is_not_waited_for(llama_folder, target):
+    theirs, ours = os.pipe()
+    command = [*COMMAND, "run", llama_folder, "Hi", "--json", *map(str, SHORT)]
+    done = subprocess.run(command, stdin=theirs, capture_output=True, timeout=60, check=True)
+    os.close(ours), os.close(theirs)
+    assert json.loads(done.stdout)["tokens"] == plain(target, [user("Hi")], 24).tokens
+    assert b"nothing has come on standard input" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "error"),
+    [
+        ("Hi <&-", 0, "prompt"),
+        ("<&-", 1, "error: standard input is closed"),
+        ("Hi >&-", 1, "error: standard output"),
+        ("Hi 2>&-", 0, ""),
+    ],
+)
+def test_closed_streams(llama_folder, ending, status, error):
+    command = shlex.join(map(str, [*COMMAND, "run", llama_folder, "--draft", "none", "--json", *SHORT]))
+    done = subprocess.run(f"{command} {ending}", shell=True, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.startswith(error), done.stderr.count("\n")) == (status, True, bool(error))
+    assert status or len(json.loads(done.stdout)["tokens"]) == 24
+
+
+def test_short_help_and_version():
+    assert tokenleap("run", "-h")[0] == tokenleap("run", "--help")[0]
+    assert tokenleap("--version")[0] == f"tokenleap {version('tokenleap')}\n"
+
+
+def test_a_second_ctrl_c_ends_a_busy_server_with_one_line(llama_folder):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
+    with in_process(llama_folder) as server, socket.create_connection(("127.0.0.1", server.port)) as client:
+        signal.signal(signal.SIGINT, before)
+        client.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n"
+        )
+        assert b"100 Continue" in client.recv(99)
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: len(server.log), 1)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+        wait_until(lambda: len(server.log), 2)
+    assert [line.split()[0] for line in server.log] == ["finishing", "stopped,"]
+
+
 def test_show_drafts_colours_only_what_was_drafted(llama_folder, target):
     flags = ["--draft", llama_folder, "--schedule", "chain", "--max-draft", 1, "--show-drafts"]
     out, _ = tokenleap("run", llama_folder, "Hi", *SHORT, *flags)
@@ -70,7 +128,7 @@ def test_a_chat_keeps_its_history_until_cleared(llama_folder, target):
         timeout=60,
         check=True,
     )
-    answers = [json.loads(line.lstrip("> ")) for line in done.stdout.decode().splitlines() if "{" in line]
+    answers = [json.loads(line[line.index("{") :]) for line in done.stdout.decode().splitlines() if "{" in line]
     history = [user("one"), {"role": "assistant", "content": answers[0]["text"]}, user("two")]
     assert [a["tokens"] for a in answers] == [plain(target, m, 24).tokens for m in (history[:1], history, history[2:])]
     assert answers[1]["stats"]["cached_tokens"] >= answers[0]["stats"]["prompt_tokens"]
@@ -78,7 +136,7 @@ def test_a_chat_keeps_its_history_until_cleared(llama_folder, target):
 
 def test_a_terminal_shows_the_progress_of_a_long_read(llama_folder, target):
     ours, theirs = pty.openpty()
-    script = "import tokenleap.cli as cli, tokenleap.cli.run as run; run._PATIENCE_SECONDS = 0; cli.main()"
+    script = "import tokenleap.cli as cli, tokenleap.cli.display as d; d._PATIENCE_SECONDS = 0; cli.main()"
     command = [sys.executable, "-c", script, "run", llama_folder, "Hi " * 100, "--json", *map(str, SHORT)]
     output = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}).stdout
     assert re.search(rb"reading 3\d\d tokens", os.read(ours, 1 << 16))

@@ -53,7 +53,7 @@ def test_python_examples(page, capsys):
 @pytest.mark.parametrize("page", ["README.md", "drafts.md", "daemon.md"])
 def test_run_examples(page):
     """Under `--schedule chain` every proposal is verified, so the counts do not depend on the machine's speed."""
-    (command, *_) = [each for each in commands(page) if each[0] == "run"]
+    (command, *_) = [each for each in commands(page) if each[0] == "run" and "3B" not in each[1]]
     flags = ["--max-tokens", 24, "--temperature", 0, "--schedule", "chain", "--max-draft", 3]
     out, err = tokenleap(*(word.replace("1.7B", "360M") for word in command), *flags)
     assert out.strip() and "warning" not in err

@@ -9,9 +9,9 @@ from support.command import tokenleap
 from support.scripted import GREEDY, on_a_steady_clock, plain
 
 from tokenleap import Engine
+from tokenleap.api.engine import parts_of
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DraftPass, NotFiniteError
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.engine import parts_of
 from tokenleap.engine.scheduling.profile import Profile, profiles_folder
 
 EASY, ODD = tiny.some_tokens(9, seed=1), tiny.some_tokens(9, seed=2)

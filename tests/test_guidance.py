@@ -11,7 +11,7 @@ from support.command import tokenleap
 from support.scripted import GREEDY, plain
 
 from tokenleap import Engine, OptionError, Sampling, load_model
-from tokenleap.engine.engine import parts_of
+from tokenleap.api.engine import parts_of
 
 PROMPT = tiny.some_tokens(20)
 SCHEMA = {

@@ -9,7 +9,7 @@ import pytest
 SOURCE = Path(__file__).parents[1] / "src/tokenleap"
 # Every folder and file in the package's root, from the top. `__init__` is the public API, which exports from all below.
 ORDER = [
-    *("__main__", "cli", "server", "daemon", "__init__", "training", "bench", "chat"),
+    *("__main__", "cli", "server", "daemon", "__init__", "training", "bench", "api", "chat"),
     *("engine", "drafters", "prefix_cache", "models", "checkpoints", "backends"),
     *("cache_files", "files", "checks", "reporting", "errors"),
 ]

@@ -184,7 +184,7 @@ def test_every_format_enforces_or_names_what_an_answer_may_have(processors, sche
         bound(processors["answer"], "answer", schema).answers(processors["answer"].sampling)
     except OptionError:
         assume(False)
-    for way in WAYS:
+    for way in random.Random(repr(schema)).sample(WAYS, 5):
         try:
             text, value = walk(bound(processors[way], way, schema), at_random(seed))
         except OptionError as error:

@@ -22,10 +22,10 @@ from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_process, in_
 
 from tokenleap import Engine, load_model
 from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.engine.batch_thread import Update
 from tokenleap.engine.results import Step
 from tokenleap.server import answering, launcher
 from tokenleap.server.protocol import ServerEvent
-from tokenleap.server.worker import Update
 
 ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
 ENDLESS = {"messages": HI, "temperature": 0, "stream": True}

@@ -19,12 +19,13 @@ from support.heads import Head
 from support.scripted import GREEDY, plain
 
 from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_draft, load_model, train
-from tokenleap.drafters import pairs, trained
+from tokenleap.drafters import loading, pairs, trained
 from tokenleap.drafters.protocol import ROOT
 from tokenleap.training.data.dataset import Dataset
 from tokenleap.training.distillation import trainer
 from tokenleap.training.distillation.objective import Objective
 from tokenleap.training.distillation.ops import TrainingOps
+from tokenleap.training.export import speed_test
 
 SMALL = {"tokens": 5000, "quant": "none", "threads": 1, "minutes": 10}
 PROMPT = tiny.some_tokens(21)
@@ -306,8 +307,13 @@ def test_auto_takes_the_best_draft_that_is_still_there(folder, llama_folder, out
         return set(result.stats.by_drafter) - {"lookup"}
 
     assert chosen() == set()
-    speedup = train(folder, output, steps=1, **SMALL).speedup
-    assert chosen() == {"dspark"}
+    monkeypatch.setattr(speed_test, "_MARGIN", 1e9)
+    lost = train(folder, output, steps=1, **SMALL)
+    assert (chosen(), lost.preferred, "did not beat lookup alone" in lost.verdict) == (set(), False, True)
+    monkeypatch.setattr(speed_test, "_MARGIN", 0)
+    won = train(folder, output, steps=1, overwrite=True, **SMALL)
+    speedup = won.speedup
+    assert (chosen(), won.preferred, "auto now uses it" in won.verdict) == ({"dspark"}, True, True)
     assert chosen(tiny.save_model(tmp_path / "other", tiny.llama(seed=1))) == set()
     trained.record(load_model(folder), trained.Trained(better := PUBLISHED["z-lab"](tmp_path / "z"), speedup + 1, True))
     assert chosen() == {"dflash"}
@@ -318,6 +324,16 @@ def test_auto_takes_the_best_draft_that_is_still_there(folder, llama_folder, out
     assert chosen() == {"dspark"}
     trained.record(load_model(folder), trained.Trained(output, speedup, beats_known=False))
     assert chosen() == {"model"}
+
+
+def test_a_new_draft_races_the_universal_one_and_an_old_one_needs_a_gain_like_its(
+    folder, llama_folder, output, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pairs, "_MIN_TARGET_BYTES", 0)
+    monkeypatch.setattr(loading, "UNIVERSAL", pairs.UNIVERSAL._replace(fetch=lambda: llama_folder))
+    assert "beat the universal draft" in train(folder, output, steps=1, **SMALL).verdict
+    for gain, rival, first in [(1.04, None, pairs.UNIVERSAL.name), (2, None, str(output)), (1.04, "it", str(output))]:
+        assert pairs.with_trained([trained.Trained(output, gain, True, rival)], [pairs.UNIVERSAL])[0].name == first
 
 
 def test_an_output_is_replaced_only_when_asked_and_only_if_it_is_ours(folder, output):

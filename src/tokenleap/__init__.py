@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 from tokenleap.errors import CheckpointError, DraftError, OptionError, PromptError, TokenleapError
 
 if TYPE_CHECKING:
+    from tokenleap.api.async_engine import AsyncEngine
+    from tokenleap.api.engine import Engine
     from tokenleap.drafters.loading import load_draft
-    from tokenleap.engine.engine import Engine
     from tokenleap.engine.sampling import Sampling
     from tokenleap.models.loading import load_model
     from tokenleap.training.api import train
 
 __all__ = [
+    "AsyncEngine",
     "CheckpointError",
     "DraftError",
     "Engine",
@@ -29,7 +31,8 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Engine": "engine.engine",
+    "AsyncEngine": "api.async_engine",
+    "Engine": "api.engine",
     "Sampling": "engine.sampling",
     "load_draft": "drafters.loading",
     "load_model": "models.loading",
@@ -38,6 +41,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tokenleap")
     if name not in _MODULES:
         raise AttributeError(f"module 'tokenleap' has no attribute {name!r}")
     return getattr(import_module(f"tokenleap.{_MODULES[name]}"), name)

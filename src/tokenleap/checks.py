@@ -9,13 +9,21 @@ from typing import Any
 from tokenleap.errors import OptionError
 
 
+def shown(value: object) -> str:
+    """For an error's message."""
+    try:
+        return f"{value!r:.80}"
+    except (ValueError, RecursionError):  # too many digits, or too deep
+        return f"a huge {type(value).__name__}"
+
+
 def check_int(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if number >= low and (high is None or number <= high):
             return number
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
-    raise OptionError(f"{name} must be a whole number {bounds}, not {value!r}")
+    raise OptionError(f"{name} must be a whole number {bounds}, not {shown(value)}")
 
 
 def check_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
@@ -25,13 +33,13 @@ def check_number(name: str, value: object, low: float, high: float, *, above: bo
         if low <= number <= high and not (above and number == low):
             return number
     bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-    raise OptionError(f"{name} must be a number {bounds}, not {value!r}")
+    raise OptionError(f"{name} must be a number {bounds}, not {shown(value)}")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
-    raise OptionError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    raise OptionError(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
 
 
 def check_names(owner: str, given: Iterable[str], options: type[Any]) -> None:

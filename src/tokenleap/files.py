@@ -26,15 +26,12 @@ def data_folder() -> Path:
 
 
 @contextmanager
-def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """Opens a temporary file, and renames it to `path` if the block ends without an error.
-
-    Only its owner can read a `private` one.
-    """
+def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Opens a temporary file, and renames it to `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
         partial.replace(path)
     finally:

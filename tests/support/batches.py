@@ -1,8 +1,8 @@
 """Drives an engine's batch by hand."""
 
 from support.scripted import GREEDY
+from tokenleap.api.engine import parts_of
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.engine import parts_of
 
 
 class Bench:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
+from tokenleap.api.engine import Engine
 from tokenleap.bench.suite import Case
-from tokenleap.engine.engine import Engine
 from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError, TokenleapError, first_line
 

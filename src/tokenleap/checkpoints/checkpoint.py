@@ -13,6 +13,7 @@ from tokenleap.checkpoints.gguf_choice import choose_gguf, split_parts
 from tokenleap.checkpoints.gguf_file import read_gguf
 from tokenleap.checkpoints.safetensors_files import read_folder
 from tokenleap.checkpoints.snapshots import snapshot_holding
+from tokenleap.checks import shown
 from tokenleap.errors import CheckpointError, OptionError
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -42,7 +43,7 @@ class Checkpoint:
 def open_checkpoint(source: Source, vet: hub.Vet = None) -> Checkpoint:
     """Downloads it if needed. `vet` gets a hub model's config first, and may raise to avoid downloading the weights."""
     if not isinstance(source, str | os.PathLike) or not str(source):
-        raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {source!r:.80}")
+        raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {shown(source)}")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
         name = _local_name(path)

@@ -15,7 +15,7 @@ from tokenleap.checkpoints.snapshots import Snapshot, snapshot_at, snapshots_of
 from tokenleap.errors import CheckpointError, first_line
 from tokenleap.reporting import log
 
-Vet: TypeAlias = Callable[[Config], object] | None
+Vet: TypeAlias = Callable[[Config], bool] | None
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer*.json", *_TEMPLATE_FILES, INDEX]
 _CONFIG_FILES.append("mask_embedding.pt")  # never opened: a draft that has it is refused
@@ -24,7 +24,8 @@ _CONFIG_FILES.append("mask_embedding.pt")  # never opened: a draft that has it i
 def fetch(text: str, vet: Vet = None) -> Path:
     """A folder or a GGUF file: from the hub's cache, else from ollama's, else downloaded.
 
-    `vet` is for a target. It gets a safetensors model's config first, and may raise to avoid downloading the weights.
+    `vet` gets a safetensors model's config first, and may raise to avoid downloading the weights. It returns whether
+    that model needs a tokenizer.
     """
     name = hub_names.parse(text)
     with _fetch_errors(text):
@@ -121,10 +122,8 @@ def _download(name: HubName, vet: Vet) -> Path:
     weights = [file for file in sizes if file.endswith(".safetensors") and "/" not in file]
     if name.choice is None and weights and "config.json" in sizes:
         folder = _download_files(name, _config_files(sizes))
-        if vet:
-            vet(read_config(folder / "config.json"))
-            if "tokenizer.json" not in sizes:
-                raise CheckpointError(f"{name.repo} has no tokenizer.json; use a GGUF file of the model")
+        if vet and vet(read_config(folder / "config.json")) and "tokenizer.json" not in sizes:
+            raise CheckpointError(f"{name.repo} has no tokenizer.json; use a GGUF file of the model")
         if INDEX in sizes:
             weights = [path.name for path in weight_files(folder)]
         elif "model.safetensors" in weights:

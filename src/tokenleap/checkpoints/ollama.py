@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from tokenleap.checkpoints.config import read_config
@@ -20,11 +21,26 @@ def find(text: str) -> Path | None:
     if tag or not places:  # a bare owner/repo means the hub's own weights
         places += [f"hf.co/{name}", f"huggingface.co/{name}"]
     wanted = [f"{place}/{tag or 'latest'}" for place in places]
-    for store in _stores():
-        for manifest in (store / "manifests").glob("*/*/*/*"):
-            if manifest.relative_to(store / "manifests").as_posix().lower() in wanted:
-                return _model_file(text, store, manifest)
-    return None
+    return next((_model_file(text, *where) for place, where in _manifests().items() if place.lower() in wanted), None)
+
+
+def pulled() -> list[tuple[str, Path]]:
+    """The name and the file of each model."""
+    found = []
+    for place, where in _manifests().items():
+        name = ":".join(place.removeprefix(f"{_REGISTRY}/").removeprefix("library/").rsplit("/", 1))
+        with suppress(CheckpointError):
+            found.append((name, _model_file(name, *where)))
+    return found
+
+
+def _manifests() -> dict[str, tuple[Path, Path]]:
+    """Each one's store and file, by host/owner/name/tag."""
+    return {
+        manifest.relative_to(store / "manifests").as_posix(): (store, manifest)
+        for store in reversed(_stores())
+        for manifest in (store / "manifests").glob("*/*/*/*")
+    }
 
 
 def _stores() -> list[Path]:

@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 
 
 def snapshot_at(repo: str, commit: str) -> Snapshot:
-    return Snapshot(repo, _repo_folder(repo) / "snapshots" / commit)
+    return Snapshot(repo, repo_folder(repo) / "snapshots" / commit)
 
 
 def snapshot_holding(path: Path) -> Snapshot | None:
@@ -52,7 +52,7 @@ def snapshot_holding(path: Path) -> Snapshot | None:
 
 def snapshots_of(repo: str, revision: str | None) -> list[Snapshot]:
     """The revision's. With none, the main branch's, and then, newest first, those that no other branch or tag names."""
-    root = _repo_folder(repo)
+    root = repo_folder(repo)
     with suppress(OSError, ValueError):
         refs = {
             path.relative_to(root / "refs").as_posix(): path.read_text().strip()
@@ -67,7 +67,15 @@ def snapshots_of(repo: str, revision: str | None) -> list[Snapshot]:
     return []
 
 
-def _repo_folder(repo: str) -> Path:
+def cached_repos() -> list[str]:
+    return [folder.name.removeprefix("models--").replace("--", "/") for folder in _cache().glob("models--*")]
+
+
+def repo_folder(repo: str) -> Path:
+    return _cache() / f"models--{repo.replace('/', '--')}"
+
+
+def _cache() -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE)

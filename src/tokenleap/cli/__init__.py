@@ -1,13 +1,16 @@
 """The `tokenleap` command. Its modules import the engine only once a command runs, so that `--help` is quick."""
 
 import gc
+import io
 import os
 import sys
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
-from tokenleap.cli import bench, cache, daemon, inspect, run, serve, train
+import tokenleap
+from tokenleap.cli import bench, cache, daemon, inspect, models, run, serve, train
 from tokenleap.cli.terminal import printable, show_notes
 from tokenleap.errors import TokenleapError
 
@@ -16,9 +19,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
 app.command()(serve.serve)
+app.command()(models.pull)
+app.command("list")(models.list_models)
+app.command()(models.rm)
 app.command()(train.train)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
@@ -26,10 +33,28 @@ app.command()(daemon.draft_daemon)
 app.command()(cache.cache)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tokenleap {tokenleap.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     # numpy's BLAS is never given real work here, and its idle threads would spin on the pool's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(50_000)  # imports and vocabularies make many objects and no garbage
+    sys.stderr = sys.stderr or io.StringIO()  # if it is closed, `print` would put notes among the output
+    if sys.stdout is None:
+        sys.exit(_fail("standard output is closed", 1))
     show_notes()
     try:
         status = _dispatch(sys.argv[1:] or ["--help"])

@@ -14,7 +14,9 @@ from tokenleap.errors import OptionError
 if TYPE_CHECKING:
     from tokenleap import Engine, Sampling
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help="A hub repo, repo:QUANT, a folder or a .gguf file.")]
+ModelArgument = Annotated[
+    str, Argument(metavar="MODEL", help="A hub repo, repo:QUANT, a URL, ollama's name:tag, a folder or a .gguf file.")
+]
 ThinkFlag = Annotated[
     bool | None, Option("--think/--no-think", help="Switch reasoning on or off. Default: as the chat template has it.")
 ]

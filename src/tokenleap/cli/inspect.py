@@ -93,16 +93,14 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
     from dataclasses import asdict
 
     from tokenleap.checkpoints.text import load_text
-    from tokenleap.drafters.pairs import candidates, repays_universal
+    from tokenleap.drafters.pairs import UNIVERSAL, choices_unloaded
     from tokenleap.engine.sampling import published_sampling
     from tokenleap.models.loading import outline
 
     network = outline(checkpoint)
     tokenizer, template = load_text(checkpoint)
     sampling = asdict(published_sampling(checkpoint.published_sampling()))
-    # Safetensors are loaded at 8 bits by default, and a GGUF file as it is.
-    size = sum(each.num_bytes if checkpoint.is_gguf else math.prod(each.shape) for each in checkpoint.tensors.values())
-    fallback = "universal" if repays_universal(size) else None
+    drafts = ["universal" if each is UNIVERSAL else each.name for each in choices_unloaded(checkpoint)]
     return {
         "kind": "language model",
         "architecture": checkpoint.architecture,
@@ -113,7 +111,7 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
         "end_tokens": [tokenizer.decode([token]) for token in sorted(tokenizer.end_tokens)],
         "chat_template": template is not None,
         "sampling": {name: value for name, value in sampling.items() if name != "seed"},
-        "known_draft": next((candidate.name for candidate in candidates(checkpoint)), fallback),
+        "known_draft": next(iter(drafts), None),
     }
 
 

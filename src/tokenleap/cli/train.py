@@ -56,5 +56,6 @@ def train(
         return print_json(asdict(result) | {"path": str(result.path)})
     return print(
         f"{printable(str(result.path))}: {result.tokens_per_pass:.2f} tokens per pass on held-out text "
-        f"({result.tokens_per_pass_before:.2f} before), {result.speedup:.2f} times the speed of plain decoding"
+        f"({result.tokens_per_pass_before:.2f} before), {result.speedup:.2f} times the speed of plain decoding.\n"
+        + printable(result.verdict)
     )

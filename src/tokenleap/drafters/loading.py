@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Backend, Precision
 from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
-from tokenleap.checks import check_choice
+from tokenleap.checks import check_choice, shown
 from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.eagle3 import Eagle3Draft
 from tokenleap.drafters.lookup import LookupDraft
@@ -22,10 +22,11 @@ from tokenleap.drafters.pairs import (
     Candidate,
     base_models_pair,
     candidates,
-    repays_universal,
+    known_choices,
     with_trained,
 )
 from tokenleap.drafters.protocol import Draft, Drafter, DrafterContext
+from tokenleap.drafters.trained import trained_for
 from tokenleap.errors import DraftError, OptionError, TokenleapError
 from tokenleap.models.drafts.block.formats import is_block_draft
 from tokenleap.models.drafts.eagle3.formats import is_eagle
@@ -66,7 +67,7 @@ def draft_choices(option: DraftOption) -> list[DraftChoice]:
         if not isinstance(choice, str | os.PathLike | Draft | Model) or choice == "":
             raise OptionError(
                 "draft must be auto, none, lookup, mtp, universal, a path, a repo or a list of these, "
-                f"not {choice!r:.80}"
+                f"not {shown(choice)}"
             )
     return [choice for choice in dict.fromkeys(choices) if choice != "none"]
 
@@ -123,12 +124,9 @@ def _start(draft: Draft, ctx: DrafterContext) -> Drafter:
 def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) -> list[Drafter]:
     """The first candidate that works. Only a target's first engine reports on them."""
     target = ctx.target
-    known = with_trained(target)
-    fallback = (
-        or_universal and repays_universal(target.bytes_per_pass) and UNIVERSAL.name not in [c.name for c in known]
-    )
-    base = None if known else base_models_pair(target.checkpoint)
-    known += [UNIVERSAL] * fallback
+    known = known_choices(target.checkpoint, target.bytes_per_pass * or_universal, UNIVERSAL)
+    known = with_trained(trained_for(target.network, target.backend), known)
+    base = base_models_pair(target.checkpoint) if known in ([], [UNIVERSAL]) else None
     with _finding:
         if base and target not in _found:
             log.info("%s seems to be made from %s; to try that model's draft, name %s", target.name, *base[:2])
@@ -162,11 +160,12 @@ def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) ->
     return []
 
 
-def known_draft(target: Model) -> Draft | None:
-    """What `auto` would use if no draft had been trained for the target."""
-    for candidate in candidates(target.checkpoint):
+def known_draft(target: Model) -> tuple[str, Draft] | None:
+    """What `auto` would use beside lookup if no draft had been trained for the target, and its name."""
+    for candidate in known_choices(target.checkpoint, target.bytes_per_pass, UNIVERSAL):
         with suppress(TokenleapError), _finding:
-            return _shared(candidate, None, target, remote=False)
+            name = "the universal draft" if candidate is UNIVERSAL else candidate.name
+            return name, _shared(candidate, None, target, remote=False)
     return None
 
 

@@ -1,16 +1,17 @@
 """The drafts that `auto` knows for a target: its own, known pairs, those trained here, and the universal one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenleap.backends import backend_for
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source
 from tokenleap.checkpoints.companions import companions
 from tokenleap.checkpoints.model_names import relation
-from tokenleap.drafters.trained import TRAINED_QUANT, trained_for
+from tokenleap.drafters.trained import TRAINED_QUANT, Trained, trained_for
 from tokenleap.models.drafts.mtp import has_head
-from tokenleap.models.loading import Model
+from tokenleap.models.loading import outline_with_size
 
 BUNDLED = Path(__file__).with_name("bundled")  # each has its command in its README.md
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,6 +68,7 @@ class Candidate(NamedTuple):
 
 UNIVERSAL = Candidate(_SMALL_MODEL, partial(str, _SMALL_MODEL), quant="q5_0")
 UNIVERSAL_DOWNLOAD = "270 MB, downloaded once"
+_LEAST_UNIVERSAL_GAIN = 1.4  # measured; the bar for a trained draft that has never raced it
 _MIN_TARGET_BYTES = 600e6  # read in a pass: six times what the universal draft reads
 
 
@@ -83,15 +85,30 @@ def candidates(target: Checkpoint) -> list[Candidate]:
     return found + [Candidate(p.name, partial(str, p.draft), False, p.quant, p.without_thinking) for p in pairs]
 
 
-def with_trained(target: Model) -> list[Candidate]:
-    """`candidates`, with each draft that was trained for the target before or after them, as it measured."""
-    before: list[Candidate] = []
-    after: list[Candidate] = []
-    for draft in trained_for(target):
-        (before if draft.beats_known else after).append(
-            Candidate(str(draft.path), partial(str, draft.path), quant=TRAINED_QUANT)
-        )
-    return before + candidates(target.checkpoint) + after
+def known_choices(target: Checkpoint, bytes_per_pass: float, universal: Candidate) -> list[Candidate]:
+    """`candidates`, and then the universal draft if it can pay."""
+    known = candidates(target)
+    return (
+        [*known, universal]
+        if repays_universal(bytes_per_pass) and universal.name not in [c.name for c in known]
+        else known
+    )
+
+
+def with_trained(trained: Iterable[Trained], known: list[Candidate]) -> list[Candidate]:
+    """A trained draft comes first if it beat what `auto` had, and otherwise is left out."""
+    universal_first = bool(known) and known[0].name == _SMALL_MODEL
+    return [
+        Candidate(str(draft.path), partial(str, draft.path), quant=TRAINED_QUANT)
+        for draft in trained
+        if draft.beats_known and (draft.rival or not universal_first or draft.gain > _LEAST_UNIVERSAL_GAIN)
+    ] + known
+
+
+def choices_unloaded(target: Checkpoint) -> list[Candidate]:
+    """What `auto` would try for a model at the default quantisation, without reading its matrices."""
+    network, bytes_per_pass = outline_with_size(target)
+    return with_trained(trained_for(network, backend_for("cpu")), known_choices(target, bytes_per_pass, UNIVERSAL))
 
 
 def base_models_pair(target: Checkpoint) -> Pair | None:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenleap.backends.interface import Backend
 from tokenleap.checkpoints.config import read_config
 from tokenleap.errors import CheckpointError
 from tokenleap.files import data_folder, replacing
+from tokenleap.models.decoder import Network
 from tokenleap.models.loading import Model
 from tokenleap.reporting import log
 
@@ -21,18 +23,23 @@ class Trained(NamedTuple):
     path: Path
     gain: float  # its speed over plain decoding's
     beats_known: bool  # whether it was faster than the draft that `auto` knew, if there was one
+    rival: str | None = None  # what it raced; None in the records of release 0.1.0, which had no universal draft
 
 
-def fingerprint(target: Model) -> str:
+def fingerprint(network: Network, backend: Backend) -> str:
     """From the final norm, which a model's quantisations leave alone and a full fine-tune does not."""
-    network = target.network
-    norm = target.backend.runtime(1).to_numpy(network.norm.weight).astype(np.float16)
+    norm = backend.runtime(1).to_numpy(network.norm.weight).astype(np.float16)
     return hashlib.sha256(f"{network.sizes.layers} {network.vocab_size}".encode() + norm.tobytes()).hexdigest()[:16]
 
 
 def record(target: Model, draft: Trained) -> None:
     name = hashlib.sha256(bytes(draft.path)).hexdigest()[:16]
-    entry = {"version": _VERSION, "target": fingerprint(target), **draft._asdict(), "path": str(draft.path)}
+    entry = {
+        "version": _VERSION,
+        "target": fingerprint(target.network, target.backend),
+        **draft._asdict(),
+        "path": str(draft.path),
+    }
     try:
         with replacing(data_folder() / "drafts" / f"{name}.json") as file:
             file.write(json.dumps(entry, indent=2).encode())
@@ -40,14 +47,16 @@ def record(target: Model, draft: Trained) -> None:
         log.warning("auto will not find %s, since %s cannot be written (%s)", draft.path, data_folder(), error.strerror)
 
 
-def trained_for(target: Model) -> list[Trained]:
+def trained_for(network: Network, backend: Backend) -> list[Trained]:
     """Fastest first, without those that have vanished."""
     files = sorted((data_folder() / "drafts").glob("*.json"))
-    drafts, own = [], fingerprint(target) if files else None
+    drafts, own = [], fingerprint(network, backend) if files else None
     for file in files:
         try:
             entry = read_config(file)
-            draft = Trained(Path(entry.text("path")), entry.number("gain", 0.0), entry.flag("beats_known", True))
+            draft = Trained(
+                Path(entry.text("path")), entry.number("gain", 0.0), entry.flag("beats_known", True), entry.get("rival")
+            )
         except CheckpointError:
             continue
         if entry.get("version") == _VERSION and entry.get("target") == own and (draft.path / "config.json").exists():

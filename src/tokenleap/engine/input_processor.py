@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llguidance import LLTokenizer
 
 from tokenleap.checkpoints.reasoning import Reasoning, reasoning_after, reasoning_left_open
-from tokenleap.checks import check_int
+from tokenleap.checks import check_int, shown
 from tokenleap.engine.grammar import Grammar, grammar_vocabulary
 from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt, resume_points
 from tokenleap.engine.request import Request
@@ -34,7 +34,7 @@ class InputProcessor:
     def encode(self, prompt: Prompt, think: bool | None = None, /, **variables: Any) -> EncodedPrompt:
         """`variables` go to the chat template."""
         if not isinstance(think, bool | None):
-            raise OptionError(f"think must be True, False or None, not {think!r:.80}")
+            raise OptionError(f"think must be True, False or None, not {shown(think)}")
         if think is not None:
             variables["enable_thinking"] = think
         target = self.target
@@ -64,9 +64,9 @@ class InputProcessor:
         bias: Mapping[int, float] | None = None,
     ) -> Request:
         if not isinstance(sampling, Sampling | None):
-            raise OptionError(f"sampling must be a Sampling, not {sampling!r:.80}")
+            raise OptionError(f"sampling must be a Sampling, not {shown(sampling)}")
         if not isinstance(prediction, str | None):
-            raise OptionError(f"prediction must be a string, not {prediction!r:.80}")
+            raise OptionError(f"prediction must be a string, not {shown(prediction)}")
         limit = self.context if max_tokens is None else check_int("max_tokens", max_tokens, 1)
         tokenizer = self.target.tokenizer
         request = Request(

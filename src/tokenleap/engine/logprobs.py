@@ -6,6 +6,8 @@ import numpy as np
 
 from tokenleap.backends.interface import Floats
 
+MAX_TOP_LOGPROBS = 20
+
 
 class TokenLogprobs(NamedTuple):
     token: int

@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenleap.backends.cache import common_prefix
 from tokenleap.checkpoints.chat_template import Message
+from tokenleap.checks import shown
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model
 
@@ -35,7 +36,10 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, /, **template_vari
     else:
         messages = checked_messages(items)
         refuse_if_huge(model, model.template.render(messages, **template_variables), context)
-        tokens = model.template.encode(messages, **template_variables)
+        try:
+            tokens = model.template.encode(messages, **template_variables)
+        except RecursionError:
+            raise PromptError("a message or a tool is nested too deeply") from None
 
     if not tokens:
         raise PromptError("the prompt is empty")
@@ -43,7 +47,7 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, /, **template_vari
         raise _too_long(f"{len(tokens):,}", context)
     size = model.network.vocab_size
     if stray := [token for token in tokens if not 0 <= token < size]:
-        raise PromptError(f"the prompt has the token id {stray[0]}, but the model's run from 0 to {size - 1}")
+        raise PromptError(f"the prompt has the token id {shown(stray[0])}, but the model's run from 0 to {size - 1}")
     return tokens
 
 
@@ -94,7 +98,7 @@ def resume_points(model: Model, prompt: Prompt, tokens: list[int], /, **template
 def checked_stops(stop: str | Sequence[str] | None) -> list[str]:
     stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, list | tuple) or not all(isinstance(item, str) and item for item in stops):
-        raise OptionError(f"stop must be a string or a list of strings, none of them empty, not {stop!r:.80}")
+        raise OptionError(f"stop must be a string or a list of strings, none of them empty, not {shown(stop)}")
     return list(stops)
 
 
@@ -105,12 +109,14 @@ def checked_messages(messages: Sequence[object]) -> list[Message]:
 
 def _checked_message(index: int, message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f'message {index} should look like {{"role": "user", "content": "..."}}, not {message!r:.80}')
+        raise PromptError(
+            f'message {index} should look like {{"role": "user", "content": "..."}}, not {shown(message)}'
+        )
     content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
             raise PromptError(f"message {index} has a part that is not text; only text is supported")
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise PromptError(f"the content of message {index} should be text, not {content!r:.80}")
+        raise PromptError(f"the content of message {index} should be text, not {shown(content)}")
     return {**message, "content": content or ""}

@@ -130,6 +130,10 @@ class Request:
         elif not self.remaining:
             self.finish_reason = "length"
 
+    def take_logprobs(self) -> list[TokenLogprobs]:
+        taken, self.logprobs = self.logprobs, []
+        return taken
+
     def take_step(self) -> Step:
         """All that has been emitted since the last call."""
         step = Step(self._new_tokens, self._new_spans, self.finish_reason is not None)

@@ -57,11 +57,3 @@ class Step:
     @property
     def text(self) -> str:
         return "".join(span.text for span in self.spans)
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str
-    tokens: list[int]
-    finish_reason: FinishReason
-    stats: Stats

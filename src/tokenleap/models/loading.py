@@ -93,6 +93,12 @@ def outline(checkpoint: Checkpoint) -> Network:
     return _build_network(checkpoint, unread_weights())[0]
 
 
+def outline_with_size(checkpoint: Checkpoint) -> tuple[Network, int]:
+    """`outline`, and the bytes that a pass would read at the default quantisation."""
+    network, params = _build_network(checkpoint, backend_for("cpu").weights(Precision("q8_0", "q8_0")))
+    return network, params.bytes_per_pass
+
+
 def unread_weights() -> Weights:
     """Weights for checking a network's shapes. No matrix is read, as long as `finish` is not called."""
     return backend_for("cpu").weights(Precision("none", "none"))

@@ -105,7 +105,7 @@ class PrefixFolder:
             cache_files.evict(entries(), self.limit - size)
             if shutil.disk_usage(self._path).free < size + _LEFT_FREE:
                 raise OSError(0, "the disk is nearly full")
-            with replacing(self._file(name), private=True) as file:
+            with replacing(self._file(name), mode=0o600) as file:
                 pieces = [part.data for part in (head, *parts)]
                 file.writelines([_checksum(name, pieces), *pieces])
         except OSError as error:

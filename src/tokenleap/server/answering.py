@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from tokenleap.engine.batch_thread import Update
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError, as_api_error
 from tokenleap.server.protocol import ServerEvent, Writer
 from tokenleap.server.refusal import Refusal
 from tokenleap.server.request_log import record_of
-from tokenleap.server.worker import Update, Worker
+from tokenleap.server.worker import Worker
 
 STALL_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 5.0

@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from tokenleap.api.engine import Engine, parts_of
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.engine import Engine, parts_of
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
@@ -25,7 +25,9 @@ from tokenleap.server.routes import BODIES, IGNORED_HEADER, WARNING_HEADER, Rout
 from tokenleap.server.store import ResponseStore
 from tokenleap.server.worker import Worker
 
-_PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_PAGE_FILES = {"/": "index.html"} | {
+    f"/{name}": name for name in ("page.css", "page.js", "answer.js", "chats.js", "markdown.js")
+}
 _MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",

@@ -6,13 +6,14 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tokenleap.engine.engine import Engine
+from tokenleap.api.engine import Engine
 from tokenleap.errors import OptionError
 from tokenleap.reporting import log
 from tokenleap.server.app import build_app
@@ -50,6 +51,17 @@ class _Protocol(H11Protocol):
             self.transport.abort()
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """At a second Ctrl-C uvicorn would cancel each answer, with a traceback. Nothing on disk needs closing."""
+        if sig == signal.SIGINT and self.should_exit:
+            os.write(2, b"stopped, without finishing the answers in progress\n")
+            os._exit(130)
+        if sig == signal.SIGINT and self.server_state.tasks:
+            os.write(2, b"finishing the answers in progress; Ctrl-C again stops at once\n")
+        super().handle_exit(sig, frame)
+
+
 def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
     """The port is bound first, so that a wrong one is reported before a long download."""
     with bind(options) as listener:
@@ -77,7 +89,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app, http=_Protocol, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def bind(options: ServerOptions) -> socket.socket:

@@ -9,10 +9,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import ChatRequest, TextRequest
+from tokenleap.engine.batch_thread import Update
 from tokenleap.engine.input_processor import InputProcessor
 from tokenleap.server.errors import ApiError
 from tokenleap.server.store import ResponseStore
-from tokenleap.server.worker import Update
 
 Json: TypeAlias = dict[str, Any]
 

@@ -8,7 +8,6 @@ from tokenleap.chat.requests import AnswerOptions
 from tokenleap.server.protocol import GenerationBody, Json
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
 _SYNONYMS = {
     "max_tokens": (
         "max_completion_tokens",

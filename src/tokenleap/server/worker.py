@@ -1,133 +1,32 @@
-"""The thread that runs the batch. It never waits for a client: each step's results go to queues."""
-
-import asyncio
-import threading
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from queue import SimpleQueue
-from typing import NamedTuple
+"""The server's batch thread: it limits the queue, and keeps the metrics."""
 
 from tokenleap.engine.batch import Batch
-from tokenleap.engine.logprobs import TokenLogprobs
+from tokenleap.engine.batch_thread import BatchThread
 from tokenleap.engine.request import Request
-from tokenleap.engine.results import FinishReason, Step
-from tokenleap.reporting import log
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
 
 
-class Update(NamedTuple):
-    """What one pass did for one choice."""
-
-    choice: int
-    step: Step
-    logprobs: list[TokenLogprobs]
-    finish_reason: FinishReason | None
-    error: Exception | None
-
-
-class _Listener(NamedTuple):
-    choice: int
-    deliver: Callable[[Update], None]
-    submitted_at: float
-
-
-class Worker:
-    """`submit` and `cancel` are for the event loop's thread. Only the worker's thread touches the batch."""
-
+class Worker(BatchThread):
     def __init__(self, batch: Batch, capacity: int, metrics: Metrics) -> None:
-        self.on_stop: list[Callable[[], None]] = []
-        self._cause: str | None = None  # of the thread's death
-        self._batch = batch
+        super().__init__(batch)
         self._capacity = capacity
         self._metrics = metrics
-        self._listeners: dict[Request, _Listener] = {}
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="tokenleap-batch", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._inbox.put(None)
-        self._thread.join()
-        for action in self.on_stop:
-            action()
 
     @property
     def failure(self) -> ApiError | None:
-        """What every request gets once the thread has died."""
-        message = f"the engine has stopped after {self._cause}; restart the server"
-        return ApiError(message, status=503, code="engine_stopped") if self._cause else None
+        failure = super().failure
+        return ApiError(f"{failure}; restart the server", status=503, code="engine_stopped") if failure else None
 
     def check_capacity(self) -> None:
         """Raises a 429 if the queue is full. Until then it takes any number of choices, or a large `n` would starve."""
-        if self.failure:
-            raise self.failure
+        super().check_capacity()
         if (present := len(self._listeners)) >= self._capacity:
             message = f"the server holds {present} requests, and its limit is {self._capacity}; try again shortly"
             raise ApiError(message, status=429, code="queue_full")
 
-    def submit(self, requests: Sequence[Request]) -> asyncio.Queue[Update]:
-        """The queue gets the updates of all the requests. `Update.choice` is an index into `requests`."""
-        self.check_capacity()
-        updates: asyncio.Queue[Update] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
+    def _on_first_token(self, seconds: float) -> None:
+        self._metrics.first_token_seconds.observe(seconds)
 
-        def deliver(update: Update) -> None:
-            with suppress(RuntimeError):  # the event loop has closed
-                loop.call_soon_threadsafe(updates.put_nowait, update)
-
-        for choice, request in enumerate(requests):
-            self._listeners[request] = _Listener(choice, deliver, time.monotonic())
-        self._inbox.put(lambda: self._batch.waiting.extend(requests))
-        if self.failure:  # it may have failed just before it could see these
-            self._fail_all()
-        return updates
-
-    def cancel(self, requests: Sequence[Request]) -> None:
-        """Removes the requests from the batch after the pass in progress. Those that have ended are ignored."""
-        for request in requests:
-            self._inbox.put(partial(self._drop, request))
-
-    def _run(self) -> None:
-        try:
-            self._work()
-        except BaseException as error:
-            log.exception("the engine has stopped")
-            self._cause = type(error).__name__
-            self._fail_all()
-
-    def _fail_all(self) -> None:
-        for request in list(self._listeners):
-            if listener := self._listeners.pop(request, None):
-                listener.deliver(Update(listener.choice, Step([], [], done=True), [], None, self.failure))
-
-    def _work(self) -> None:
-        while True:
-            while not self._batch or not self._inbox.empty():
-                task = self._inbox.get()
-                if task is None:
-                    return
-                task()
-            for request in self._batch.step():
-                self._report(request)
-
-    def _report(self, request: Request) -> None:
-        step, listener = request.take_step(), self._listeners[request]
-        if not step.tokens and not request.over:
-            return
-        if len(step.tokens) == request.stats.generated and not request.error:
-            self._metrics.first_token_seconds.observe(time.monotonic() - listener.submitted_at)
-        logprobs, request.logprobs = request.logprobs, []
-        if request.over:
-            self._drop(request)
-        listener.deliver(Update(listener.choice, step, logprobs, request.finish_reason, request.error))
-
-    def _drop(self, request: Request) -> None:
-        if self._listeners.pop(request, None):
-            self._batch.remove(request)
-            self._batch.settle()
-            self._metrics.record(request)
+    def _on_end(self, request: Request) -> None:
+        self._metrics.record(request)

@@ -45,6 +45,8 @@ class TrainingResult:
     tokens_per_pass: float  # on held-out text
     tokens_per_pass_before: float
     speedup: float
+    preferred: bool  # whether `auto` now uses it
+    verdict: str  # why, in a sentence
 
 
 def run_training(model: Source, output: Source, options: TrainOptions, started: float) -> TrainingResult:
@@ -76,7 +78,7 @@ class _Run:
         self._device = torch.device(target.backend.device.removeprefix("torch-"))
         self._budget = 60 * options.minutes
         self._identity = {
-            "target": trained.fingerprint(target),
+            "target": trained.fingerprint(target.network, target.backend),
             "quant": options.quant,
             "captured states": self._start.capture,
             "prompts": conversations and hashlib.sha256(repr(conversations).encode()).hexdigest()[:16],
@@ -115,12 +117,14 @@ class _Run:
         )
         (made / "README.md").write_text(card, "utf-8")
         move_into_place(made, self.output, options.overwrite)
-        trained.record(target, trained.Trained(self.output, speed_test.gain, speed_test.beats_known))
+        trained.record(target, trained.Trained(self.output, speed_test.gain, speed_test.beats_known, speed_test.rival))
+        winners = [each.path for each in trained.trained_for(target.network, target.backend) if each.beats_known]
+        verdict = speed_test.verdict(winners[0] if winners and winners[0] != self.output else None)
         if options.keep_data:
             folder.keep_only_data()
         else:
             folder.remove()
-        return TrainingResult(self.output, after, before, speed_test.gain)
+        return TrainingResult(self.output, after, before, speed_test.gain, winners[:1] == [self.output], verdict)
 
     def _generate_data(self, room: float, token_bytes: int) -> None:
         options, data = self._options, self._data

@@ -1,11 +1,13 @@
 """Packed weights on disk, so that later starts are quick. After any failure here, the weights are packed again.
 
-A file is the packed bytes, then a 64-bit sum of each chunk. Its name ends in a digest of the sources and options.
+A file is the packed bytes, then a 64-bit sum of each chunk. It is read-only, since it may be mapped. Its name has the
+model's, a digest of its first source's real path, and a digest of all the sources and the options.
 """
 
 import hashlib
 import mmap
 import shutil
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -32,9 +34,18 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+def source_mark(source: Path) -> str:
+    return digest(bytes(source.resolve()))[:8]
+
+
+def made_from(sources: Iterable[Path]) -> list[Path]:
+    marks = set(map(source_mark, sources))
+    return [path for path, _ in entries() if marks & set(path.name.split("-")[-2:-1])]
+
+
 def read(key: str, size: int) -> NDArray[np.uint8] | None:
     """An entry's bytes: mapped if that can use huge pages, else copied. None if it is missing or damaged."""
-    path = _path(key)
+    path = next(folder().glob(f"*-{key.rpartition('-')[2]}{_SUFFIX}"), _path(key))  # under any of the model's names
     starts = range(0, size, _CHUNK)
 
     def load_chunk(start: int) -> int:
@@ -94,7 +105,7 @@ def write(key: str, memory: NDArray[np.uint8]) -> None:
         cache_files.evict(entries(), limit - memory.size)
         if shutil.disk_usage(path.parent).free < 2 * memory.size:
             raise OSError(0, "the disk is nearly full")
-        with replacing(path) as file:
+        with replacing(path, mode=0o444) as file:
             chunks = [memory[start : start + _CHUNK] for start in range(0, memory.size, _CHUNK)]
             file.writelines(chunk.data for chunk in chunks)
             file.write(np.array([_checksum(chunk) for chunk in chunks], "<u8").tobytes())

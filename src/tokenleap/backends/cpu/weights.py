@@ -51,7 +51,8 @@ class CpuWeights:
     def finish(self, label: str) -> None:
         self._warn_of_widening(label)
         self._check_fit(label)
-        key = re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[-80:] + "-" + self._digest()
+        marks = [packed_cache.source_mark(matrix.source.path) for matrix in self._matrices[:1]]
+        key = "-".join([re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[-80:], *marks, self._digest()])
         memory = packed_cache.read(key, self._size)
         if memory is None:
             memory = allocate(self._size)
@@ -85,14 +86,15 @@ class CpuWeights:
 
     def _digest(self) -> str:
         parts: list[object] = [_native.LAYOUT_VERSION, PACKER_VERSION]
-        for path in dict.fromkeys(matrix.source.path for matrix in self._matrices):
+        real = {path: path.resolve() for path in dict.fromkeys(matrix.source.path for matrix in self._matrices)}
+        for path in real:
             status = path.stat()
-            parts += [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+            parts += [str(real[path]), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         for matrix in self._matrices:
             source = matrix.source
             order = None if source.row_order is None else packed_cache.digest(source.row_order.tobytes())
-            parts += [source.path.name, source.offset, source.shape, order, matrix.shape.format]
-            parts += [source.conversion] if source.conversion else []
+            parts += [real[source.path].name, source.offset, source.shape, order, matrix.shape.format]
+            parts += [repr(source.conversion).replace(str(source.path), "")] if source.conversion else []
         return packed_cache.digest(repr(parts).encode())
 
     def _pack(self, memory: NDArray[np.uint8], label: str) -> None:

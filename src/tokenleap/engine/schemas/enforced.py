@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
+from tokenleap.checks import shown
 from tokenleap.errors import OptionError, first_line
 
 MAX_DEPTH = 100  # of subschemas, with references followed
@@ -56,7 +57,7 @@ class EnforcedSchema:
         self.subject, self.strict = subject, strict
         self.warnings: dict[str, None] = {}
         if not isinstance(schema, Mapping):
-            raise OptionError(f"a schema must be a JSON Schema object, not {schema!r:.80}")
+            raise OptionError(f"a schema must be a JSON Schema object, not {shown(schema)}")
         try:
             self._given: Json = json.loads(json.dumps(dict(schema), allow_nan=False))
         except (TypeError, ValueError, RecursionError) as error:
@@ -212,7 +213,7 @@ class EnforcedSchema:
             children = {str(i): each for i, each in enumerate(node)} if isinstance(node, list) else node
             node = children.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
         if node is None:
-            raise self.error("$ref", place, f"names {reference!r:.80}, which is not in the schema")
+            raise self.error("$ref", place, f"names {shown(reference)}, which is not in the schema")
         return node
 
     @cached_property
@@ -268,7 +269,7 @@ class EnforcedSchema:
 
 
 def _of(place: str) -> str:
-    return f" in the property {place!r:.80}" if place else ""
+    return f" in the property {shown(place)}" if place else ""
 
 
 def _asks_for_others(node: Json) -> bool:

@@ -75,6 +75,7 @@ def standardise(family: Family, checkpoint: Checkpoint) -> Checkpoint:
     return standard
 
 
-def check_target(config: Config) -> None:
+def check_target(config: Config) -> bool:
     """Refuses all that can be told from a model's config.json, before its weights are downloaded."""
     standardise(family_of(config), Checkpoint(Path(config.origin).parent, "", False, config, {}))
+    return True

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenleap.chat.answer import Answer, Event, Part
+from tokenleap.engine.batch_thread import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
-from tokenleap.server.worker import Update
 
 _SIGNATURE = "tokenleap"  # nothing is signed, but clients drop reasoning that has no signature
 _DELTAS = {

@@ -6,11 +6,11 @@ from pydantic import Field
 
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import Infill, TextRequest
+from tokenleap.engine.batch_thread import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.errors import error_body
 from tokenleap.server.protocol import Item, Json, Served, ServerEvent, Writer
 from tokenleap.server.sampling_fields import SampledBody
-from tokenleap.server.worker import Update
 
 
 class OtherFile(Item):

@@ -10,10 +10,11 @@ from tokenleap.chat.answer import Answer
 from tokenleap.chat.messages import assistant_message, tool_call_entry
 from tokenleap.chat.requests import AnswerOptions, ChatRequest, Infill, TextRequest
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
+from tokenleap.engine.logprobs import MAX_TOP_LOGPROBS
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.completion_writers import ChatCompletionWriter, StreamOptions, TextCompletionWriter
 from tokenleap.server.protocol import Item, Json, Served, Settings, Text, Writer
-from tokenleap.server.sampling_fields import MAX_CHOICES, MAX_TOP_LOGPROBS, SampledBody
+from tokenleap.server.sampling_fields import MAX_CHOICES, SampledBody
 from tokenleap.server.tool_fields import MAX_TOOLS, Function, earlier_arguments, read_tools
 
 

@@ -8,11 +8,11 @@ from typing import ClassVar
 
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.parser import ToolCall
+from tokenleap.engine.batch_thread import Update
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.errors import error_body
 from tokenleap.server.protocol import Json, Served, ServerEvent, Settings, Writer
-from tokenleap.server.worker import Update
 
 _DONE = ServerEvent("[DONE]")
 

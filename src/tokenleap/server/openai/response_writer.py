@@ -8,10 +8,10 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tokenleap.chat.answer import Answer, Event, Part
+from tokenleap.engine.batch_thread import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
 from tokenleap.server.store import Stored
-from tokenleap.server.worker import Update
 
 
 class CalledAs(NamedTuple):

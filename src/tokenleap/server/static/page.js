@@ -1,24 +1,15 @@
-// Text from the user or the model enters the page only as textContent.
+// The chat. Text from the user or the model enters the page only as text nodes.
+
+import { button, copyButton, draw, newPanel, wholeText } from "./answer.js";
+import { currentChat, newChat, remove, save, savedChats } from "./chats.js";
+import { element } from "./markdown.js";
 
 const byId = (id) => document.getElementById(id);
-const chat = byId("chat");
-const hues = new Map([["model", 145], ["lookup", 215], ["grammar", 40], ["prediction", 290], ["universal", 345]]);
-let messages = [];
+const view = byId("chat");
+const SETTINGS = ["system", "temperature", "think"];
+const settings = () => Object.fromEntries(SETTINGS.map((name) => [name, byId(name).value]));
+let chat;
 let running = null; // the AbortController of the request in progress
-
-function element(tag, className, text) {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
-
-function coloured(text, drafter) {
-  const span = element("span", "", text);
-  if (drafter) {
-    if (!hues.has(drafter)) hues.set(drafter, (hues.size * 85 + 15) % 360); // for a drafter of any other name
-    span.dataset.drafter = span.title = drafter;
-    span.style.setProperty("--hue", hues.get(drafter));
-  }
-  return span;
-}
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
@@ -47,103 +38,141 @@ async function* chunks(response) {
   throw new Error("The connection was lost.");
 }
 
-// Keeps the end in view, unless the reader has scrolled away. Measuring forces a layout, so it is done once per frame.
-let frame = null;
-function follow() {
-  if (frame !== null) return;
-  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 120;
-  frame = requestAnimationFrame(() => {
-    frame = null;
-    if (atEnd) chat.scrollTop = chat.scrollHeight;
-  });
+// Keeps the end in view, unless the reader has scrolled away.
+function following(change) {
+  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 120;
+  change();
+  if (atEnd) view.scrollTop = view.scrollHeight;
 }
 
 function setRunning(controller) {
   running = controller;
   byId("stop").hidden = !controller;
   byId("send").hidden = Boolean(controller);
-  for (const button of document.querySelectorAll(".replay, #clear")) button.disabled = Boolean(controller);
+  for (const control of document.querySelectorAll(".asks, nav > *")) control.disabled = Boolean(controller);
+}
+
+function keep() {
+  byId("storage").textContent = save(chat) ? "" : "This chat is not saved: the browser's storage is full or off.";
+  const others = savedChats().filter((each) => each.id !== chat.id);
+  const title = (each) => each.turns[0]?.question.slice(0, 60) ?? "New chat";
+  byId("chats").replaceChildren(...[chat, ...others].map((each) => element("option", [title(each)], { value: each.id })));
+}
+
+function open(chosen) {
+  chat = chosen;
+  for (const name of SETTINGS) byId(name).value = chat.settings[name];
+  view.replaceChildren(view.firstElementChild, ...chat.turns.map(turnView));
+  view.scrollTop = view.scrollHeight;
+  keep();
+}
+
+function turnView(turn) {
+  const panels = turn.answers.map((answer, index) => {
+    const panel = newPanel();
+    draw(panel, answer);
+    const actions = panel.querySelector(".actions");
+    if (answer.content) actions.append(copyButton(answer.content, "Copy"));
+    if (index === 0) actions.append(button("Regenerate", () => generate(turn), "asks regenerate"));
+    if (turn.answers.length === 1 && answer.tokens) actions.append(button("Replay without drafts", () => replay(turn), "asks"));
+    return panel;
+  });
+  const question = element("p", [turn.question], { className: "question" });
+  return element("article", [question, element("div", panels, { className: "answers" })]);
+}
+
+function redraw(turn) {
+  const fresh = turnView(turn);
+  following(() => view.children[chat.turns.indexOf(turn) + 1].replaceWith(fresh));
+  return fresh;
 }
 
 // Times start at the first token. A replay finds its prompt cached, so including prefill would favour it.
-async function answer(row, title, request) {
-  const panel = byId("answer").content.firstElementChild.cloneNode(true);
-  const part = (name) => panel.querySelector(name);
-  part("h2").textContent = title;
-  follow();
-  row.append(panel);
-  const result = { panel, text: "", content: "", tokens: 0, seconds: 0, complete: false };
-  const drafters = new Set();
-  let start, run, passes = 0; // `run` is the last span of text
-  setRunning(new AbortController());
-  try {
-    const body = JSON.stringify({ ...request, stream: true, stream_options: { include_drafts: true } });
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { choices, drafts } of chunks(response)) {
-      follow();
-      for (const [text, drafter] of drafts.spans) {
-        if (run && run.dataset.drafter === (drafter ?? undefined)) run.firstChild.appendData(text);
-        else part(".text").append((run = coloured(text, drafter)));
-        result.text += text;
-        if (drafter && !drafters.has(drafter)) part(".legend").append(coloured(drafter, drafter));
-        drafters.add(drafter);
-      }
-      result.content += choices[0].delta.content ?? "";
-      result.tokens += drafts.tokens;
-      if (start === undefined) {
-        start = performance.now();
-      } else if (drafts.tokens) {
-        passes += 1;
-        result.seconds = Math.max(performance.now() - start, 1) / 1000;
-        const decoded = result.tokens - 1;
-        part(".figures").textContent =
-          `${(decoded / result.seconds).toFixed(1)} tokens/s · ${(decoded / passes).toFixed(2)} tokens per pass · ` +
-          `${result.tokens} tokens in ${result.seconds.toFixed(1)} s`;
-      }
-    }
-    result.complete = true;
-  } catch (error) {
-    const stopped = error.name === "AbortError";
-    part(".note").textContent = stopped ? "Stopped." : error.message;
-    part(".note").classList.toggle("error", !stopped);
-  } finally {
-    setRunning(null);
-  }
-  return result;
-}
+async function stream(turn, title, extra) {
+  const answer = { title, spans: [], content: "", reasoning: "", tokens: 0, passes: 0, seconds: 0, note: "", failed: false };
+  turn.answers.push(answer);
+  const panel = redraw(turn).querySelector(".answer:last-child");
+  const earlier = chat.turns.slice(0, chat.turns.indexOf(turn)).filter((each) => each.answers[0]?.tokens);
+  const messages = [
+    ...(turn.settings.system.trim() ? [{ role: "system", content: turn.settings.system }] : []),
+    ...earlier.flatMap(({ question, answers }) => [
+      { role: "user", content: question },
+      { role: "assistant", content: answers[0].content },
+    ]),
+    { role: "user", content: turn.question },
+  ];
+  const request = { messages, seed: turn.seed, stream: true, stream_options: { include_drafts: true }, ...extra };
+  if (turn.settings.temperature) request.temperature = Number(turn.settings.temperature);
+  if (turn.settings.think) request.reasoning_effort = turn.settings.think;
 
-function offerReplay(row, request, first) {
-  const button = element("button", "replay", "Replay without drafts");
-  button.addEventListener("click", async () => {
-    button.remove();
-    const limit = first.complete ? {} : { max_tokens: first.tokens };
-    const second = await answer(row, "Without drafts", { ...request, ...limit, draft: "none" });
-    if (!second.complete) return;
-    const ratio = first.seconds ? `, which took ${(second.seconds / first.seconds).toFixed(1)} times as long` : "";
-    const same = first.complete ? second.text === first.text : second.text.startsWith(first.text);
-    second.panel.querySelector(".note").textContent = same ? `The same text${ratio}.` : "The text differs.";
-  });
-  follow();
-  first.panel.append(button);
-}
-
-async function ask(event) {
-  event.preventDefault();
-  const content = byId("message").value;
-  if (running || !content.trim()) return;
-  byId("message").value = "";
-  const row = element("div", "answers", "");
-  chat.append(element("p", "question", content), row);
-  chat.scrollTop = chat.scrollHeight;
-  const request = {
-    messages: [...messages, { role: "user", content }],
-    temperature: Number(byId("temperature").value),
-    seed: Math.floor(Math.random() * 2 ** 31),
+  // The browser may share its cores with the model, so drawing gets a tenth of the time at most.
+  let start, timer, pause = 50;
+  const drawSoon = () => {
+    timer ??= setTimeout(() => {
+      const before = performance.now();
+      following(() => draw(panel, answer));
+      pause = Math.max(100, 10 * (performance.now() - before));
+      timer = undefined;
+    }, pause);
   };
-  const result = await answer(row, "With drafts", request);
-  if (!result.tokens) return;
-  messages = [...request.messages, { role: "assistant", content: result.content }];
-  offerReplay(row, request, result);
+  setRunning(new AbortController());
+  keep();
+  try {
+    const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal: running.signal });
+    for await (const { choices: [choice], drafts } of chunks(response)) {
+      for (const [text, drafter] of drafts.spans) {
+        if (answer.spans.length && answer.spans.at(-1)[1] === drafter) answer.spans.at(-1)[0] += text;
+        else answer.spans.push([text, drafter]);
+      }
+      answer.content += choice.delta.content ?? "";
+      answer.reasoning += choice.delta.reasoning_content ?? "";
+      answer.tokens += drafts.tokens;
+      if (start !== undefined && drafts.tokens) {
+        answer.passes += 1;
+        answer.seconds = Math.max(performance.now() - start, 1) / 1000;
+      }
+      start ??= performance.now();
+      if (choice.finish_reason === "length") answer.note = "Cut short by the end of the context.";
+      drawSoon();
+    }
+    answer.complete = true;
+  } catch (error) {
+    answer.failed = error.name !== "AbortError";
+    answer.note = answer.failed ? error.message : "Stopped.";
+  }
+  clearTimeout(timer);
+  setRunning(null);
+  return answer;
+}
+
+async function generate(turn) {
+  Object.assign(turn, { settings: settings(), seed: Math.floor(Math.random() * 2 ** 31), answers: [] });
+  await stream(turn, "With drafts", {});
+  redraw(turn);
+  keep();
+}
+
+async function replay(turn) {
+  const [first] = turn.answers;
+  const second = await stream(turn, "Without drafts", { draft: "none", ...(first.complete ? {} : { max_tokens: first.tokens }) });
+  if (second.complete) {
+    const ratio = first.seconds ? `, which took ${(second.seconds / first.seconds).toFixed(1)} times as long` : "";
+    const same = first.complete ? wholeText(second) === wholeText(first) : wholeText(second).startsWith(wholeText(first));
+    second.note = same ? `The same text${ratio}.` : "The text differs.";
+  }
+  redraw(turn);
+  keep();
+}
+
+function ask(event) {
+  event.preventDefault();
+  const turn = { question: byId("message").value, answers: [] };
+  if (running || !turn.question.trim()) return;
+  byId("message").value = "";
+  chat.turns.push(turn);
+  view.append(turnView(turn));
+  view.scrollTop = view.scrollHeight;
+  generate(turn);
 }
 
 async function showModel() {
@@ -159,9 +188,18 @@ byId("message").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) ask(event);
 });
 byId("stop").addEventListener("click", () => running?.abort());
-byId("clear").addEventListener("click", () => {
-  messages = [];
-  chat.replaceChildren(chat.firstElementChild);
+byId("clear").addEventListener("click", () => open(newChat(settings())));
+byId("delete").addEventListener("click", () => {
+  if (chat.turns.length && !confirm("Delete this chat?")) return;
+  remove(chat);
+  open(newChat(settings()));
+});
+byId("chats").addEventListener("change", ({ target }) => open(savedChats().find((each) => each.id === target.value) ?? chat));
+byId("settings").addEventListener("change", () => {
+  chat.settings = settings();
+  keep();
 });
 byId("key").addEventListener("change", showModel);
+addEventListener("pagehide", () => running && save(chat));
+open(currentChat() ?? newChat(settings()));
 showModel();

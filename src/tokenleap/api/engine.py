@@ -1,0 +1,172 @@
+"""The engine that callers hold: a target, its drafters, and their prefix cache."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tokenleap.api.arguments import Arguments, SchemaArgument, ToolsArgument
+from tokenleap.api.generation import Generation
+from tokenleap.api.results import Reader, Result
+from tokenleap.checkpoints.checkpoint import Source
+from tokenleap.checks import check_int, shown
+from tokenleap.engine.assembly import assemble
+from tokenleap.engine.batch import MAX_PARALLEL, Batch
+from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.loop import DecodeLoop
+from tokenleap.engine.options import Options
+from tokenleap.engine.prompts import Prompt
+from tokenleap.engine.sampling import Sampling
+from tokenleap.errors import OptionError, PromptError
+from tokenleap.models.loading import Model, load_model
+
+
+class Engine:
+    """Cheap to make, since weights are shared. Threads that call one engine take turns.
+
+    docs/python.md lists the options.
+    """
+
+    def __init__(self, target: Model, draft: Any = "auto", **options: Any) -> None:
+        if not isinstance(target, Model):
+            raise OptionError(f"Engine takes what load_model returns, not {shown(target)}; for a name, use Engine.load")
+        self._processor, self._loop = assemble(target, Options.of(options | {"draft": draft}))
+        self._target = self._processor.target
+        self._lock = threading.RLock()
+        self._generation: Generation | None = None
+
+    @classmethod
+    def load(
+        cls, model: Source, draft: Any = "auto", *, quant: str = "q8_0", device: str = "cpu", **options: Any
+    ) -> "Engine":
+        """`Engine(load_model(model, quant=quant, device=device), draft, **options)`, with the options checked first."""
+        Options.of(options | {"draft": draft})
+        return cls(load_model(model, quant=quant, device=device), draft, **options)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its answer can have together."""
+        return self._processor.context
+
+    @property
+    def sampling(self) -> Sampling:
+        """What a request without `sampling` gets: the defaults, overlaid with the model's published settings."""
+        return self._processor.sampling
+
+    def begin(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
+        schema: SchemaArgument = None,
+        prediction: str | None = None,
+        tools: ToolsArgument = None,
+        logprobs: int | bool | None = None,
+    ) -> Generation:
+        """Starts a request, and closes the one before it.
+
+        A string is raw text, a list of messages goes through the chat template, and a list of ints is token ids.
+        `think` switches a template's reasoning on or off; None leaves it as the template has it.
+        `schema` makes the answer JSON that fits a JSON Schema or a pydantic class, with no reasoning unless `think`.
+        `prediction` is text that the answer is likely to repeat much of. It changes only the speed.
+        `tools` are functions, or their descriptions, that the model may call.
+        `logprobs` scores each token, and that many of the likeliest in its place.
+        """
+        arguments = Arguments(max_tokens, sampling, stop, think, schema, prediction, tools, logprobs)
+        reader = arguments.reader(self._processor, prompt)
+        with self._lock:
+            return self._start(reader)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
+        schema: SchemaArgument = None,
+        prediction: str | None = None,
+        tools: ToolsArgument = None,
+        logprobs: int | bool | None = None,
+    ) -> Result:
+        """`begin`, run to the end."""
+        arguments = Arguments(max_tokens, sampling, stop, think, schema, prediction, tools, logprobs)
+        reader = arguments.reader(self._processor, prompt)
+        with self._lock, self._start(reader) as generation:
+            while generation.finish_reason is None:
+                generation.step()
+        return reader.result()
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        stop: str | Sequence[str] | None = None,
+        think: bool | None = None,
+        schema: SchemaArgument = None,
+        parallel: int = 8,
+        tools: ToolsArgument = None,
+        logprobs: int | bool | None = None,
+    ) -> list[Result]:
+        """What `generate` gives for each prompt, with up to `parallel` of them sharing each pass.
+
+        `sampling` is one for all the prompts, or a list with one for each.
+        """
+        if not isinstance(prompts, list | tuple):
+            raise PromptError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        samplings: Sequence[Any] = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise OptionError(f"sampling has {len(samplings)} entries for {len(prompts)} prompts")
+        parallel = check_int("parallel", parallel, 1, MAX_PARALLEL)
+        shared = Arguments(max_tokens, None, stop, think, schema, None, tools, logprobs)
+        readers = [
+            replace(shared, sampling=each).reader(self._processor, prompt)
+            for prompt, each in zip(prompts, samplings, strict=True)
+        ]
+        with self._lock:
+            self._close()
+            batch = Batch(self._loop, parallel)
+            batch.waiting += [reader.request for reader in readers]
+            try:
+                while batch:
+                    for request in batch.step():
+                        if request.error:
+                            raise request.error
+            finally:
+                for request in list(batch.running):
+                    batch.remove(request)
+        for reader in readers:
+            reader.read()
+        return [reader.result() for reader in readers]
+
+    def reset(self) -> None:
+        """Forgets the prefixes in memory, lookup's history and the drafters' calibrations."""
+        with self._lock:
+            self._close()
+            self._loop.reset()
+
+    def _start(self, reader: Reader) -> Generation:
+        self._close()
+        batch = Batch(self._loop, 1)
+        self._generation = Generation(batch, reader, self._lock)
+        batch.waiting.append(reader.request)
+        batch.admit()
+        if reader.request.error:
+            raise reader.request.error
+        return self._generation
+
+    def _close(self) -> None:
+        if self._generation:
+            self._generation._give_way()
+            self._generation = None
+
+
+def parts_of(engine: Engine) -> tuple[InputProcessor, DecodeLoop]:
+    """For a front end that runs the loop itself."""
+    return engine._processor, engine._loop
