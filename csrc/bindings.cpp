@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <chrono>
 #include <functional>
+#include <utility>
 
 #include "dispatch.h"
 #include "ops.h"
@@ -78,18 +79,24 @@ void bind_executor(nb::module_& m) {
             quantize(self.pool, shape, values.data(), rows.data());
           },
           WithoutGil())
-      .def("rank",
-           [](Executor& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
-              uint64_t key, int count, Array<const int32_t> noise_ids) {
-             require(noise_ids.size() == 0 || noise_ids.size() == logits.size(), "rank: bad noise_ids");
-             const int32_t* ids = noise_ids.size() ? noise_ids.data() : nullptr;
-             std::vector<std::pair<int, float>> best;
-             const SamplingFilter filter{temperature, top_k, top_p, min_p};
-             for (Ranked entry : rank(self.kernels, logits.data(), int(logits.size()), filter, key, count, ids)) {
-               best.emplace_back(entry.token, entry.score);
-             }
-             return best;
-           })
+      .def(
+          "rank",
+          [](Executor& self, Array<const float> logits, float temperature, int top_k, float top_p, float min_p,
+             uint64_t key, int count, Array<const int32_t> noise_ids) {
+            require(noise_ids.size() == 0 || noise_ids.size() == logits.size(), "rank: bad noise_ids");
+            const int32_t* ids = noise_ids.size() ? noise_ids.data() : nullptr;
+            std::vector<std::pair<int, float>> best;
+            const SamplingFilter filter{temperature, top_k, top_p, min_p};
+            std::lock_guard<std::mutex> lock(self.busy);
+            for (Ranked entry :
+                 rank(self.kernels, self.pool, logits.data(), int(logits.size()), filter, key, count, ids)) {
+              best.emplace_back(entry.token, entry.score);
+            }
+            return best;
+          },
+          WithoutGil())
+      .def("start_trace", [](Executor& self) { self.pool.trace.emplace(); })
+      .def("take_trace", [](Executor& self) { return std::exchange(self.pool.trace, std::nullopt).value(); })
       .def(
           "read_memory",
           [](Executor& self, Array<const float> data, bool fetch) {
@@ -111,6 +118,9 @@ void bind_weights(nb::module_& m) {
     std::vector<std::string> names;
     for (const FormatInfo& info : formats()) names.push_back(info.name);
     return names;
+  });
+  m.def("set_grid", [](const std::string& format, Array<const uint32_t> entries) {
+    set_grid(format, entries.data(), entries.size());
   });
   nb::class_<MatrixShape>(m, "MatrixShape")
       .def(nb::init<const std::string&, int, int>())
@@ -172,9 +182,9 @@ void bind_cache(nb::module_& m) {
   cache.def(
       "add_attention",
       [](Cache& self, const AttentionShape& shape, const OwningTable& table, size_t offset) {
-        require(offset % alignof(float) == 0 && offset <= table.block_bytes &&
-                    shape.bytes() <= table.block_bytes - offset,
-                "the layer does not fit in a block");
+        require(
+            offset % alignof(float) == 0 && offset <= table.block_bytes && shape.bytes() <= table.block_bytes - offset,
+            "the layer does not fit in a block");
         self.layers.push_back(AttentionLayer{shape, &table, offset});
       },
       nb::keep_alive<1, 3>());

@@ -53,6 +53,12 @@ struct Query {
   float sink;  // a further logit with no value; -inf for none
 };
 
+// A query's softmax: its largest score, and the sum of exp(score - peak).
+struct Normaliser {
+  float peak;
+  float total;
+};
+
 // Up to kMaxQueries queries against one head, whose visible slots all lie in [begin, end).
 struct Attention {
   HeadCache cache;
@@ -65,7 +71,9 @@ struct Attention {
   int end;
   float* scores;  // scratch: [count][scores_stride], with room for whole pages
   size_t scores_stride;
-  float* sums;  // scratch: [count][cache.dim]
+  float* sums;              // scratch: [count][cache.dim]
+  Normaliser* normalisers;  // a result: [count]
+  int next_end;             // the slots from `end` up to here are read next, if it is larger
 };
 
 // One token of the gated delta rule, on sixteen columns of one head's state:

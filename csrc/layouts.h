@@ -19,7 +19,16 @@ struct Line {
   uint8_t bytes[kTile][4];
 };
 
-// The codes (quantised weights) of one group. Step s has its low four bits in nibble s % 2 of low[s / 2].
+// The codes (quantised weights) of one group.
+struct Codes2 {
+  Line pairs[2];  // bit pair s % 4 of pairs[s / 4] holds step s
+};
+// Step s < 6 is at bit s % 2 * 3 of lines[s / 2]. The other two are the top bit pairs of lines[0] and lines[1], and
+// their third bits are the top bits of lines[2].
+struct Codes3 {
+  Line lines[3];
+};
+// Here and below, step s has its low four bits in nibble s % 2 of low[s / 2].
 struct Codes4 {
   Line low[4];
 };
@@ -37,13 +46,37 @@ struct Codes8 {
 
 // Four-bit codes that stand for the entries of a table, which fit `kBits` signed bits.
 struct CodesIQ4 : Codes4 {
-  static constexpr int kBits = 8;
+  static constexpr int kBits = 8, kLargest = 128;
   static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 };
 struct CodesFP4 : Codes4 {  // twice the values of E2M1
-  static constexpr int kBits = 5;
+  static constexpr int kBits = 5, kLargest = 12;
   static constexpr int8_t kTable[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 };
+
+// In these, the top bit is the sign.
+struct CodesIQ2 : Codes4 {
+  static constexpr int kBits = 7, kLargest = 43;
+  static constexpr int8_t kTable[16] = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
+};
+struct CodesIQ3XXS : Codes4 {
+  static constexpr int kBits = 7, kLargest = 62;
+  static constexpr int8_t kTable[16] = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
+};
+struct CodesIQ3S : Codes4 {
+  static constexpr int kBits = 5, kLargest = 15;
+  static constexpr int8_t kTable[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
+};
+
+// A 32-bit word for each output, of small numbers side by side.
+struct Words {
+  uint32_t of[kTile];
+};
+
+// The codebooks of IQ2 and IQ3. An entry is the codes of the magnitudes of four inputs, a byte each. In IQ2 it has four
+// more, in the upper nibbles. They come from the `gguf` package, through `set_grid` in matrix.h.
+enum class Grid { IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, kCount };
+extern uint32_t grids[int(Grid::kCount)][1024];
 
 struct BFloat16 {
   uint16_t bits;
@@ -78,15 +111,51 @@ struct SuperBlock {
   } groups[8];
 };
 
-// Q6_K: weight = scale * group.scale[half of the group] * (code - 32)
-struct Q6SuperBlock {
+// Q3_K and Q6_K: weight = scale * group.scale[half of the group] * (code - 2^(bits - 1))
+template <class Codes>
+struct HalvedSuperBlock {
   static constexpr int kInputs = 8 * kGroup;
   Half scale[kTile];
   struct {
     int8_t scale[2][kTile];
-    Codes6 codes;
+    Codes codes;
   } groups[8];
 };
+
+// Q2_K: weight = scale * s * code - base * b, where nibble g of scales[h] and bases[h] are s and b for half h of group
+// g
+struct Q2SuperBlock {
+  static constexpr int kInputs = 8 * kGroup;
+  Half scale[kTile];
+  Half base[kTile];
+  Words scales[2], bases[2];
+  Codes2 groups[8];
+};
+
+// IQ3_S, with its grid's entries written out: weight = scale * (2 * nibble g of `scales` + 1) * table[code]
+struct IQ3SuperBlock {
+  static constexpr int kInputs = 8 * kGroup;
+  Half scale[kTile];
+  Words scales;
+  CodesIQ3S groups[8];
+};
+
+// IQ2 and IQ3_XXS, which would grow by a third or more if they were written out.
+// weight = scale * (2 * nibble g of scales[part] + 1) / (8 in IQ2, or 4) * table[the grid's code | sign << 3]
+template <Grid G, class C, int IndexBits, int Parts>
+struct GridBlock {
+  using Codes = C;
+  static constexpr int kInputs = 8 * kGroup;
+  static constexpr int kPerGroup = G == Grid::IQ3_XXS ? 8 : 4, kPerWord = 32 / IndexBits;  // indices
+  Half scale[kTile];
+  Words scales[Parts];
+  Words indices[(8 * kPerGroup + kPerWord - 1) / kPerWord];
+  Line signs[8];  // bit s is that of step s
+};
+using IQ2XXSBlock = GridBlock<Grid::IQ2_XXS, CodesIQ2, 8, 1>;
+using IQ2XSBlock = GridBlock<Grid::IQ2_XS, CodesIQ2, 9, 2>;
+using IQ2SBlock = GridBlock<Grid::IQ2_S, CodesIQ2, 10, 2>;
+using IQ3XXSBlock = GridBlock<Grid::IQ3_XXS, CodesIQ3XXS, 8, 1>;
 
 // IQ4_XS: weight = scale * group.scale * table[code]
 struct IQ4SuperBlock {
@@ -110,34 +179,42 @@ struct FloatBlock {
 static_assert(sizeof(ScaledBlock<Codes4>) == kTile * 18 && sizeof(ScaledBlock<Codes5>) == kTile * 22);
 static_assert(sizeof(ScaledBlock<Codes8>) == kTile * 34 && sizeof(AffineBlock) == kTile * 20);
 static_assert(sizeof(SuperBlock<Codes4>) == kTile * 148 && sizeof(SuperBlock<Codes5>) == kTile * 180);
-static_assert(sizeof(Q6SuperBlock) == kTile * 210 && sizeof(IQ4SuperBlock) == kTile * 138);
+static_assert(sizeof(HalvedSuperBlock<Codes6>) == kTile * 210 && sizeof(IQ4SuperBlock) == kTile * 138);
+static_assert(sizeof(HalvedSuperBlock<Codes3>) == kTile * 114 && sizeof(Q2SuperBlock) == kTile * 84);
+static_assert(sizeof(IQ2XXSBlock) == kTile * 70 && sizeof(IQ2XSBlock) == kTile * 86 && sizeof(IQ2SBlock) == kTile * 86);
+static_assert(sizeof(IQ3XXSBlock) == kTile * 102 && sizeof(IQ3SuperBlock) == kTile * 134);
 
 // Every weight format: its GGUF name, the bytes of one row's block in a file, and its packed block.
-#define TOKENLEAP_FORMATS(X)           \
-  X(F32, 4, FloatBlock<float>)         \
-  X(F16, 2, FloatBlock<Half>)          \
-  X(BF16, 2, FloatBlock<BFloat16>)     \
-  X(Q4_0, 18, ScaledBlock<Codes4>)     \
-  X(Q4_1, 20, AffineBlock)             \
-  X(Q5_0, 22, ScaledBlock<Codes5>)     \
-  X(Q8_0, 34, ScaledBlock<Codes8>)     \
-  X(Q4_K, 144, SuperBlock<Codes4>)     \
-  X(Q5_K, 176, SuperBlock<Codes5>)     \
-  X(Q6_K, 210, Q6SuperBlock)           \
-  X(IQ4_NL, 18, ScaledBlock<CodesIQ4>) \
-  X(IQ4_XS, 136, IQ4SuperBlock)        \
+#define TOKENLEAP_FORMATS(X)             \
+  X(F32, 4, FloatBlock<float>)           \
+  X(F16, 2, FloatBlock<Half>)            \
+  X(BF16, 2, FloatBlock<BFloat16>)       \
+  X(Q4_0, 18, ScaledBlock<Codes4>)       \
+  X(Q4_1, 20, AffineBlock)               \
+  X(Q5_0, 22, ScaledBlock<Codes5>)       \
+  X(Q8_0, 34, ScaledBlock<Codes8>)       \
+  X(Q4_K, 144, SuperBlock<Codes4>)       \
+  X(Q5_K, 176, SuperBlock<Codes5>)       \
+  X(Q6_K, 210, HalvedSuperBlock<Codes6>) \
+  X(Q2_K, 84, Q2SuperBlock)              \
+  X(Q3_K, 110, HalvedSuperBlock<Codes3>) \
+  X(IQ2_XXS, 66, IQ2XXSBlock)            \
+  X(IQ2_XS, 74, IQ2XSBlock)              \
+  X(IQ2_S, 82, IQ2SBlock)                \
+  X(IQ3_XXS, 98, IQ3XXSBlock)            \
+  X(IQ3_S, 110, IQ3SuperBlock)           \
+  X(IQ4_NL, 18, ScaledBlock<CodesIQ4>)   \
+  X(IQ4_XS, 136, IQ4SuperBlock)          \
   X(MXFP4, 17, MicroscaledBlock)
 
 // One group of a row's activations, quantised for a product: value = scale * code.
 struct QuantizedGroup {
   int8_t codes[kGroup];
   float scale;
-  union {                // by the weights' Scaling, in kernels/unpack.h
-    float total;         // Scaling::kWithBase: the sum of the values
-    float offset_term;   // Scaling::kFloatOffset: -8 times that sum
-    float second_scale;  // Scaling::kTwoActivationScales: the scale of the last 16 codes
+  union {              // kernels/activations.h fills those that the weights' format needs
+    int32_t start[3];  // what each integer sum starts from, so that it cancels the weights' offset
+    float terms[3];    // sums of the values, for weights that have a base
   };
-  int32_t start[2];  // what each part's integer sum starts from, so that it cancels the weights' offset
 };
 static_assert(sizeof(QuantizedGroup) == 48);
 

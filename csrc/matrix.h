@@ -18,6 +18,9 @@ struct FormatInfo {
 
 const std::vector<FormatInfo>& formats();
 
+// Before a matrix of that format is packed or used.
+void set_grid(const std::string& format_name, const uint32_t* entries, size_t count);
+
 struct MatrixShape {
   MatrixShape(const std::string& format_name, int outputs, int inputs);
 

@@ -1,9 +1,13 @@
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
 #include "matrix.h"
 
 namespace tokenleap {
+
+uint32_t grids[int(Grid::kCount)][1024];
+
 namespace {
 
 Half half_at(const uint8_t* p) { return Half(p[0] | p[1] << 8); }
@@ -30,6 +34,21 @@ void put(Codes6& out, int lane, const Code& code) {
   put_low(out.low, lane, code);
   for (int i = 0; i < kGroup; ++i) out.high[i / 16].bytes[lane][i % 4] |= code(i) >> 4 << i / 4 % 4 * 2;
 }
+
+template <class Code>
+void put(Codes2& out, int lane, const Code& code) {
+  for (int i = 0; i < kGroup; ++i) out.pairs[i / 16].bytes[lane][i % 4] |= code(i) << i / 4 % 4 * 2;
+}
+template <class Code>
+void put(Codes3& out, int lane, const Code& code) {
+  for (int i = 0; i < 24; ++i) out.lines[i / 8].bytes[lane][i % 4] |= code(i) << i / 4 % 2 * 3;
+  for (int i = 24; i < kGroup; ++i) {
+    out.lines[i / 4 - 6].bytes[lane][i % 4] |= (code(i) & 3) << 6;
+    out.lines[2].bytes[lane][i % 4] |= code(i) >> 2 << i / 4;
+  }
+}
+
+uint32_t word_at(const uint8_t* p) { return half_at(p) | uint32_t(half_at(p + 2)) << 16; }
 
 // In the 32-input file formats, byte i holds the inputs i and i + 16.
 int split_nibble(const uint8_t* bytes, int i) { return bytes[i % 16] >> i / 16 * 4 & 15; }
@@ -104,7 +123,7 @@ void place(SuperBlock<Codes>& block, int lane, const uint8_t* file) {
 }
 
 // Q6_K: 128 bytes of nibbles, 64 bytes of bit pairs, 16 signed scales, scale
-void place(Q6SuperBlock& block, int lane, const uint8_t* file) {
+void place(HalvedSuperBlock<Codes6>& block, int lane, const uint8_t* file) {
   block.scale[lane] = half_at(file + 208);
   for (int g = 0; g < 8; ++g) {
     for (int half = 0; half < 2; ++half) block.groups[g].scale[half][lane] = int8_t(file[192 + 2 * g + half]);
@@ -112,6 +131,94 @@ void place(Q6SuperBlock& block, int lane, const uint8_t* file) {
     put(block.groups[g].codes, lane,
         [&](int i) { return (nibbles[i] >> g / 2 % 2 * 4 & 15) | (pairs[i] >> g % 4 * 2 & 3) << 4; });
   }
+}
+
+// In Q2_K and Q3_K, 32 bytes hold the bit pairs of four groups.
+int bit_pair(const uint8_t* pairs, int g, int i) { return pairs[g / 4 * 32 + i] >> g % 4 * 2 & 3; }
+
+// Q2_K: 16 bytes of a scale and a base each, 64 bytes of bit pairs, scale, base
+void place(Q2SuperBlock& block, int lane, const uint8_t* file) {
+  block.scale[lane] = half_at(file + 80);
+  block.base[lane] = half_at(file + 82);
+  for (int g = 0; g < 8; ++g) {
+    for (int half = 0; half < 2; ++half) {
+      block.scales[half].of[lane] |= uint32_t(file[2 * g + half] & 15) << 4 * g;
+      block.bases[half].of[lane] |= uint32_t(file[2 * g + half] >> 4) << 4 * g;
+    }
+    put(block.groups[g], lane, [&](int i) { return bit_pair(file + 16, g, i); });
+  }
+}
+
+// Q3_K: 32 bytes of third bits, 64 bytes of bit pairs, the nibbles of 16 scales, their top bit pairs, scale
+void place(HalvedSuperBlock<Codes3>& block, int lane, const uint8_t* file) {
+  block.scale[lane] = half_at(file + 108);
+  for (int s = 0; s < 16; ++s) {
+    const int low = file[96 + s % 8] >> s / 8 * 4 & 15, high = file[104 + s % 4] >> s / 4 * 2 & 3;
+    block.groups[s / 2].scale[s % 2][lane] = int8_t((low | high << 4) - 32);
+  }
+  for (int g = 0; g < 8; ++g) {
+    put(block.groups[g].codes, lane, [&](int i) { return bit_pair(file + 32, g, i) | (file[i] >> g & 1) << 2; });
+  }
+}
+
+// IQ3_S: scale, 64 indices, their ninth bits, 32 bytes of signs, 8 nibbles of scales
+void place(IQ3SuperBlock& block, int lane, const uint8_t* file) {
+  block.scale[lane] = half_at(file);
+  block.scales.of[lane] = word_at(file + 106);
+  for (int g = 0; g < 8; ++g) {
+    put(block.groups[g], lane, [&](int i) {
+      const uint32_t entry = grids[int(Grid::IQ3_S)][file[2 + 8 * g + i / 4] | (file[66 + g] >> i / 4 & 1) << 8];
+      return int(entry >> i % 4 * 8 & 7) | (file[74 + 4 * g + i / 8] >> i % 8 & 1) << 3;
+    });
+  }
+}
+
+// Of eight signs, a file may hold seven. The last makes the number of negative ones even.
+int with_parity(uint32_t seven) { return int(seven & 127) | __builtin_parity(seven & 127) << 7; }
+
+// index(n) is the block's n-th, signs(n) has those of the inputs from 8 * n, and scale(g, part) is a nibble.
+template <Grid G, class Codes, int Bits, int Parts, class Index, class Signs, class Scale>
+void put_grid(GridBlock<G, Codes, Bits, Parts>& block, int lane, const uint8_t* file, const Index& index,
+              const Signs& signs, const Scale& scale) {
+  block.scale[lane] = half_at(file);
+  for (int n = 0; n < 8 * block.kPerGroup; ++n) {
+    block.indices[n / block.kPerWord].of[lane] |= uint32_t(index(n)) << n % block.kPerWord * Bits;
+  }
+  for (int g = 0; g < 8; ++g) {
+    for (int part = 0; part < Parts; ++part) block.scales[part].of[lane] |= uint32_t(scale(g, part) & 15) << 4 * g;
+    for (int i = 0; i < kGroup; ++i) block.signs[g].bytes[lane][i % 4] |= (signs(4 * g + i / 8) >> i % 8 & 1) << i / 4;
+  }
+}
+
+// IQ2_XXS: scale, and for each group four indices and a word of four sets of signs and a scale
+void place(IQ2XXSBlock& block, int lane, const uint8_t* file) {
+  put_grid(
+      block, lane, file, [&](int n) { return file[2 + n / 4 * 8 + n % 4]; },
+      [&](int n) { return with_parity(word_at(file + 6 + n / 4 * 8) >> n % 4 * 7); },
+      [&](int g, int) { return file[9 + 8 * g] >> 4; });
+}
+
+// IQ2_XS: scale, 32 times an index and its signs in 16 bits, 16 nibbles of scales
+void place(IQ2XSBlock& block, int lane, const uint8_t* file) {
+  put_grid(
+      block, lane, file, [&](int n) { return half_at(file + 2 + 2 * n) & 511; },
+      [&](int n) { return with_parity(half_at(file + 2 + 2 * n) >> 9); },
+      [&](int g, int half) { return file[66 + g] >> 4 * half; });
+}
+
+// IQ2_S: scale, 32 indices, 32 bytes of signs, the indices' top bit pairs, 16 nibbles of scales
+void place(IQ2SBlock& block, int lane, const uint8_t* file) {
+  put_grid(
+      block, lane, file, [&](int n) { return file[2 + n] | (file[66 + n / 4] >> n % 4 * 2 & 3) << 8; },
+      [&](int n) { return file[34 + n]; }, [&](int g, int half) { return file[74 + g] >> 4 * half; });
+}
+
+// IQ3_XXS: scale, 64 indices, and for each group a word of four sets of signs and a scale
+void place(IQ3XXSBlock& block, int lane, const uint8_t* file) {
+  put_grid(
+      block, lane, file, [&](int n) { return file[2 + n]; },
+      [&](int n) { return with_parity(word_at(file + 66 + n / 4 * 4) >> n % 4 * 7); },
+      [&](int g, int) { return file[69 + 4 * g] >> 4; });
 }
 
 template <class Block>
@@ -133,6 +240,13 @@ const std::vector<FormatInfo>& formats() {
   static const std::vector<FormatInfo> all = {TOKENLEAP_FORMATS(X)};
 #undef X
   return all;
+}
+
+void set_grid(const std::string& format_name, const uint32_t* entries, size_t count) {
+  const std::string names[] = {"IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"};
+  const size_t grid = std::find(std::begin(names), std::end(names), format_name) - names;
+  if (grid >= std::size(names) || count > std::size(grids[0])) throw std::invalid_argument("no such grid");
+  if (!std::equal(entries, entries + count, grids[grid])) std::copy_n(entries, count, grids[grid]);
 }
 
 MatrixShape::MatrixShape(const std::string& format_name, int outputs, int inputs)

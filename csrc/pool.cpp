@@ -68,6 +68,15 @@ void Pool::stop() {
 bool Pool::leave_parents_crew() { return crew_->forks != num_forks && crew_.release(); }
 
 void Pool::run_parallel(int count, const void* task, Call call) {
+  if (trace) {
+    std::vector<float>& seconds = trace->emplace_back(count);
+    for (int i = 0; i < count; ++i) {
+      const auto before = std::chrono::steady_clock::now();
+      call(task, i, 0);
+      seconds[i] = std::chrono::duration<float>(std::chrono::steady_clock::now() - before).count();
+    }
+    return;
+  }
   if (leave_parents_crew()) start();
   task_ = task;
   call_ = call;

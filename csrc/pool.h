@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -20,6 +21,10 @@ class Pool {
   ~Pool();
 
   int threads() const { return int(shares_.size()); }
+
+  // For modelling a machine with more cores. While it is set, the caller runs every task, and each job that would have
+  // been shared leaves its tasks' seconds here.
+  std::optional<std::vector<std::vector<float>>> trace;
 
   // Runs task(index, thread) for each index in [0, count). Tasks must not throw.
   template <class Task>

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+
+#include "elementary.h"
 
 namespace tokenleap {
 namespace {
@@ -14,34 +17,72 @@ double gumbel(uint64_t key, int token) {
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
   z = (z ^ z >> 27) * 0x94d049bb133111eb;
   z ^= z >> 31;
-  return -std::log(-std::log((double(z >> 12) + 0.5) * 0x1p-52));
+  return -elementary::log(-elementary::log((double(z >> 12) + 0.5) * 0x1p-52));
 }
 
+float exp_of(float x) { return float(elementary::exp(x)); }
+
+// A row of logits, which threads scan in slices. Their size is fixed, so that sums do not depend on the threads.
+struct Logits {
+  static constexpr int kSlice = 8192;
+
+  template <class Scan>
+  auto by_slice(const Scan& scan) const {
+    std::vector<decltype(scan(0, 0))> results((n + kSlice - 1) / kSlice);
+    pool.run(int(results.size()), [&](int i, int) { results[i] = scan(i * kSlice, std::min(kSlice, n - i * kSlice)); });
+    return results;
+  }
+
+  std::vector<Ranked> top(size_t k, float floor) const {
+    std::vector<Ranked> best;
+    int first = 0;
+    for (const auto& own : by_slice([&](int start, int size) { return largest(values + start, size, k, floor); })) {
+      for (const Ranked& entry : own) best.push_back({first + entry.token, entry.score});
+      first += kSlice;
+    }
+    std::sort(best.begin(), best.end(), before);
+    best.resize(std::min(k, best.size()));
+    return best;
+  }
+
+  float exp_sum(float shift, float scale) const {
+    const auto sums =
+        by_slice([&](int start, int size) { return kernels.exp_sum(values + start, size, shift, scale); });
+    return std::accumulate(sums.begin(), sums.end(), 0.f);
+  }
+
+  const Kernels& kernels;
+  Pool& pool;
+  const float* values;
+  int n;
+};
+
 // The tokens that pass top-k, then top-p, then min-p, each scored (logit - peak) / temperature.
-std::vector<Ranked> filtered(const Kernels& kernels, const float* logits, int n, const SamplingFilter& filter,
-                             float peak) {
+std::vector<Ranked> filtered(const Logits& row, const SamplingFilter& filter, float peak) {
+  const float* logits = row.values;
+  const int n = row.n;
   const bool all = filter.top_k <= 0 || filter.top_k >= n;
   // Tokens that score below -max_gap can be left out: no noise makes up 41, and with top-p, all of them together
   // have a probability below 1 - top_p.
-  const float max_gap = all && filter.top_p < 1.f ? -std::log((1.f - filter.top_p) / float(n)) : 41.f;
+  const float max_gap = all && filter.top_p < 1.f ? -float(elementary::log((1.f - filter.top_p) / float(n))) : 41.f;
   const float floor = std::nextafter(peak - max_gap * filter.temperature, -INFINITY);
   std::vector<Ranked> kept;
   if (all && !(filter.top_p < 1.f)) {  // nothing depends on their order, so the vocabulary need not be sorted
     for (int i = 0; i < n; ++i) {
       const float score = (logits[i] - peak) / filter.temperature;
-      const bool rare = filter.min_p > 0.f && score < 0.f && std::exp(score) < filter.min_p;
+      const bool rare = filter.min_p > 0.f && score < 0.f && exp_of(score) < filter.min_p;
       if (logits[i] > floor && !rare) kept.push_back({i, score});
     }
     return kept;
   }
-  kept = largest(logits, n, all ? n : filter.top_k, floor);
+  kept = all ? largest(logits, n, n, floor) : row.top(filter.top_k, floor);
   double total = 0, covered = 0;
-  for (Ranked& entry : kept) total += std::exp(entry.score = (entry.score - peak) / filter.temperature);
-  if (all) total = kernels.exp_sum(logits, n, peak, std::min(1.f / filter.temperature, 1e30f));
+  for (Ranked& entry : kept) total += exp_of(entry.score = (entry.score - peak) / filter.temperature);
+  if (all) total = row.exp_sum(peak, std::min(1.f / filter.temperature, 1e30f));
   size_t count = 1;
   for (; count < kept.size(); ++count) {
-    covered += std::exp(kept[count - 1].score);
-    if ((filter.top_p < 1.f && covered >= filter.top_p * total) || std::exp(kept[count].score) < filter.min_p) break;
+    covered += exp_of(kept[count - 1].score);
+    if ((filter.top_p < 1.f && covered >= filter.top_p * total) || exp_of(kept[count].score) < filter.min_p) break;
   }
   kept.resize(count);
   return kept;
@@ -69,20 +110,21 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
   return best;
 }
 
-std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, const SamplingFilter& filter, uint64_t key,
-                         int count, const int32_t* noise_ids) {
+std::vector<Ranked> rank(const Kernels& kernels, Pool& pool, const float* logits, int n, const SamplingFilter& filter,
+                         uint64_t key, int count, const int32_t* noise_ids) {
   const bool greedy = !(filter.temperature > 0.f);
-  std::vector<Ranked> best = largest(logits, n, greedy ? std::max(count, 1) : 1, -INFINITY);
+  const Logits row{kernels, pool, logits, n};
+  std::vector<Ranked> best = row.top(greedy ? std::max(count, 1) : 1, -INFINITY);
   if (best.empty() || !std::isfinite(best[0].score)) return {};
   const float peak = best[0].score;
   if (greedy) {
-    const float total = kernels.exp_sum(logits, n, peak, 1.f);
+    const float total = row.exp_sum(peak, 1.f);
     if (!std::isfinite(total)) return {};
-    for (Ranked& entry : best) entry.score = std::exp(entry.score - peak) / total;
+    for (Ranked& entry : best) entry.score = exp_of(entry.score - peak) / total;
     return best;
   }
 
-  best = filtered(kernels, logits, n, filter, peak);
+  best = filtered(row, filter, peak);
   for (Ranked& entry : best) {
     entry.score = float(entry.score + gumbel(key, noise_ids ? noise_ids[entry.token] : entry.token));
   }
@@ -90,7 +132,7 @@ std::vector<Ranked> rank(const Kernels& kernels, const float* logits, int n, con
   std::partial_sort(best.begin(), best.begin() + wanted, best.end(), before);
   const float top = best[0].score;
   float total = 0.f;
-  for (Ranked& entry : best) total += entry.score = std::exp((entry.score - top) * filter.temperature);
+  for (Ranked& entry : best) total += entry.score = exp_of((entry.score - top) * filter.temperature);
   best.resize(wanted);
   for (Ranked& entry : best) entry.score /= total;
   return best;

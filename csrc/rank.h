@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "pool.h"
 
 namespace tokenleap {
 
@@ -26,7 +27,7 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor);
 // id. The noise is a function of `key` and the token alone. Each score returned is the token's probability in a softmax
 // over those sums. Empty if the best logit is not finite.
 // With `noise_ids` [n], token t takes the noise of token noise_ids[t].
-std::vector<Ranked> rank(const Kernels&, const float* logits, int n, const SamplingFilter&, uint64_t key, int count,
-                         const int32_t* noise_ids = nullptr);
+std::vector<Ranked> rank(const Kernels&, Pool&, const float* logits, int n, const SamplingFilter&, uint64_t key,
+                         int count, const int32_t* noise_ids = nullptr);
 
 }  // namespace tokenleap

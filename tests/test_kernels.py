@@ -1,5 +1,7 @@
 """Every instruction set's operations against numpy and the `gguf` package."""
 
+from itertools import pairwise
+
 import gguf
 import numpy as np
 import pytest
@@ -44,19 +46,27 @@ def rounded_to_8_bits(x, group=32):
     return (np.round(groups / scales) * scales).reshape(x.shape)
 
 
-def rounded_for_whole_bytes(x):
-    """AVX2's rule for 8-bit weights: each 16 values get the finest scale at which 16-bit sums cannot overflow."""
-    steps = x.reshape(-1, 4, 2, 2).astype(np.float64)  # run, step, sum, pair
-    limits = np.abs(steps).max((1, 2, 3)), np.abs(steps.sum(3)).max((1, 2)), np.abs(steps).sum((1, 3)).max(1)
-    scales = np.max(np.stack(limits, 1) / [127, 127, 251], 1).reshape(-1, 1, 1, 1)
+def rounded_for_16_bit_sums(x, runs, largest_weight):
+    """Each group gets the finest scale at which no run of steps can overflow, nor a pair of 8-bit products saturate."""
+    steps = x.reshape(-1, 8, 2, 2).astype(np.float64)  # group, step, sum, pair
+    room = 32767 // largest_weight - max(np.diff(runs))
+    limits = [np.abs(steps[:, a:b]).sum((1, 3)).max(1) / room for a, b in pairwise(runs)]
+    limits += [np.abs(steps).max((1, 2, 3)) / 127, np.abs(steps.sum(3)).max((1, 2)) / 127 * (largest_weight > 64)]
+    scales = np.max(limits, 0).reshape(-1, 1, 1, 1)
     return (np.round(steps / scales) * scales).reshape(x.shape)
 
 
-def as_multiplied(x, kind, runtime):
+LARGE_CODES = {
+    **dict.fromkeys(["Q8_0", "IQ4_NL", "IQ4_XS"], ((0, 2, 5, 8), 128)),
+    **dict.fromkeys(["IQ2_XS", "IQ2_S"], ((0, 4, 8), 43)),
+    **{"IQ2_XXS": ((0, 8), 43), "IQ3_XXS": ((0, 8), 62)},
+}
+
+
+def as_multiplied(x, kind):
     if kind in FLOAT_FORMATS:
         return x
-    halved = "avx2" in runtime.describe() and kind in ("Q8_0", "IQ4_NL", "IQ4_XS")
-    return rounded_for_whole_bytes(x) if halved else rounded_to_8_bits(x)
+    return rounded_for_16_bit_sums(x, *LARGE_CODES[kind]) if kind in LARGE_CODES else rounded_to_8_bits(x)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -72,7 +82,7 @@ def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, ki
     raw, x = encode(normal(37, 512), kind), normal(45, 512, seed=1)
     matrix = load(tmp_path / "w", raw, kind, (37, 512))
     whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
-    expected = as_multiplied(x, kind, runtime) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    expected = as_multiplied(x, kind) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(whole, expected, atol=2e-4)
     for count in range(1, 20):
         np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
@@ -85,7 +95,7 @@ def test_a_matrix_that_is_read_in_several_streams_gives_the_same_bits(runtime, t
     raw, x = np.resize(encode(normal(53, 2048), kind), (outputs, encode(normal(1, 2048), kind).size)), normal(8, 2048)
     matrix = load(tmp_path / "w", raw, kind, (outputs, 2048))
     whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
-    expected = as_multiplied(x, kind, runtime) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    expected = as_multiplied(x, kind) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(whole, expected, atol=1e-3)
     for count in range(1, 4):
         np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
@@ -106,7 +116,7 @@ def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, 
     patterns = [1] * 16, [1, 0.99] + [0] * 14, [1] + [0] * 15, [30.51] * 14 + [37.43] * 2
     x = np.float32([sign * np.tile(pattern, 16) for pattern in patterns for sign in (1, -1)])
     matrix = load(tmp_path / "w", raw, kind, (16, 256))
-    expected = as_multiplied(x, kind, runtime) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    expected = as_multiplied(x, kind) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x), expected, rtol=1e-4, atol=1e-3)
 
 

@@ -14,7 +14,7 @@ from tokenleap.backends.cpu import _native
 from tokenleap.backends.stored import StoredTensor
 
 TEXT = tiny.some_tokens(12)
-COMMON = {"Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"}
+COMMON = {"Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "Q2_K", "Q3_K", "IQ2_XS", "IQ3_XXS"}
 
 
 def random_blocks(kind):

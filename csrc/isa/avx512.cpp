@@ -1,80 +1,21 @@
-// The vector primitives of portable.cpp for AVX-512 with VNNI. Sixteen lanes are one register.
-#include "x86.h"
+// The vector primitives of portable.cpp for AVX-512 with VNNI.
+#include "whole512.h"
 
 namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16;
 constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;  // on Zen 4, a fifth faster at four rows than any one distance
-constexpr size_t kPrefetchPerStream = 0;
+constexpr size_t kPrefetchPerStream = 1280;
 constexpr Dot kDot = Dot::kUnsigned;
 
-struct Floats {
-  __m512 v;
-};
-struct Bytes {
-  __m512i v;
-};
-struct Dots {
-  __m512i v;
-};
-
-ALWAYS_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
-ALWAYS_INLINE Floats load(const float* p) { return {_mm512_loadu_ps(p)}; }
-ALWAYS_INLINE Floats load(const Half* p) { return {_mm512_cvtph_ps(load32(p))}; }
-ALWAYS_INLINE Floats load(const BFloat16* p) {
-  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load32(p)), 16))};
-}
-ALWAYS_INLINE Floats load(const int8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load16(p)))}; }
-ALWAYS_INLINE void store(float* p, Floats x) { _mm512_storeu_ps(p, x.v); }
-ALWAYS_INLINE void store(Half* p, Floats x) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x.v, kNearest));
-}
-ALWAYS_INLINE void store(int8_t* p, Floats x) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x.v)));
-}
-
-ALWAYS_INLINE Floats operator+(Floats x, Floats y) { return {x.v + y.v}; }
-ALWAYS_INLINE Floats operator-(Floats x, Floats y) { return {x.v - y.v}; }
-ALWAYS_INLINE Floats operator*(Floats x, Floats y) { return {x.v * y.v}; }
-ALWAYS_INLINE Floats operator/(Floats x, Floats y) { return {x.v / y.v}; }
-ALWAYS_INLINE Floats multiply_add(Floats x, Floats y, Floats z) { return {_mm512_fmadd_ps(x.v, y.v, z.v)}; }
-ALWAYS_INLINE Floats max(Floats x, Floats y) { return {_mm512_max_ps(x.v, y.v)}; }
-ALWAYS_INLINE Floats min(Floats x, Floats y) { return {_mm512_min_ps(x.v, y.v)}; }
-ALWAYS_INLINE Floats round_nearest(Floats x) { return {_mm512_roundscale_ps(x.v, kNearest)}; }
-ALWAYS_INLINE Floats power_of_two(Floats n) {
-  const __m512i exponent = _mm512_add_epi32(_mm512_cvtps_epi32(n.v), _mm512_set1_epi32(127));
-  return {_mm512_castsi512_ps(_mm512_slli_epi32(exponent, 23))};
-}
-
-ALWAYS_INLINE float sum_lanes(Floats x) { return sum_of(_mm512_castps512_ps256(x.v) + _mm512_extractf32x8_ps(x.v, 1)); }
-ALWAYS_INLINE float max_lanes(Floats x) {
-  return max_of(_mm256_max_ps(_mm512_castps512_ps256(x.v), _mm512_extractf32x8_ps(x.v, 1)));
-}
-
-ALWAYS_INLINE Bytes load(const Line& line) { return {_mm512_loadu_si512(&line)}; }
-ALWAYS_INLINE void store(Line& line, Bytes x) { _mm512_storeu_si512(&line, x.v); }
-ALWAYS_INLINE Bytes field(Bytes x, int from, int to, int mask) {
-  if (from > to) x.v = _mm512_srli_epi16(x.v, from - to);
-  if (from < to) x.v = _mm512_slli_epi16(x.v, to - from);
-  return {x.v & _mm512_set1_epi8(char(mask))};
-}
-ALWAYS_INLINE Bytes look_up(const uint8_t* table, Bytes x) {
-  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load16(table)), x.v)};
-}
-ALWAYS_INLINE Bytes operator|(Bytes x, Bytes y) { return {x.v | y.v}; }
-ALWAYS_INLINE Bytes whole_bytes(const Line& line) { return load(line); }
-
-ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) { return nearest_int(sum_lanes(codes) * float(-offset)); }
-ALWAYS_INLINE Dots dots_from(const int32_t* start) { return {_mm512_set1_epi32(*start)}; }
-ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* inputs) {
+ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {
   // From the intrinsic, GCC makes a separate broadcast and copies the sum.
   asm("vpdpbusd %2%{1to16%}, %1, %0"
       : "+v"(dots.v)
-      : "v"(weights.v), "m"(*reinterpret_cast<const int8_t (*)[4]>(inputs)));
+      : "v"(weights.v), "m"(*reinterpret_cast<const int8_t(*)[4]>(codes + 4 * step)));
   return dots;
 }
-ALWAYS_INLINE Floats to_floats(Dots dots) { return {_mm512_cvtepi32_ps(dots.v)}; }
 
 #include "../kernels/table.h"
 

@@ -5,15 +5,13 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 5, kRowsAtOnce = 4, kMaxAccumulators = 4;
-constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 0;
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 1280;
 constexpr Dot kDot = Dot::kUnsigned;
 
-ALWAYS_INLINE int32_t dots_start(Floats codes, int offset) { return nearest_int(sum_lanes(codes) * float(-offset)); }
-ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* inputs) {
-  const __m256i x = broadcast4(inputs);
+ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {
+  const __m256i x = broadcast4(codes + 4 * step);
   return {_mm256_dpbusd_epi32(dots.a, weights.a, x), _mm256_dpbusd_epi32(dots.b, weights.b, x)};
 }
-ALWAYS_INLINE Floats to_floats(Dots dots) { return {_mm256_cvtepi32_ps(dots.a), _mm256_cvtepi32_ps(dots.b)}; }
 
 #include "../kernels/table.h"
 

@@ -24,11 +24,11 @@ namespace tokenleap {
 
 // What a set's `dot_add` can take as weights.
 enum class Dot {
-  kNarrow,    // unsigned bytes, but its sums are 16 bits wide; such a set also defines `overflow_safe_peak`
+  kNarrow,    // unsigned bytes, but its sums are 16 bits wide; such a set also defines `widened`, and + of its results
   kUnsigned,  // unsigned bytes
   kSigned,    // signed bytes
 };
 
-extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512, kNeon;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Bw, kAvx512, kNeon, kI8mm;
 
 }  // namespace tokenleap

@@ -96,6 +96,16 @@ ALWAYS_INLINE Bytes operator|(Bytes x, Bytes y) { return {x.a | y.a, x.b | y.b};
 ALWAYS_INLINE Bytes whole_bytes(const Line& line) { return load(line); }
 
 ALWAYS_INLINE Dots dots_from(const int32_t* start) { return {broadcast4(start), broadcast4(start)}; }
+ALWAYS_INLINE Floats to_floats(Dots dots) { return {_mm256_cvtepi32_ps(dots.a), _mm256_cvtepi32_ps(dots.b)}; }
+
+ALWAYS_INLINE Dots bits_of(const Words& words, int shift, int mask) {
+  const __m256i by = _mm256_set1_epi32(shift), kept = _mm256_set1_epi32(mask);
+  return {_mm256_srlv_epi32(load32(words.of), by) & kept, _mm256_srlv_epi32(load32(words.of + 8), by) & kept};
+}
+ALWAYS_INLINE Bytes gather(const uint32_t* table, Dots indices) {
+  const int* entries = reinterpret_cast<const int*>(table);
+  return {_mm256_i32gather_epi32(entries, indices.a, 4), _mm256_i32gather_epi32(entries, indices.b, 4)};
+}
 
 }  // namespace
 }  // namespace tokenleap

@@ -65,7 +65,9 @@ inline Floats operator*(Floats a, Floats b) {
 inline Floats operator/(Floats a, Floats b) {
   return each([&](int i) { return a.lane[i] / b.lane[i]; });
 }
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }  // other sets may round once
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+  return each([&](int i) { return std::fma(a.lane[i], b.lane[i], c.lane[i]); });
+}
 // Both give b where either side is not a number.
 inline Floats max(Floats a, Floats b) {
   return each([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
@@ -79,9 +81,10 @@ inline Floats power_of_two(Floats n) {  // of whole numbers in [-127, 127]; zero
 }
 
 inline float sum_lanes(Floats x) {
-  float sum = 0.f;
-  for (float lane : x.lane) sum += lane;
-  return sum;
+  for (int half = kTile / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) x.lane[i] += x.lane[i + half];
+  }
+  return x.lane[0];
 }
 inline float max_lanes(Floats x) {
   float peak = x.lane[0];
@@ -110,17 +113,26 @@ inline Bytes operator|(Bytes a, Bytes b) {
 }
 inline Bytes whole_bytes(const Line& line) { return line; }  // minus 128 if `kDot` is signed
 
-// The value that makes `dots_from` start at -offset * (sum of the codes). Lane i holds the inputs i and i + 16.
-inline int32_t dots_start(Floats codes, int offset) { return -offset * to_int(sum_lanes(codes)); }
+inline Dots bits_of(const Words& words, int shift, int mask) {
+  Dots numbers;
+  for (int i = 0; i < kTile; ++i) numbers.lane[i] = int32_t(words.of[i] >> shift & mask);
+  return numbers;
+}
+inline Bytes gather(const uint32_t* table, Dots indices) {
+  Bytes entries;
+  for (int i = 0; i < kTile; ++i) std::memcpy(entries.bytes[i], &table[indices.lane[i]], 4);
+  return entries;
+}
+
 inline Dots dots_from(const int32_t* start) {
   Dots dots;
   for (int32_t& lane : dots.lane) lane = *start;
   return dots;
 }
-// dots[output] += the dot product of that output's 4 weights and the 4 inputs
-inline Dots dot_add(Dots dots, Bytes weights, const int8_t* inputs) {
+// dots[output] += the dot product of that output's 4 weights and the step's 4 codes
+inline Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {
   for (int i = 0; i < kTile; ++i) {
-    for (int j = 0; j < 4; ++j) dots.lane[i] += int16_t(weights.bytes[i][j] * inputs[j]);
+    for (int j = 0; j < 4; ++j) dots.lane[i] += int16_t(weights.bytes[i][j] * codes[4 * step + j]);
   }
   return dots;
 }

@@ -19,7 +19,6 @@ constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
 ALWAYS_INLINE __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 ALWAYS_INLINE __m256i load32(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
-ALWAYS_INLINE int32_t nearest_int(float x) { return _mm_cvtss_si32(_mm_set_ss(x)); }  // unlike a cast, defined for NaN
 
 // Lane i of the result is the sum of the lanes i and i + 4.
 ALWAYS_INLINE __m128 fold(__m256 eight) { return _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1); }

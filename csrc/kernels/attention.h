@@ -100,8 +100,9 @@ NEVER_INLINE void score_latent_page(const Attention& a, const float* q, uint8_t*
         ahead, slot * dim * sizeof(E), dim / kTile, [&](ptrdiff_t d) LAMBDA_INLINE {
           unrolled<S>([&](auto s) LAMBDA_INLINE {
             const Floats key = load(keys + s * dim + d * kTile);
-            unrolled<Q>([&](auto i)
-                            LAMBDA_INLINE { sums[i][s] = multiply_add(load(q + i * dim + d * kTile), key, sums[i][s]); });
+            unrolled<Q>([&](auto i) LAMBDA_INLINE {
+              sums[i][s] = multiply_add(load(q + i * dim + d * kTile), key, sums[i][s]);
+            });
           });
         });
     unrolled<Q * S>([&](auto i) {
@@ -112,8 +113,8 @@ NEVER_INLINE void score_latent_page(const Attention& a, const float* q, uint8_t*
   }
 }
 
-// Turns one query's scores for the `span` slots from `begin` into unnormalised weights, and returns their sum.
-inline float softmax_scores(const Query& query, int begin, int span, float cap, float* scores) {
+// Turns one query's scores for the `span` slots from `begin` into unnormalised weights.
+inline Normaliser softmax_scores(const Query& query, int begin, int span, float cap, float* scores) {
   for (int i = 0; cap != 0.f && i < span; i += kTile) {
     store(scores + i, splat(cap) * hyperbolic_tangent(load(scores + i) / splat(cap)));
   }
@@ -136,7 +137,7 @@ inline float softmax_scores(const Query& query, int begin, int span, float cap, 
     scores[dense + i] = 0.f;
     scores[query.branch[i] - begin] = weight;
   }
-  return sum_lanes(total) + max_lanes(exponential(splat(query.sink) - peak));
+  return {max_lanes(peaks), sum_lanes(total) + max_lanes(exponential(splat(query.sink) - peak))};
 }
 
 // Adds a page's first `slots` values, D vectors of sixteen dimensions of them, to the sums of Q queries.
@@ -173,17 +174,21 @@ void add_weighted_page(const Attention& a, uint8_t* page, const PrefetchTargets&
     }
   };
   mix(Index<kVectorsPerQuery<Q>>{});
-  if constexpr (kVectorsPerQuery<Q> > 4) mix(Index<4>{});
+  if constexpr (kVectorsPerQuery < Q >> 4) mix(Index<4>{});
   mix(Index<1>{});
 }
 
 template <class E>
 void attend_cache(const Attention& a) {
   const int dim = a.cache.dim;
-  // The keys of each page are read, then the values of each, and most likely then the next head's keys.
+  // The keys of each page are read, then the values of each, and then the next keys: this head's or the next's.
   // A *turn* counts pages in that order.
   const int pages = (a.end - a.begin + kPage - 1) / kPage;
   const auto address = [&](int turn) {
+    if (turn >= 2 * pages && a.next_end > a.end) {
+      return uintptr_t(
+          page_of(a.cache, smaller(a.begin + (turn - pages) * kPage, a.next_end - 1) / kPage * kPage).keys);
+    }
     const Page page = page_of(a.cache, a.begin + turn % pages * kPage);
     return uintptr_t(page.keys) + turn / pages * (page.values - page.keys);
   };
@@ -214,7 +219,8 @@ void attend_cache(const Attention& a) {
   if (a.cache.latent) {
     float* padded = a.sums;  // which is free until the values are added
     for (int i = 0; i < a.count; ++i) {
-      for (int d = 0; d < dim; d += kTile) store(padded + i * dim + d, load_partial(a.queries[i].q + d, a.head_dim - d));
+      for (int d = 0; d < dim; d += kTile)
+        store(padded + i * dim + d, load_partial(a.queries[i].q + d, a.head_dim - d));
     }
     sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
       score_latent_page<E, count>(a, padded + first * dim, keys, ahead, scores_at(first, slot));
@@ -224,10 +230,9 @@ void attend_cache(const Attention& a) {
       score_page<E, count>(a, first, keys, ahead, scores_at(first, slot));
     });
   }
-  float totals[kMaxQueries];
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;
   for (int i = 0; i < a.count; ++i)
-    totals[i] = softmax_scores(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
+    a.normalisers[i] = softmax_scores(a.queries[i], a.begin, span, a.cap, scores_at(i, a.begin));
   for (int i = 0; i < a.count * dim; ++i) a.sums[i] = 0.f;
   sweep(pages, [&](auto count, int first, uint8_t* values, int slot) {
     add_weighted_page<E, count>(a, values, ahead, smaller(kPage, a.end - slot), scores_at(first, slot),
@@ -235,7 +240,7 @@ void attend_cache(const Attention& a) {
   });
   for (int i = 0; i < a.count; ++i) {
     for (int d = 0; d < dim; d += kTile) {
-      store_partial(a.queries[i].out + d, load(a.sums + i * dim + d) / splat(totals[i]), a.head_dim - d);
+      store_partial(a.queries[i].out + d, load(a.sums + i * dim + d) / splat(a.normalisers[i].total), a.head_dim - d);
     }
   }
 }

@@ -3,72 +3,59 @@
 // Each output is summed along its inputs in order, by the same operations whatever the row count. Weights are read
 // once, in order, and all rows use a group before the next is loaded, so the arithmetic overlaps the memory traffic.
 
-// round(x * 127 / peak)
-ALWAYS_INLINE Floats quantize_lanes(Floats x, float peak) {
-  return round_nearest(x * splat(peak > 1e-30f ? 127.f / peak : 0.f));
-}
+// A set that multiplies two rows at once defines these two, and PAIRED_ROWS.
+#ifdef PAIRED_ROWS
+constexpr bool kPairedRows = true;
+#else
+constexpr bool kPairedRows = false;
+inline void pair_steps(Bytes&, Bytes&) {}
+template <class CodesAt>
+void dot_two_rows(const CodesAt&, const QuantizedGroup*, int, int, Dots*);
+#endif
 
-// The magnitudes that become 127 in each half of a group. `Values` is Floats; as a template parameter, it lets the sets
-// without `overflow_safe_peak` compile.
-template <class G, class Values>
-ALWAYS_INLINE void find_peaks(Values a, Values b, float* peaks) {
-  if constexpr (G::kScaling == Scaling::kTwoActivationScales) {
-    peaks[0] = overflow_safe_peak(a), peaks[1] = overflow_safe_peak(b);
-  } else {
-    peaks[0] = peaks[1] = max_lanes(max(magnitude(a), magnitude(b)));
-  }
-}
-
-// Quantises a row of activations to 8 bits, and computes the terms of `add_group` that depend on the row alone.
-template <class Block>
-void quantize_row(const float* x, int inputs, QuantizedGroup* out, int stride) {
-  using G = Group<Block>;
-  for (int i = 0; i < inputs; i += kGroup, out += stride) {
-    const Floats a = load(x + i), b = load(x + i + kTile);
-    float peaks[2];
-    find_peaks<G>(a, b, peaks);
-    const Floats low = quantize_lanes(a, peaks[0]), high = quantize_lanes(b, peaks[1]);
-    store(out->codes, low);
-    store(out->codes + kTile, high);
-    out->scale = peaks[0] * (1.f / 127.f);
-    if constexpr (G::kScaling == Scaling::kTwoActivationScales) {
-      out->second_scale = peaks[1] * (1.f / 127.f);
-    } else if constexpr (G::kScaling == Scaling::kWithBase) {
-      out->total = out->scale * sum_lanes(low + high);
-    } else if constexpr (G::kScaling == Scaling::kFloatOffset) {
-      out->offset_term = out->scale * (sum_lanes(low + high) * -kNibbleOffset);
-    }
-    for (int part = 0; G::kOffset && part < G::kParts; ++part) {
-      out->start[part] = dots_start(G::kParts == 1 ? low + high : part == 0 ? low : high, G::kOffset);
-    }
-  }
-}
-
-// dots[r] = the sum over one part's inputs i of (weight code i - G::kOffset) * (row r's code i), for 16 outputs.
+// dots[r] = the sum over the steps [First, End) of (weight code - G::kOffset) * (row r's code), for 16 outputs.
 // To subtract the offset, the sum starts from -G::kOffset * (the sum of the row's codes).
-template <class G, int R, int Part, class CodesAt>
-ALWAYS_INLINE void dot_part(const CodesAt& codes, const QuantizedGroup* rows, Dots (&dots)[R]) {
+template <class G, int R, bool Paired, int Sum, int First, int End, class CodesAt>
+ALWAYS_INLINE void dot_steps(const CodesAt& codes, const QuantizedGroup* rows, Dots (&dots)[R]) {
   static constexpr int32_t kZero = 0;
-  UNROLL for (int r = 0; r < R; ++r) dots[r] = dots_from(G::kOffset ? &rows[r].start[Part] : &kZero);
-  UNROLL for (int s = 0; s < G::kSteps; ++s) {
-    const int step = G::kSteps * Part + s;
-    const Bytes weights = codes(step);
-    UNROLL for (int r = 0; r < R; ++r) dots[r] = dot_add(dots[r], weights, rows[r].codes + 4 * step);
+  UNROLL for (int r = 0; r < R; ++r) dots[r] = dots_from(G::kOffset ? &rows[r].start[Sum] : &kZero);
+  if constexpr (Paired) {
+    UNROLL for (int r = 0; r < R; r += 2) dot_two_rows(codes, rows + r, First, End - First, dots + r);
+  } else {
+    UNROLL for (int step = First; step < End; ++step) {
+      const Bytes weights = codes(step);
+      UNROLL for (int r = 0; r < R; ++r) dots[r] = dot_add(dots[r], weights, rows[r].codes, step);
+    }
   }
 }
 
-// sums[r] += (one group of weights) . (row r's activations), for R rows. `codes(step)`, `scale(part)` and `base` supply
-// the weights. With  weight = w * (code - offset) + base  and  activation = a * code,  that product is
+// The same for one part, as 32-bit sums.
+template <class G, int R, bool Paired, int Part, class CodesAt, class D>
+ALWAYS_INLINE void dot_part(const CodesAt& codes, const QuantizedGroup* rows, D (&dots)[R]) {
+  if constexpr (!kNarrowDots) {
+    dot_steps<G, R, Paired, Part, Part * G::kSteps, (Part + 1) * G::kSteps>(codes, rows, dots);
+  } else {
+    unrolled<G::kRuns / G::kParts>([&](auto i) LAMBDA_INLINE {
+      constexpr int kRun = Part + i;
+      D run[R];
+      dot_steps<G, R, false, kRun, G::first_step(kRun), G::first_step(kRun + 1)>(codes, rows, run);
+      UNROLL for (int r = 0; r < R; ++r) dots[r] = i == 0 ? widened(run[r]) : dots[r] + widened(run[r]);
+    });
+  }
+}
+
+// sums[r] += (one group of weights) . (row r's activations), for R rows. `codes(step)`, `scale(part)` and `bases`
+// supply the weights. With  weight = w * (code - offset) + base  and  activation = a * code,  that product is
 //
-//   the sum over parts p of  w[p] * a[p] * dot[p],  plus  base * (the sum of the activations)
+//   the sum over parts p of  w[p] * a * dot[p]  +  base[p] * (the sum of the part's activations)
 //
 // where dot[p] comes from `dot_part`. Each branch is this formula for one kind of format, without the terms that are
 // zero, and with the scale that the parts share factored out. The order of its operations decides the result's bits.
-template <class G, int R, class CodesAt, class ScaleAt>
-ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const Floats& base, const QuantizedGroup* rows,
-                             Floats* sums) {
+template <class G, int R, bool Paired = false, class CodesAt, class ScaleAt>
+ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const Floats* bases,
+                             const QuantizedGroup* rows, Floats* sums) {
   Dots dots[R];
-  dot_part<G, R, 0>(codes, rows, dots);
+  dot_part<G, R, Paired, 0>(codes, rows, dots);
 
   if constexpr (G::kScaling == Scaling::kPlain) {
     // dot * a * w
@@ -83,7 +70,7 @@ ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const F
     const Floats w = scale(0);
     UNROLL for (int r = 0; r < R; ++r) {
       const Floats dot = to_floats(dots[r]), a = splat(rows[r].scale);
-      sums[r] = multiply_add(multiply_add(dot, a, splat(rows[r].offset_term)), w, sums[r]);
+      sums[r] = multiply_add(multiply_add(dot, a, splat(rows[r].terms[2])), w, sums[r]);
     }
 
   } else if constexpr (G::kScaling == Scaling::kWithBase) {
@@ -92,34 +79,22 @@ ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const F
     UNROLL for (int r = 0; r < R; ++r) {
       const Floats dot = to_floats(dots[r]), a = splat(rows[r].scale);
       const Floats sum = multiply_add(dot * a, w, sums[r]);
-      sums[r] = multiply_add(base, splat(rows[r].total), sum);
-    }
-
-  } else if constexpr (G::kScaling == Scaling::kTwoActivationScales) {
-    // (dot[0] * a[0] + dot[1] * a[1]) * w
-    Floats scaled[R];
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Floats dot = to_floats(dots[r]), a = splat(rows[r].scale);
-      scaled[r] = dot * a;
-    }
-    dot_part<G, R, 1>(codes, rows, dots);
-    const Floats w = scale(1);
-    UNROLL for (int r = 0; r < R; ++r) {
-      const Floats dot = to_floats(dots[r]), a = splat(rows[r].second_scale);
-      scaled[r] = multiply_add(dot, a, scaled[r]);
-      sums[r] = multiply_add(scaled[r], w, sums[r]);
+      sums[r] = multiply_add(bases[0], splat(rows[r].terms[2]), sum);
     }
 
   } else {
-    // (dot[0] * w[0] + dot[1] * w[1]) * a
-    static_assert(G::kScaling == Scaling::kTwoWeightScales);
+    // (dot[0] * w[0] + dot[1] * w[1] + base[0] * the first codes' sum + base[1] * the last codes') * a
     Floats scaled[R];
     const Floats w0 = scale(0);
     UNROLL for (int r = 0; r < R; ++r) scaled[r] = to_floats(dots[r]) * w0;
-    dot_part<G, R, 1>(codes, rows, dots);
+    dot_part<G, R, Paired, 1>(codes, rows, dots);
     const Floats w1 = scale(1);
     UNROLL for (int r = 0; r < R; ++r) {
       scaled[r] = multiply_add(to_floats(dots[r]), w1, scaled[r]);
+      if constexpr (kHasBase<G>) {
+        scaled[r] = multiply_add(bases[0], splat(rows[r].terms[0]), scaled[r]);
+        scaled[r] = multiply_add(bases[1], splat(rows[r].terms[1]), scaled[r]);
+      }
       sums[r] = multiply_add(scaled[r], splat(rows[r].scale), sums[r]);
     }
   }
@@ -134,9 +109,9 @@ constexpr int kStreamRows = kPrefetchPerStream == 0    ? 0
                             : kGroupBytes<Block> > 512 ? 3
                                                        : 2;
 
-// Returns group `g` of a tile, prefetches a later one, and sets `base` if the format has one.
+// Returns group `g` of a tile, prefetches a later one, and sets `bases` if the format has them.
 template <class Block, int Rows>
-ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats& base) {
+ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats* bases) {
   constexpr int kBytes = kGroupBytes<Block>;
   // With so little arithmetic per byte, the core's own loads run far enough ahead, and prefetches only slow them.
   constexpr bool kNoPrefetch = kBytes > 512 && Rows <= (kPrefetchL2 > 0 ? 2 : kPrefetchPerStream > 0 ? 1 : 0);
@@ -146,7 +121,9 @@ ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats& base) {
     prefetch_weights<kBytes>(tile, size_t(g) * kBytes);
   }
   const Group<Block> group = group_at<Block>(tile, g);
-  if constexpr (Group<Block>::kScaling == Scaling::kWithBase) base = group.base();
+  if constexpr (kHasBase<Group<Block>>) {
+    unrolled<Group<Block>::kParts>([&](auto part) LAMBDA_INLINE { bases[part] = group.base(part); });
+  }
   return group;
 }
 
@@ -156,16 +133,17 @@ NEVER_INLINE void multiply_few(const TileProduct& p) {
   using G = Group<Block>;
   constexpr int kMaxStreams = R <= kStreamRows<Block> ? kStreams : 1;
   const int streams = kMaxStreams > 1 ? p.streams : 1;
-  Floats sums[kMaxStreams * R], base = splat(0.f);
+  Floats sums[kMaxStreams * R], bases[2] = {splat(0.f), splat(0.f)};
   unrolled<kMaxStreams * R>([&](auto i) { sums[i] = splat(0.f); });
   const QuantizedGroup* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += R) {
     NEVER_UNROLL for (int t = 0; t < streams; ++t) {
       if constexpr (kMaxStreams > 1)
         asm volatile("" : : : "memory");  // stops GCC from hoisting and spilling activations
-      const G group = next_group<Block, R>(p.tiles[t], g, base);
-      add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(group.packed(), step); },
-                      [&](int part) LAMBDA_INLINE { return group.scale(part); }, base, rows, sums + t * R);
+      const G group = next_group<Block, R>(p.tiles[t], g, bases);
+      const auto& packed = group.packed();
+      add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(packed, step); },
+                      [&](int part) LAMBDA_INLINE { return group.scale(part); }, bases, rows, sums + t * R);
     }
   }
   for (int t = 0; t < streams; ++t) unrolled<R>([&](auto r) { store(p.outs[t] + r * p.out_stride, sums[t * R + r]); });
@@ -175,7 +153,7 @@ NEVER_INLINE void multiply_few(const TileProduct& p) {
 template <class Block, int First>
 NEVER_INLINE void multiply_many(const TileProduct& p) {
   using G = Group<Block>;
-  Floats sums[kMaxPanelRows], scales[G::kParts], base = splat(0.f);
+  Floats sums[kMaxPanelRows], scales[G::kParts], bases[2] = {splat(0.f), splat(0.f)};
   Bytes unpacked[8];
   const int count = p.rows;
   for (int r = 0; r < count; ++r) sums[r] = splat(0.f);
@@ -183,13 +161,15 @@ NEVER_INLINE void multiply_many(const TileProduct& p) {
   const auto scale = [&](int part) LAMBDA_INLINE { return scales[part]; };
   const QuantizedGroup* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += count) {
-    const G group = next_group<Block, kMaxPanelRows>(p.tiles[0], g, base);
-    add_group<G, First>([&](int step) LAMBDA_INLINE { return unpacked[step] = G::codes(group.packed(), step); },
-                        [&](int part) LAMBDA_INLINE { return scales[part] = group.scale(part); }, base, rows, sums);
+    const G group = next_group<Block, kMaxPanelRows>(p.tiles[0], g, bases);
+    const auto& packed = group.packed();
+    add_group<G, First>([&](int step) LAMBDA_INLINE { return unpacked[step] = G::codes(packed, step); },
+                        [&](int part) LAMBDA_INLINE { return scales[part] = group.scale(part); }, bases, rows, sums);
+    for (int step = 0; kPairedRows && step < 8; step += 2) pair_steps(unpacked[step], unpacked[step + 1]);
     for (int r = First; r < count; r += kRowsAtOnce) {
       // Where the unpacked weights do not fit in registers, stop GCC from hoisting them, which would spill them again.
       if constexpr (kMaxAccumulators < 16) asm volatile("" : : "r"(unpacked), "r"(scales) : "memory");
-      add_group<G, kRowsAtOnce>(codes, scale, base, rows + r, sums + r);
+      add_group<G, kRowsAtOnce, kPairedRows>(codes, scale, bases, rows + r, sums + r);
     }
   }
   for (int r = 0; r < count; ++r) store(p.outs[0] + r * p.out_stride, sums[r]);

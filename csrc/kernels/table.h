@@ -6,6 +6,7 @@
 
 #include "unpack.h"
 
+#include "activations.h"
 #include "attention.h"
 #include "matmul.h"
 #include "rowwise.h"

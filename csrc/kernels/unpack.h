@@ -1,11 +1,11 @@
 // Reads the codes and scales of each quantised layout into vectors. Included through table.h.
 //
-// A group is 32 inputs by 16 outputs, read in 8 steps of 4 inputs. It is multiplied in one or two *parts*: a part is a
-// run of steps that has one integer sum and one float scale. There are two if the halves have different weight scales
-// (Q6_K), or if one sum would overflow the instruction set's `Dots` (8-bit weights on AVX2).
+// A group is 32 inputs by 16 outputs, read in 8 steps of 4 inputs. It has two *parts* if its halves have different
+// scales, and otherwise one. A *run* is as many steps as 16-bit sums take before they are widened: a part, or with
+// 8-bit weights a third of one.
 
 // How a group's integer sums become floats. `add_group` in matmul.h gives the formula for each.
-enum class Scaling { kPlain, kFloatOffset, kWithBase, kTwoActivationScales, kTwoWeightScales };
+enum class Scaling { kPlain, kFloatOffset, kWithBase, kTwoScales, kTwoScalesAndBases };
 
 constexpr int kNibbleOffset = 8;  // Q4_0's offset, which Scaling::kFloatOffset subtracts
 
@@ -16,18 +16,34 @@ ALWAYS_INLINE Bytes nibble(const Line& line, int which) { return field(load(line
 template <class Codes>
 struct Parts;
 
-// 16-bit sums can take 8-bit weights only if each half's activations have their own scale: see `overflow_safe_peak`.
-template <int Bits, bool Halved = kNarrowDots && Bits == 8>
+// `Largest` is the greatest magnitude of a code, less its offset.
+template <int Bits, int NumParts = 1, int Largest = 1 << (Bits - 1)>
 struct Partition {
-  static constexpr int kParts = Halved ? 2 : 1, kSteps = 8 / kParts;
+  static constexpr int kParts = NumParts, kSteps = 8 / kParts, kRuns = Bits == 8 ? 3 : kParts, kLargest = Largest;
+  static constexpr int first_step(int run) { return 8 * run / kRuns; }
   // The default; a Group replaces it where its format needs another.
-  static constexpr Scaling kScaling = Halved ? Scaling::kTwoActivationScales : Scaling::kPlain;
-  // Subtracted from each code in the integer sums. Nibbles cannot overflow them, so they save that addition.
-  static constexpr int kOffset = Bits == 4 || (Bits == 8 && kSignedDots) ? 0 : 1 << (Bits - 1);
+  static constexpr Scaling kScaling = kParts == 2 ? Scaling::kTwoScales : Scaling::kPlain;
+  // Subtracted from each code in the integer sums. Formats with a base, and Q4_0, save that addition.
+  static constexpr int kOffset = Bits == 2 || Bits == 4 || (Bits == 8 && kSignedDots) ? 0 : 1 << (Bits - 1);
 };
 
 template <>
-struct Parts<Codes4> : Partition<4> {
+struct Parts<Codes2> : Partition<2, 2, 3> {
+  static ALWAYS_INLINE Bytes codes(const Codes2& c, int step) {
+    return field(load(c.pairs[step / 4]), 2 * (step % 4), 0, 3);
+  }
+};
+
+template <>
+struct Parts<Codes3> : Partition<3, 2> {
+  static ALWAYS_INLINE Bytes codes(const Codes3& c, int step) {
+    if (step < 6) return field(load(c.lines[step / 2]), 3 * (step % 2), 0, 7);
+    return field(load(c.lines[step - 6]), 6, 0, 3) | field(load(c.lines[2]), step, 2, 4);
+  }
+};
+
+template <>
+struct Parts<Codes4> : Partition<4, 1, 15> {
   static ALWAYS_INLINE Bytes codes(const Codes4& c, int step) { return nibble(c.low[step / 2], step % 2); }
 };
 
@@ -39,7 +55,7 @@ struct Parts<Codes5> : Partition<5> {
 };
 
 template <>
-struct Parts<Codes6> : Partition<6, true> {
+struct Parts<Codes6> : Partition<6, 2> {
   static ALWAYS_INLINE Bytes codes(const Codes6& c, int step) {
     return nibble(c.low[step / 2], step % 2) | field(load(c.high[step / 4]), 2 * (step % 4), 4, 0x30);
   }
@@ -50,8 +66,8 @@ struct Parts<Codes8> : Partition<8> {
   static ALWAYS_INLINE Bytes codes(const Codes8& c, int step) { return whole_bytes(c.whole[step]); }
 };
 
-template <class Codes>
-struct TableParts : Partition<Codes::kBits> {
+template <class Codes, int NumParts = 1>
+struct TableParts : Partition<Codes::kBits, NumParts, Codes::kLargest> {
   struct Entries {
     uint8_t of[16];
   };
@@ -70,7 +86,7 @@ template <>
 struct Parts<CodesFP4> : TableParts<CodesFP4> {};
 
 // One group of a block. weight = scale(part) * (code - kOffset), with two variants: Scaling::kFloatOffset also
-// subtracts kNibbleOffset from the code, and Scaling::kWithBase adds base() to the weight.
+// subtracts kNibbleOffset from the code, and the two with bases add base(part) to the weight.
 template <class Block>
 struct Group;
 
@@ -90,7 +106,7 @@ struct Group<AffineBlock> : Parts<Codes4> {
   int index;
   const Codes4& packed() const { return block.codes; }
   ALWAYS_INLINE Floats scale(int) const { return load(block.scale); }
-  ALWAYS_INLINE Floats base() const { return load(block.base); }
+  ALWAYS_INLINE Floats base(int) const { return load(block.base); }
 };
 
 template <class Codes>
@@ -100,18 +116,17 @@ struct Group<SuperBlock<Codes>> : Parts<Codes> {
   int index;
   const Codes& packed() const { return block.groups[index].codes; }
   ALWAYS_INLINE Floats scale(int) const { return load(block.scale) * load(block.groups[index].scale); }
-  ALWAYS_INLINE Floats base() const {
+  ALWAYS_INLINE Floats base(int) const {
     const Floats own = (splat(0.f) - load(block.base)) * load(block.groups[index].base);
     return Parts<Codes>::kOffset ? multiply_add(scale(0), splat(Parts<Codes>::kOffset), own) : own;
   }
 };
 
-template <>
-struct Group<Q6SuperBlock> : Parts<Codes6> {
-  static constexpr Scaling kScaling = Scaling::kTwoWeightScales;
-  const Q6SuperBlock& block;
+template <class Codes>
+struct Group<HalvedSuperBlock<Codes>> : Parts<Codes> {
+  const HalvedSuperBlock<Codes>& block;
   int index;
-  const Codes6& packed() const { return block.groups[index].codes; }
+  const Codes& packed() const { return block.groups[index].codes; }
   ALWAYS_INLINE Floats scale(int part) const { return load(block.scale) * load(block.groups[index].scale[part]); }
 };
 
@@ -122,6 +137,63 @@ struct Group<IQ4SuperBlock> : Parts<CodesIQ4> {
   const CodesIQ4& packed() const { return block.groups[index].codes; }
   ALWAYS_INLINE Floats scale(int) const { return load(block.scale) * load(block.groups[index].scale); }
 };
+
+ALWAYS_INLINE Floats nibble(const Words& words, int which) { return to_floats(bits_of(words, 4 * which, 15)); }
+
+template <>
+struct Group<Q2SuperBlock> : Parts<Codes2> {
+  static constexpr Scaling kScaling = Scaling::kTwoScalesAndBases;
+  const Q2SuperBlock& block;
+  int index;
+  const Codes2& packed() const { return block.groups[index]; }
+  ALWAYS_INLINE Floats scale(int part) const { return load(block.scale) * nibble(block.scales[part], index); }
+  ALWAYS_INLINE Floats base(int part) const {
+    return (splat(0.f) - load(block.base)) * nibble(block.bases[part], index);
+  }
+};
+
+template <>
+struct Group<IQ3SuperBlock> : TableParts<CodesIQ3S> {
+  const IQ3SuperBlock& block;
+  int index;
+  const CodesIQ3S& packed() const { return block.groups[index]; }
+  ALWAYS_INLINE Floats scale(int) const {
+    return load(block.scale) * multiply_add(nibble(block.scales, index), splat(2.f), splat(1.f));
+  }
+};
+
+template <Grid G, class Codes, int Bits, int NumParts>
+struct Group<GridBlock<G, Codes, Bits, NumParts>> : TableParts<Codes, NumParts> {
+  using Block = GridBlock<G, Codes, Bits, NumParts>;
+  struct Entries {
+    Bytes of[Block::kPerGroup];
+    const Line* signs;
+  };
+  const Block& block;
+  int index;
+  ALWAYS_INLINE Entries packed() const {
+    Entries entries;
+    entries.signs = &block.signs[index];
+    unrolled<Block::kPerGroup>([&](auto i) LAMBDA_INLINE {
+      const unsigned n = index * Block::kPerGroup + i;
+      const Dots indices = bits_of(block.indices[n / Block::kPerWord], n % Block::kPerWord * Bits, (1 << Bits) - 1);
+      entries.of[i] = gather(grids[int(G)], indices);
+    });
+    return entries;
+  }
+  static ALWAYS_INLINE Bytes codes(const Entries& entries, int step) {
+    const Bytes size =
+        Block::kPerGroup == 8 ? entries.of[step % Block::kPerGroup] : field(entries.of[step / 2], step % 2 * 4, 0, 7);
+    return look_up(TableParts<Codes, NumParts>::kEntries.of, size | field(load(*entries.signs), step, 3, 8));
+  }
+  ALWAYS_INLINE Floats scale(int part) const {
+    constexpr float kUnit = Block::kPerGroup == 8 ? 0.25f : 0.125f;
+    return load(block.scale) * multiply_add(nibble(block.scales[part], index), splat(2 * kUnit), splat(kUnit));
+  }
+};
+
+template <class G>
+constexpr bool kHasBase = G::kScaling == Scaling::kWithBase || G::kScaling == Scaling::kTwoScalesAndBases;
 
 template <class Block>
 ALWAYS_INLINE Group<Block> group_at(const void* tile, unsigned group) {
@@ -136,18 +208,18 @@ void read_quantized_row(const void* tile, int lane, int inputs, float* out) {
   constexpr int kOffset = G::kScaling == Scaling::kFloatOffset ? kNibbleOffset : G::kOffset;
   for (int g = 0; g < inputs / kGroup; ++g, out += kGroup) {
     const G group = group_at<Block>(tile, g);
-    float lanes[kTile] = {};
-    if constexpr (G::kScaling == Scaling::kWithBase) store(lanes, group.base());
-    for (int i = 0; i < kGroup; ++i) out[i] = lanes[lane];
+    const auto& packed = group.packed();
     unrolled<G::kParts>([&](auto part) {
+      float lanes[kTile], bases[kTile] = {};
+      if constexpr (kHasBase<G>) store(bases, group.base(part));
       store(lanes, group.scale(part));
       unrolled<G::kSteps>([&](auto s) {
         const int step = G::kSteps * part + s;
         Line line;
-        store(line, G::codes(group.packed(), step));
+        store(line, G::codes(packed, step));
         for (int i = 0; i < 4; ++i) {
           const int code = kSignedDots ? int8_t(line.bytes[lane][i]) : line.bytes[lane][i];
-          out[4 * step + i] += lanes[lane] * float(code - kOffset);
+          out[4 * step + i] = bases[lane] + lanes[lane] * float(code - kOffset);
         }
       });
     });

@@ -2,6 +2,7 @@
 #include <climits>
 #include <cmath>
 
+#include "../elementary.h"
 #include "../ops.h"
 
 namespace tokenleap::ops {
@@ -18,13 +19,27 @@ const AttentionShape& checked_shape(const Frame& frame, int layer, int rows) {
   return shape;
 }
 
+// A query attends to each span of this many positions by itself, and the results are merged in order. So threads can
+// share a long text, the bits do not depend on which did, and a span stays in the cache for a whole chunk of prefill.
+constexpr int kSpan = 512;
+constexpr int kMaxBundle = 4 * kMaxQueries;
+
 // What one row attends to: a Query's fields, with `branch` as an index into a list that all rows share.
 struct VisibleSlots {
   int first;
   int dense;
   int branch;
   int branch_length;
-  int end;
+
+  int first_span() const { return first / kSpan; }
+  int end_span() const { return (dense + branch_length + kSpan - 1) / kSpan; }
+
+  // Those whose positions lie in one of its spans.
+  VisibleSlots within(int span) const {
+    const int low = std::max(first, span * kSpan), high = std::min(dense + branch_length, (span + 1) * kSpan);
+    const int in_place = std::clamp(dense, low, high);
+    return {low, in_place, branch + std::max(low - dense, 0), high - in_place};
+  }
 };
 
 void add_visible_slots(const Segment& segment, const AttentionMask& mask, std::vector<VisibleSlots>& views,
@@ -38,8 +53,7 @@ void add_visible_slots(const Segment& segment, const AttentionMask& mask, std::v
     int at = last;
     for (; at >= trunk; at = segment.parents[at]) branches.push_back(segment.length + at);
     std::reverse(branches.begin() + start, branches.end());
-    VisibleSlots view{segment.first, segment.length + at + 1, start, int(branches.size()) - start,
-                      segment.length + last + 1};
+    VisibleSlots view{segment.first, segment.length + at + 1, start, int(branches.size()) - start};
 
     const int position = mask.causal ? view.dense + view.branch_length - 1 : segment.length + node;
     if (mask.window)
@@ -53,12 +67,31 @@ void add_visible_slots(const Segment& segment, const AttentionMask& mask, std::v
 }
 
 // Consecutive queries of one KV head. Query i is query head i % group of that KV head, in row i / group.
-struct Task {
+struct Bundle {
   HeadCache cache;
   int head;
   int first;
   int count;
+  int first_span;
+  int end_span;
+  int end_slot;
+  size_t first_partial;  // if its spans are tasks of their own: where their results lie, by span and then query
 };
+
+// The result of some spans, or of one.
+struct Partial {
+  float* values;
+  Normaliser* normaliser;
+};
+
+void merge(Partial into, Partial next, int dim) {
+  const Normaliser a = *into.normaliser, b = *next.normaliser;
+  const float fading = float(elementary::exp(-std::fabs(a.peak - b.peak)));
+  const float kept = a.peak < b.peak ? a.total * fading : a.total, added = a.peak < b.peak ? b.total : b.total * fading;
+  const float total = kept + added, kept_share = kept / total, added_share = added / total;
+  for (int i = 0; i < dim; ++i) into.values[i] = into.values[i] * kept_share + next.values[i] * added_share;
+  *into.normaliser = {std::max(a.peak, b.peak), total};
+}
 
 }  // namespace
 
@@ -98,48 +131,118 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
 
   std::vector<VisibleSlots> views;
   std::vector<int> branches;
-  std::vector<Task> tasks;
-  // Large tasks read the cache least often; smaller ones keep every thread busy.
-  const int per_task = std::clamp(q.rows * group * shape.heads / (2 * executor.pool.threads()) / 4 * 4, 4, kMaxQueries);
-  int max_span = 0;
+  std::vector<Bundle> bundles;
+  const int threads = executor.pool.threads(), dim = shape.head_dim;
+  int max_slots = 0;  // that one span's queries can reach
+  size_t num_partials = 0;
   for (const Segment& segment : frame.segments) {
     const int first = int(views.size()) * group, end = first + segment.rows * group;
     add_visible_slots(segment, mask, views, branches);
-    const int written = segment.length + int(segment.parents.size());
+    const int nodes = int(segment.parents.size()), written = segment.length + nodes;
     int earliest = written;
     for (int row = first / group; row < end / group; ++row) earliest = std::min(earliest, views[row].first);
     segment.cache->layer<AttentionLayer>(layer).check_slots(earliest, written);
-    max_span = std::max(max_span, written - earliest + kPage);
+    max_slots = std::max(max_slots, std::min(written - earliest, kSpan + nodes) + kPage);
+    // Large bundles read the cache least often. Smaller ones keep every thread busy, unless spans can do that.
+    const int size = std::clamp(q.rows * group * shape.heads / (4 * threads) / 4 * 4,
+                                written - earliest > 2 * kSpan ? kMaxQueries : 4, kMaxBundle);
     for (int head = 0; head < shape.heads; ++head) {
       const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
-      for (int i = first; i < end; i += per_task) tasks.push_back({cache, head, i, std::min(per_task, end - i)});
+      for (int i = first; i < end; i += size) {
+        Bundle bundle{cache, head, i, std::min(size, end - i), INT_MAX, 0, written, num_partials};
+        for (int row = i / group; row * group < i + bundle.count; ++row) {
+          bundle.first_span = std::min(bundle.first_span, views[row].first_span());
+          bundle.end_span = std::max(bundle.end_span, views[row].end_span());
+        }
+        num_partials += size_t(bundle.count) * (bundle.end_span - bundle.first_span);
+        bundles.push_back(bundle);
+      }
     }
   }
 
   // The extra tile puts the rows of scores in different cache sets.
-  const size_t stride = (max_span + kPage - 1) / kPage * kPage + kTile,
-               scratch_floats = per_task * (stride + shape.dim);
+  const size_t stride = (max_slots + kPage - 1) / kPage * kPage + kTile;
+  const size_t scratch_floats = kMaxQueries * (stride + 2 * shape.dim);
   for (Buffer& scratch : executor.scratch) scratch.reserve<float>(scratch_floats);
-  executor.pool.run(int(tasks.size()), [&](int index, int thread) {
-    const Task& task = tasks[index];
-    Query queries[kMaxQueries];
-    int begin = INT_MAX, end = 0;
-    for (int i = 0; i < task.count; ++i) {
-      const int row = (task.first + i) / group, head = task.head * group + (task.first + i) % group;
-      const VisibleSlots& view = views[row];
-      queries[i] = {q.row(row) + head * shape.head_dim,
-                    out.row(row) + head * shape.head_dim,
-                    view.first,
-                    view.dense,
-                    branches.data() + view.branch,
-                    view.branch_length,
-                    sinks ? sinks->data[head] : -INFINITY};
-      begin = std::min(begin, view.first / kPage * kPage);
-      end = std::max(end, view.end);
-    }
+  const auto view_of = [&](const Bundle& bundle, int i) -> const VisibleSlots& {
+    return views[(bundle.first + i) / group];
+  };
+  const auto head_of = [&](const Bundle& bundle, int i) { return bundle.head * group + (bundle.first + i) % group; };
+  const auto in = [&](const Register& x, const Bundle& bundle, int i) {
+    return x.row((bundle.first + i) / group) + head_of(bundle, i) * dim;
+  };
+
+  // Runs a bundle's queries on a span. place(i, spare) is where query i's result goes, and done(i, result) follows.
+  const auto attend = [&](const Bundle& bundle, int span, int next_end, int thread, const auto& place,
+                          const auto& done) {
     float* scratch = executor.scratch[thread].reserve<float>(scratch_floats);
-    executor.kernels.attend({task.cache, shape.head_dim, scale, cap, queries, task.count, begin, end, scratch, stride,
-                             scratch + per_task * stride});
+    float *sums = scratch + kMaxQueries * stride, *spare = sums + kMaxQueries * shape.dim;
+    for (int i = 0; i < bundle.count;) {
+      Query queries[kMaxQueries];
+      Normaliser normalisers[kMaxQueries];
+      int chosen[kMaxQueries], count = 0, begin = INT_MAX, end = 0;
+      for (; i < bundle.count && count < kMaxQueries; ++i) {
+        const VisibleSlots& whole = view_of(bundle, i);
+        if (span < whole.first_span() || span >= whole.end_span()) continue;
+        const VisibleSlots view = whole.within(span);
+        const int* branch = branches.data() + view.branch;
+        const float sink = sinks && span == whole.first_span() ? sinks->data[head_of(bundle, i)] : -INFINITY;
+        queries[count] = {
+            in(q, bundle, i), place(i, spare + count * dim), view.first, view.dense, branch, view.branch_length, sink};
+        chosen[count++] = i;
+        begin = std::min(begin, view.first / kPage * kPage);
+        end = std::max(end, view.branch_length ? branch[view.branch_length - 1] + 1 : view.dense);
+      }
+      if (!count) break;
+      executor.kernels.attend(
+          {bundle.cache, dim, scale, cap, queries, count, begin, end, scratch, stride, sums, normalisers, next_end});
+      for (int k = 0; k < count; ++k) done(chosen[k], Partial{queries[k].out, &normalisers[k]});
+    }
+  };
+
+  if (threads == 1 || int(bundles.size()) >= 4 * threads) {
+    return executor.pool.run(int(bundles.size()), [&](int index, int thread) {
+      const Bundle& bundle = bundles[index];
+      Normaliser so_far[kMaxBundle];
+      for (int span = bundle.first_span; span < bundle.end_span; ++span) {
+        const auto is_first = [&](int i) { return span == view_of(bundle, i).first_span(); };
+        attend(
+            bundle, span, span + 1 < bundle.end_span ? bundle.end_slot : 0, thread,
+            [&](int i, float* spare) { return is_first(i) ? in(out, bundle, i) : spare; },
+            [&](int i, Partial result) {
+              is_first(i) ? void(so_far[i] = *result.normaliser) : merge({in(out, bundle, i), &so_far[i]}, result, dim);
+            });
+      }
+    });
+  }
+
+  // With few bundles each span is a task, and the thread that ends a bundle's last one merges them.
+  float* values = executor.temporaries[0].buffer.reserve<float>(num_partials * dim);
+  Normaliser* normalisers = executor.temporaries[1].buffer.reserve<Normaliser>(num_partials);
+  std::vector<std::pair<int, int>> tasks;
+  std::vector<std::atomic<int>> unfinished(bundles.size());
+  for (size_t index = 0; index < bundles.size(); ++index) {
+    for (int span = bundles[index].first_span; span < bundles[index].end_span; ++span) tasks.emplace_back(index, span);
+    unfinished[index] = bundles[index].end_span - bundles[index].first_span;
+  }
+  executor.pool.run(int(tasks.size()), [&](int task, int thread) {
+    const Bundle& bundle = bundles[tasks[task].first];
+    const int span = tasks[task].second;
+    const auto partial = [&](int i, int of) {
+      const size_t at = bundle.first_partial + size_t(of - bundle.first_span) * bundle.count + i;
+      return Partial{of == view_of(bundle, i).first_span() ? in(out, bundle, i) : values + at * dim, normalisers + at};
+    };
+    attend(
+        bundle, span, span + 1 < bundle.end_span ? bundle.end_slot : 0, thread,
+        [&](int i, float*) { return partial(i, span).values; },
+        [&](int i, Partial result) { *partial(i, span).normaliser = *result.normaliser; });
+    if (--unfinished[tasks[task].first]) return;
+    for (int i = 0; i < bundle.count; ++i) {
+      const VisibleSlots& view = view_of(bundle, i);
+      for (int next = view.first_span() + 1; next < view.end_span(); ++next) {
+        merge(partial(i, view.first_span()), partial(i, next), dim);
+      }
+    }
   });
 }
 

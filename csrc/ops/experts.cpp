@@ -70,12 +70,19 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
       const int e = expert.token;
       expert = {next[e]++, weight.row(row)[e] / (normalise ? sum : 1.f) * scales.data[e]};
       expert_of[expert.token] = e;
-      std::copy_n(x.row(row), x.width, grouped.row(expert.token));
     }
   }
+  frame.for_rows(x.rows, count * x.width, [&](int row) {
+    for (const Ranked& expert : chosen[row]) std::copy_n(x.row(row), x.width, grouped.row(expert.token));
+  });
 
-  multiply_all(frame, grouped, products(0, gate));
-  multiply_all(frame, grouped, products(1, up));
+  std::vector<MatmulWork> gates_work = products(0, gate), ups_work = products(1, up);
+  if (matrices[0].shape.info == matrices[1].shape.info) {  // then they share their quantised activations, and one job
+    gates_work.insert(gates_work.end(), ups_work.begin(), ups_work.end());
+    ups_work.clear();
+  }
+  multiply_all(frame, grouped, gates_work);
+  multiply_all(frame, grouped, ups_work);
   const ActivationKind kind = activation_named(activation);
   const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
   frame.for_rows(gates.rows, width, [&](int row) {

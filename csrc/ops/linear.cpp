@@ -7,11 +7,11 @@ namespace tokenleap::ops {
 
 constexpr int kMinTasksPerThread = 4;         // so that all threads end at about the same time
 constexpr size_t kMinStreamBytes = 80 << 10;  // shorter streams do not reach full speed
+constexpr size_t kSlabBytes = 192 << 10;      // of weights, which stay in L2 while all the panels use them
 constexpr int kQuantizeTaskValues = 4096;
 
 void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work) {
   struct Panel {  // consecutive rows that are multiplied together
-    const MatmulWork* owner;
     int first;
     int rows;
   };
@@ -21,15 +21,13 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
   const int max_rows = groups * kMaxPanelRows * sizeof(QuantizedGroup) > 256 << 10
                            ? kMaxPanelRows / 2
                            : kMaxPanelRows;  // half of a small L2
-  std::vector<Panel> panels;
-  std::vector<Panel> distinct;  // each range of rows once, though several matrices may multiply it
+  std::vector<Panel> distinct;               // each range of rows once, though several matrices may multiply it
   std::vector<bool> seen(x.rows);
   for (const MatmulWork& each : work) {
     require(each.matrix->shape.inputs == x.width && each.matrix->shape.info == info,
             "linear: widths or formats differ");
     for (int first = each.first; first < each.end; first += max_rows) {
-      panels.push_back({&each, first, std::min(max_rows, each.end - first)});
-      if (!seen[first]) distinct.push_back(panels.back());
+      if (!seen[first]) distinct.push_back({first, std::min(max_rows, each.end - first)});
       seen[first] = true;
     }
   }
@@ -51,23 +49,39 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
     });
   }
 
-  // A task multiplies one tile from each of a panel's streams, and the next task takes the tiles that follow those.
-  // starts[i] is panel i's first task.
-  std::vector<int> starts = {0};
-  for (const Panel& panel : panels) {
-    const int tiles = panel.owner->num_tiles(), share = tiles / executor.pool.threads();
-    const int max_streams =
-        std::min<size_t>(share / kMinTasksPerThread, share * panel.owner->matrix->shape.tile_bytes() / kMinStreamBytes);
-    const int streams = panel.rows <= kernels.stream_rows ? std::clamp(max_streams, 1, kStreams) : 1;
+  // With few rows, a task multiplies one tile from each of several streams, and the next task the tiles after those.
+  // With many, it is one tile by one panel, and all the panels use a slab of tiles before the next slab is read.
+  size_t total_tiles = 0, total_bytes = 0;
+  for (const MatmulWork& each : work) {
+    total_tiles += each.num_tiles(), total_bytes += each.num_tiles() * each.matrix->shape.tile_bytes();
+  }
+  const auto panels_of = [&](const MatmulWork& each) { return (each.end - each.first + max_rows - 1) / max_rows; };
+  const size_t most_streams =
+      std::min(total_tiles / kMinTasksPerThread, total_bytes / kMinStreamBytes) / executor.pool.threads();
+  std::vector<int> starts = {0};  // of each product's tasks
+  for (const MatmulWork& each : work) {
+    const int tiles = each.num_tiles();
+    const size_t own = std::min(most_streams, tiles * each.matrix->shape.tile_bytes() / kMinStreamBytes);
+    const int streams = each.end - each.first <= kernels.stream_rows ? int(std::clamp<size_t>(own, 1, kStreams)) : 1;
     // An odd distance keeps the streams out of each other's cache sets and memory banks.
-    starts.push_back(starts.back() + (streams > 1 ? (tiles + streams - 1) / streams | 1 : tiles));
+    const int distance = streams > 1 ? std::min((tiles + streams - 1) / streams | 1, tiles) : tiles;
+    starts.push_back(starts.back() + distance * panels_of(each));
   }
   executor.pool.run(starts.back(), [&](int task, int) {
     const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
-    const auto& [owner, first, rows] = panels[index];
+    const MatmulWork* owner = &work[index];
+    const int panels = panels_of(*owner), distance = (starts[index + 1] - starts[index]) / panels;
+    int at = task - starts[index], first = owner->first;
+    if (panels > 1) {
+      const int slab = int(std::max<size_t>(kSlabBytes / owner->matrix->shape.tile_bytes(), 1));
+      const int before = at / (slab * panels) * slab, size = std::min(slab, distance - before);
+      at -= before * panels;
+      first += at / size * max_rows, at = before + at % size;
+    }
+    const int rows = std::min(max_rows, owner->end - first);
     TileProduct product{
         {}, {}, 0, x.width, rows, activations + first * groups, x.row(first), x.stride, owner->out->stride};
-    for (int i = task - starts[index], end = owner->num_tiles(); i < end; i += starts[index + 1] - starts[index]) {
+    for (int i = at, end = owner->num_tiles(); i < end; i += distance) {
       const int tile = owner->tiles ? (*owner->tiles)[i] : i;
       product.tiles[product.streams] = owner->matrix->tile(tile);
       product.outs[product.streams++] = owner->out->row(first) + tile * kTile;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../elementary.h"
 #include "../ops.h"
 
 namespace tokenleap::ops {
@@ -109,7 +110,7 @@ void delta_rule(Frame& frame, int q_register, int k_register, int v_register, in
         const DeltaLayer::Entry entry = cache.entry(first + row, head);
         std::copy_n(k.row(base + row) + key_column, shape.key_dim, entry.key);
         std::copy_n(v.row(base + row) + head * shape.value_dim, shape.value_dim, entry.value);
-        entry.gates[0] = std::exp(log_decay.row(base + row)[head]);
+        entry.gates[0] = float(elementary::exp(log_decay.row(base + row)[head]));
         entry.gates[1] = beta.row(base + row)[head];
       }
       float* scratch = executor.scratch[thread].reserve<float>(scratch_floats);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <functional>
 
+#include "../elementary.h"
 #include "../ops.h"
 
 namespace tokenleap::ops {
@@ -25,13 +26,13 @@ void combine(Frame& frame, int a_register, int b_register, int out_register, Ope
 }
 
 void softplus(const float* x, int n, float* out) {
-  for (int i = 0; i < n; ++i) out[i] = x[i] > 20.f ? x[i] : std::log1p(std::exp(x[i]));
+  for (int i = 0; i < n; ++i) out[i] = float(elementary::softplus(x[i]));
 }
 
 void softmax(const float* x, int n, float* out) {
   const float peak = *std::max_element(x, x + n);
   float total = 0.f;
-  for (int i = 0; i < n; ++i) total += out[i] = std::exp(x[i] - peak);
+  for (int i = 0; i < n; ++i) total += out[i] = float(elementary::exp(x[i] - peak));
   for (int i = 0; i < n; ++i) out[i] /= total;
 }
 
@@ -62,13 +63,13 @@ void rope_cos_sin(Frame& frame, int positions_register, int frequencies_register
   require(frequencies.rows == 1, "rope_cos_sin: bad shape");
   const int pairs = frequencies.width;
   const Register& out = frame[out_register].resize(positions.size(), 2 * pairs);
-  for (int row = 0; row < out.rows; ++row) {
+  frame.for_rows(out.rows, 16 * pairs, [&](int row) {
     for (int i = 0; i < pairs; ++i) {
-      const float angle = float(positions[row]) * frequencies.data[i];
-      out.row(row)[i] = gain * std::cos(angle);
-      out.row(row)[pairs + i] = gain * std::sin(angle);
+      const elementary::CosSin turn = elementary::cos_sin(float(positions[row]) * frequencies.data[i]);
+      out.row(row)[i] = gain * float(turn.cos);
+      out.row(row)[pairs + i] = gain * float(turn.sin);
     }
-  }
+  });
 }
 
 void apply_rope(Frame& frame, int x_register, int cos_sin_register, int head_dim, int out_register) {
@@ -92,8 +93,8 @@ void activate(Frame& frame, int x_register, const std::string& name, int times_r
   const Register& out = frame[out_register].resize(x.rows, x.width);
   if (name == "softplus" || name == "softmax") {  // only ever applied to short rows
     require(!times && x.width > 0, "activate: this function takes no factor");
-    for (int row = 0; row < x.rows; ++row) (name == "softplus" ? softplus : softmax)(x.row(row), x.width, out.row(row));
-    return;
+    const auto function = name == "softplus" ? softplus : softmax;
+    return frame.for_rows(x.rows, 16 * x.width, [&](int row) { function(x.row(row), x.width, out.row(row)); });
   }
   const ActivationKind kind = activation_named(name);
   frame.for_rows(x.rows, x.width, [&](int row) {

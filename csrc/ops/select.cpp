@@ -23,7 +23,8 @@ void step_function(Frame& frame, int ids_register, int values_register, int step
   const Register& values = frame[values_register];
   require(step > 0 && values.rows == 1 && values.width > 0, "step_function: bad shape");
   const Register& out = frame[out_register].resize(ids.size(), 1);
-  for (int row = 0; row < out.rows; ++row) *out.row(row) = values.data[std::clamp(ids[row] / step, 0, values.width - 1)];
+  for (int row = 0; row < out.rows; ++row)
+    *out.row(row) = values.data[std::clamp(ids[row] / step, 0, values.width - 1)];
 }
 
 void columns(Frame& frame, int x_register, int start, int stop, int out_register) {
@@ -112,7 +113,8 @@ void choose(Frame& frame, int logits_register, int rules_register, int out_regis
     const int32_t* rule = &rules[6 * row];
     const SamplingFilter filter{bits_as<float>(rule[0]), rule[1], bits_as<float>(rule[2]), bits_as<float>(rule[3])};
     const uint64_t key = uint32_t(rule[4]) | uint64_t(uint32_t(rule[5])) << 32;
-    const std::vector<Ranked> best = rank(frame.executor.kernels, logits.row(row), logits.width, filter, key, 1);
+    const std::vector<Ranked> best =
+        rank(frame.executor.kernels, frame.executor.pool, logits.row(row), logits.width, filter, key, 1);
     tokens.push_back(best.empty() ? 0 : best[0].token);
   }
 }

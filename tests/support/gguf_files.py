@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 
 Type = gguf.GGMLQuantizationType
 FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+_IQ = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+FORMATS += ["Q2_K", "Q3_K", *_IQ]
 # Where a block keeps its half-precision scales.
 _SCALES = {
     "Q4_K": (0, 2),
@@ -16,7 +18,7 @@ _SCALES = {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "IQ4_NL": (0,),
-    "IQ4_XS": (0,),
+    **dict.fromkeys(["IQ4_XS", *_IQ], (0,)),
 }
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tokenleap.backends.interface import Ops, Tensor, Vector
 from tokenleap.checkpoints.config import Config
+from tokenleap.models import elementary
 from tokenleap.models.parameters import Parameters
 
 _Frequencies = NDArray[np.float64]
@@ -65,7 +66,7 @@ class Rope:
         dims = int(head_dim * fraction) // 2 * 2
         if not 0 < dims <= head_dim:
             rope.refuse("partial_rotary_factor", f"a head has {head_dim} dimensions")
-        inv_freq = rope.number("rope_theta", 10000.0) ** -(np.arange(0, dims, 2) / dims)
+        inv_freq = elementary.powers(rope.number("rope_theta", 10000.0), -np.arange(0, dims, 2) / dims)
         frequencies, self._gain = _SCALINGS[rope_type](inv_freq, rope)
         if "rope_freqs.weight" in params:  # GGUF stores some scalings as a divisor for each frequency
             frequencies = frequencies / params.floats("rope_freqs.weight", dims // 2)
@@ -73,8 +74,10 @@ class Rope:
         self._query_scales: Vector | None = None
         if rope.get("llama_4_scaling_beta"):
             self._step = rope.count("original_max_position_embeddings")
+            if rope.count("max_position_embeddings", self._step) > self._step << 16:
+                rope.refuse("original_max_position_embeddings", "it is too small a part of the context")
             steps = np.arange(rope.count("max_position_embeddings", self._step) // self._step + 1)
-            scales = 1 + rope.number("llama_4_scaling_beta") * np.log1p(steps)
+            scales = 1 + rope.number("llama_4_scaling_beta") * np.array([elementary.log(1 + step) for step in steps.tolist()])
             self._query_scales = params.weights.vector(scales.astype(np.float32))
 
     def __call__(self, ops: Ops, positions: Tensor) -> Rotation:
@@ -104,10 +107,10 @@ def _yarn(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:
     def pair_index(rotations: float) -> float:
         """The (fractional) pair that makes this many full rotations within the original context."""
         base = max(rope.number("rope_theta", 10000.0), 1.001)
-        return len(inv_freq) * math.log(original / (2 * math.pi * rotations)) / math.log(base)
+        return len(inv_freq) * elementary.log(original / (2 * math.pi * rotations)) / elementary.log(base)
 
     def mscale(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+        return 1 + 0.1 * weight * elementary.log(max(factor, 1))
 
     first, last = pair_index(rope.number("beta_fast", 32)), pair_index(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
@@ -128,7 +131,7 @@ def _longrope(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float
         rope.refuse("long_factor", f"expected {len(inv_freq)} positive numbers in it and in short_factor")
     original = rope.count("original_max_position_embeddings", low=2)
     factor = rope.number("factor", rope.count("max_position_embeddings", original) / original)
-    return inv_freq / factors, rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+    return inv_freq / factors, rope.number("attention_factor", math.sqrt(1 + elementary.log(max(factor, 1)) / elementary.log(original)))
 
 
 def _proportional(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.cpu import _native, packed_cache
+from tokenleap.backends.cpu.grids import load_grid
 from tokenleap.backends.cpu.machine import allocate, new_executor, system_memory
 from tokenleap.backends.interface import Floats, Precision, Role
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
@@ -44,6 +45,7 @@ class CpuWeights:
 
     def matrix(self, tensor: StoredTensor, role: Role) -> CpuMatrix:
         shape = _native.MatrixShape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
+        load_grid(shape.format)
         self._matrices.append(CpuMatrix(tensor, shape, self._size))
         self._size += -(-shape.packed_bytes // 64) * 64
         return self._matrices[-1]

@@ -10,7 +10,7 @@ from tokenleap.backends.cache_specs import CacheSpec, DeltaSpec, HistorySpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config, Whole
-from tokenleap.models import layouts
+from tokenleap.models import elementary, layouts
 from tokenleap.models.decoder import Decoder
 from tokenleap.models.experts import RoutedMlp, Routing
 from tokenleap.models.families.family import Family
@@ -105,7 +105,7 @@ class GatedDeltaNet:
         self.dt_bias = params.vector("dt_bias", heads)
         # GGUF stores A itself, which `standardise` names `rate`.
         self.a = params.weights.vector(
-            params.floats("rate", heads) if "rate" in params else -np.exp(params.floats("A_log", heads))
+            params.floats("rate", heads) if "rate" in params else -elementary.exps(params.floats("A_log", heads)).astype(np.float32)
         )
         self.conv_weight = params.weights.vector(params.floats("conv1d.weight", self.channels, kernel_size).T)
         # l2_norm(x) = x / sqrt(sum(x^2) + 1e-6) = rms_norm(x, epsilon = 1e-6 / key_dim) / sqrt(key_dim)
