@@ -38,11 +38,17 @@ class Shape:
     kv_heads: int
     head_dim: int
     hidden: int = 2560
+    experts: int = 0  # of which a row uses eight
 
 
 SHAPES = {
     "Qwen3-4B": Shape("qwen3", 151936, 36, 9728, 32, 8, 128),
     "Qwen3.5-4B": Shape("qwen35", 248320, 32, 9216, 16, 4, 256),
+}
+# These are only written, for other benchmarks. The second has 8 of its 48 layers.
+OTHER_SHAPES = {
+    "Qwen3-8B": Shape("qwen3", 151936, 36, 12288, 32, 8, 128, 4096),
+    "Qwen3-30B-A3B-cut": Shape("qwen3moe", 151936, 8, 768, 32, 4, 128, 2048, 128),
 }
 
 
@@ -111,6 +117,11 @@ def layer(shape, index):
         "ffn_up": (Type.Q4_K, shape.width, hidden),
         "ffn_down": (finer, hidden, shape.width),
     }
+    if shape.experts:
+        for name in ("ffn_gate", "ffn_up", "ffn_down"):
+            kind, *size = weights.pop(name)
+            weights[f"{name}_exps"] = (kind, shape.experts, *size)
+        weights["ffn_gate_inp"] = np.random.default_rng(index).normal(0, 0.02, (shape.experts, hidden)).astype("f4")
     others = {}
     if hybrid and index < shape.layers and index % 4 < 3:
         weights |= {
@@ -140,8 +151,8 @@ def stack(shape):
     return layers | {"output_norm.weight": ones(shape.hidden)}
 
 
-def write_models(folder, name, shape):
-    """The target, its MTP head and its DSpark draft."""
+def write_target(folder, name, shape):
+    """Returns its path, its metadata and its embedding."""
     hidden, metadata = shape.hidden, {}
     if shape.architecture == "qwen35":
         metadata = {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
@@ -151,8 +162,19 @@ def write_models(folder, name, shape):
     text = {"model": "gpt2", "pre": "qwen2", "tokens": tokens, "merges": ["a b"]}
     text = {f"tokenizer.ggml.{key}": value for key, value in text.items()}
     embedding = {"token_embd.weight": (Type.Q6_K, shape.vocabulary, hidden)}
-    target = write(folder / f"{name}.gguf", shape, metadata, embedding | stack(shape), text)
+    if shape.experts:
+        metadata = {"expert_count": shape.experts, "expert_used_count": 8, "expert_feed_forward_length": shape.width}
+        # Random layers add much the same to every row, which would then share their experts. An embedding that outweighs
+        # the layers makes each token's choice independent. Real models' rows overlap a little more than that.
+        loud = np.random.default_rng(0).normal(0, 30, (4099, hidden)).astype(np.float16)
+        embedding = {"output.weight": embedding["token_embd.weight"]}
+        embedding["token_embd.weight"] = np.resize(loud, (shape.vocabulary, hidden))
+    return write(folder / f"{name}.gguf", shape, metadata, embedding | stack(shape), text), metadata, embedding
 
+
+def write_models(folder, name, shape):
+    """The target, its MTP head and its DSpark draft."""
+    (target, metadata, embedding), hidden = write_target(folder, name, shape), shape.hidden
     parts = {"eh_proj": (Type.Q4_K, hidden, 2 * hidden)} | dict.fromkeys(
         ["enorm", "hnorm", "shared_head_norm"], ones(hidden)
     )
@@ -220,7 +242,11 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--small", action="store_true", help="shrink the models, to check that this runs")
+    parser.add_argument("--write", choices=OTHER_SHAPES, help="only write this shape's file, in the current folder")
     options = parser.parse_args()
+    if options.write:
+        write_target(Path(), options.write, OTHER_SHAPES[options.write])
+        return
     os.environ["TOKENLEAP_CACHE_GB"] = "0"  # the packed weights are of no use afterwards
     for name in options.model or SHAPES:
         small = {"vocabulary": 1024, "layers": 4, "width": 512, "hidden": 256} if options.small else {}

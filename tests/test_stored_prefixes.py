@@ -70,11 +70,13 @@ def test_only_their_owner_can_read_them(target, monkeypatch, caplog):
     assert caplog.text.count("belongs to another user") == 1
 
 
-@pytest.mark.parametrize("change", ["weights", "config", "quant", "kv_quant", "instruction set", "device", "version"])
+@pytest.mark.parametrize("change", ["weights", "config", "quant", "kv_quant", "device", "version"])
 def test_whatever_changes_the_bits_changes_the_key(tmp_path, monkeypatch, change):
     path, loading, options = tiny.save_model(tmp_path / "model", tiny.llama()), {}, {}
     cached_after_restart(load_model(path))
+    monkeypatch.setenv("TOKENLEAP_ISA", _native.instruction_sets()[-1])
     assert cached_after_restart(load_model(path), threads=2, batch=40, context=700, draft="lookup") == len(PROMPT) - 1
+    monkeypatch.delenv("TOKENLEAP_ISA")
     if change == "weights":
         before = (path / "model.safetensors").stat()
         tiny.llama(seed=1).save_pretrained(tmp_path / "other")
@@ -82,10 +84,6 @@ def test_whatever_changes_the_bits_changes_the_key(tmp_path, monkeypatch, change
         os.utime(path / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     elif change == "config":
         tiny.edit_config(path, rms_norm_eps=0.5)
-    elif change == "instruction set":
-        if len(_native.instruction_sets()) == 1:
-            pytest.skip("this processor has only one")
-        monkeypatch.setenv("TOKENLEAP_ISA", "avx2" if os.environ.get("TOKENLEAP_ISA") == "portable" else "portable")
     elif change == "version":
         monkeypatch.setattr(disk, "VERSION", disk.VERSION + 1)
     elif change == "kv_quant":

@@ -23,7 +23,8 @@ ALWAYS_INLINE float peak_of(const float* x) {
   Step peaks = {};
   unrolled<G::kRuns>([&](auto run) LAMBDA_INLINE {
     Step sizes = {};
-    UNROLL for (int step = G::first_step(run); step < G::first_step(run + 1); ++step) {
+    constexpr int kFirst = G::first_step(run), kEnd = G::first_step(run + 1);
+    UNROLL for (int step = kFirst; step < kEnd; ++step) {
       const Step values = step_at(x, step), pairs = pair_sums(values);
       sizes += larger(values, -values);
       if constexpr (G::kLargest > 64) peaks = larger(peaks, larger(pairs, -pairs));

@@ -1,5 +1,7 @@
-// Checks one instruction set without Python, so that it can run under an emulator: each kernel must come close to the
-// portable one, and give a row the same bits whatever rows it is given with. KERNELS names the set's table.
+// Checks one instruction set without Python, so that it can run under an emulator: each kernel must give the portable
+// one's bits, and give a row the same bits whatever rows it is given with. KERNELS names the set's table.
+// The last line is a hash of the results, and of the sampler's and the elementary functions', which no machine may
+// change.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -8,8 +10,11 @@
 
 #include "cache.h"
 #include "dispatch.h"
+#include "elementary.h"
 #include "isa/isa.h"
 #include "matrix.h"
+#include "ops.h"
+#include "rank.h"
 
 using namespace tokenleap;
 
@@ -21,19 +26,31 @@ const Kernels& tested = KERNELS;
 std::mt19937 generator(1);
 int checks = 0, failures = 0;
 
+uint64_t hash = 14695981039346656037u;
+
+template <class Value>
+void add_to_hash(Value value) {
+  hash = (hash ^ bits_as<uint64_t>(double(value))) * 1099511628211u;
+  hash ^= hash >> 32;
+}
+
+// Roughly normal. The standard library's distributions differ from one to the next.
 Floats normal(size_t count, float deviation = 1.f) {
   Floats values(count);
-  for (float& value : values) value = std::normal_distribution<float>(0.f, deviation)(generator);
+  for (float& value : values) {
+    int sum = 0;
+    for (int i = 0; i < 3; ++i) sum += int(generator() >> 12) - (1 << 19);
+    value = float(sum) * 0x1p-19f * deviation;
+  }
   return values;
 }
 
-// `tolerance` is a fraction of the largest expected value. All zeros are no evidence, and fail.
-void expect(const std::string& what, const Floats& got, const Floats& expected, float tolerance) {
+// All zeros are no evidence, and fail.
+void expect(const std::string& what, const Floats& got, const Floats& expected) {
   float peak = 0.f;
   for (float value : expected) peak = std::max(peak, std::fabs(value));
-  const auto close = [&](float a, float b) { return std::fabs(a - b) <= tolerance * peak; };
-  const bool good =
-      peak > 0.f && std::isfinite(peak) && std::equal(got.begin(), got.end(), expected.begin(), expected.end(), close);
+  for (float value : got) add_to_hash(value);
+  const bool good = peak > 0.f && std::isfinite(peak) && got == expected;
   ++checks, failures += !good;
   if (!good) std::printf("%s: %s is wrong\n", tested.name, what.c_str());
 }
@@ -43,16 +60,17 @@ template <class Run>
 void compare(const std::string& what, size_t count, const Run& run) {
   Floats got(count), expected(count);
   run(tested, got.data()), run(kPortable, expected.data());
-  expect(what, got, expected, 1e-5f);
+  expect(what, got, expected);
 }
 
 // Random codes, between scales of a sensible size.
-std::vector<uint8_t> random_tile(const MatrixShape& shape) {
-  std::vector<uint8_t> file(kTile * shape.file_row_bytes()), packed(shape.packed_bytes());
+std::vector<uint8_t> random_matrix(const MatrixShape& shape) {
+  std::vector<uint8_t> file(shape.outputs * shape.file_row_bytes()), packed(shape.packed_bytes());
   for (uint8_t& byte : file) byte = uint8_t(generator());
   const int size = shape.info->file_bytes;
   for (size_t block = 0; block < file.size(); block += size) {
-    for (int top : {1, std::min(3, size - 1), size - 1}) file[block + top] = (file[block + top] & 0x81) | 0x3c;
+    for (int top : {1, std::min(3, size - 1), std::max(size - 3, 1), size - 1})
+      file[block + top] = (file[block + top] & 0x81) | 0x3c;
     if (shape.info->format == Format::MXFP4) file[block] = 124 + file[block] % 4;
   }
   Pool pool(1);
@@ -62,9 +80,10 @@ std::vector<uint8_t> random_tile(const MatrixShape& shape) {
 
 void check_products(const FormatInfo& info) {
   constexpr int kInputs = 512;
-  const std::vector<uint8_t> tile = random_tile(MatrixShape(info.name, kTile, kInputs));
+  const std::vector<uint8_t> tile = random_matrix(MatrixShape(info.name, kTile, kInputs));
   Floats x = normal(kMaxPanelRows * kInputs);
   std::fill_n(x.begin(), kGroup, 1.f);  // the largest integer sums
+  for (int i = 0; i < kGroup; ++i) x[kGroup + i] = i % 2 ? -1.f : 1.f;
   const auto multiply = [&](const Kernels& kernels, int first, int rows, float* out) {
     const FormatKernels& format = kernels.formats[int(info.format)];
     std::vector<QuantizedGroup> activations(rows * kInputs / kGroup);
@@ -84,7 +103,7 @@ void check_products(const FormatInfo& info) {
   for (int rows = 2; rows <= kMaxPanelRows; ++rows) {
     Floats together(rows * kTile);
     multiply(tested, kMaxPanelRows - rows, rows, together.data());
-    expect(name + " in " + std::to_string(rows) + " rows", together, {alone.end() - rows * kTile, alone.end()}, 0.f);
+    expect(name + " in " + std::to_string(rows) + " rows", together, {alone.end() - rows * kTile, alone.end()});
   }
 }
 
@@ -108,8 +127,9 @@ void check_attention(int head_dim, bool quantized, bool latent) {
       queries.push_back({&q[(first + i) * head_dim], out + i * head_dim, 3, kDense, &slots[i], 1, 0.5f});
     }
     Floats scores(count * kStride), sums(count * shape.dim);
-    kernels.attend(
-        {cache, head_dim, 0.2f, 8.f, queries.data(), count, 0, kDense + count, scores.data(), kStride, sums.data()});
+    Normaliser normalisers[kMaxQueries];
+    kernels.attend({cache, head_dim, 0.2f, 8.f, queries.data(), count, 0, kDense + count, scores.data(), kStride,
+                    sums.data(), normalisers, 0});
   };
   const std::string name =
       std::string(quantized ? "8-bit " : "") + (latent ? "latent " : "") + "attention of " + std::to_string(head_dim);
@@ -120,7 +140,7 @@ void check_attention(int head_dim, bool quantized, bool latent) {
   for (int count : {2, 3, 4, 7, kMaxQueries}) {
     Floats together(count * head_dim);
     attend(tested, 0, count, together.data());
-    expect(name + " in a tree", together, {alone.begin(), alone.begin() + together.size()}, 0.f);
+    expect(name + " in a tree", together, {alone.begin(), alone.begin() + together.size()});
   }
 }
 
@@ -149,17 +169,90 @@ void check_rowwise() {
   });
 }
 
+// The logits of one layer, through the operations that a recorded pass runs, for a tree that crosses into a new span.
+void check_logits(const FormatInfo& info) {
+  constexpr int kWidth = 256, kRows = 7, kLength = 2 * kBlock - 3;
+  const MatrixShape shape(info.name, kWidth, kWidth);
+  const std::vector<uint8_t> weights = random_matrix(shape);
+  const Matrix matrix{shape, weights.data()};
+  const Floats frequencies = normal(32), earlier = normal(kLength + 64);
+  compare(std::string(info.name) + " logits", kRows * kWidth, [&](const Kernels& kernels, float* out) {
+    const AttentionShape heads(4, 64, false, false);
+    std::vector<uint8_t> memory(3 * heads.bytes());
+    const BlockTable table{heads.bytes(), {&memory[0], &memory[heads.bytes()], &memory[2 * heads.bytes()]}};
+    Cache cache{{AttentionLayer{heads, &table, 0}}};
+    for (int i = 0; i < 4 * kLength; ++i) {
+      kernels.store(cache.layer<AttentionLayer>(0).head(i % 4), i / 4, &earlier[i / 4], &earlier[i % kLength], 64);
+    }
+    enum { kTokens, kPositions, kNorm, kFrequencies, kTurns, kX, kY, kZ, kCount };
+    std::vector<Register> registers(kCount);
+    registers[kTokens].reset_ids() = {1, 20, 33, 47, 100, 180, 255};
+    for (int depth : {0, 1, 1, 2, 3, 3, 4}) registers[kPositions].ids.push_back(kLength + depth);
+    std::fill_n(registers[kNorm].resize(1, kWidth).data, kWidth, 0.5f);
+    std::copy(frequencies.begin(), frequencies.end(), registers[kFrequencies].resize(1, 32).data);
+    const std::vector<Segment> segments = {{&cache, kLength, {-1, 0, 0, 2, 3, 3, 5}, kRows, 0}};
+    Executor executor(kernels, 2);
+    Frame frame{executor, registers, segments};
+    ops::embed(frame, matrix, kTokens, kX);
+    ops::rms_norm(frame, kX, kNorm, 1e-6f, kY);
+    ops::linear(frame, kY, {matrix}, {kX});
+    ops::rms_norm(frame, kX, kNorm, 1e-6f, kY);
+    ops::rope_cos_sin(frame, kPositions, kFrequencies, 1.f, kTurns);
+    ops::apply_rope(frame, kY, kTurns, 64, kX);
+    ops::write_kv(frame, kX, kY, 0);
+    ops::attention(frame, kX, 0, 0.125f, 0.f, {0, false, true}, -1, kZ);
+    ops::activate(frame, kZ, "silu", kY, kX);
+    ops::linear(frame, kX, {matrix}, {kY});
+    std::copy_n(registers[kY].data, kRows * kWidth, out);
+  });
+}
+
+void check_elementary() {
+  const auto near = [](const char* name, double got, double expected, double size) {
+    add_to_hash(got);
+    if (!(std::fabs(got - expected) <= 2e-15 * size))
+      ++failures, std::printf("%s gives %a for %a\n", name, got, expected);
+  };
+  for (float x : normal(2000, 30.f)) {
+    const double positive = elementary::exp(x), angle = x * 1e5f;
+    near("exp", positive, std::exp(double(x)), positive);
+    near("log", elementary::log(positive), std::log(positive), std::fabs(x));
+    near("cos", elementary::cos_sin(angle).cos, std::cos(angle), 1);
+    near("sin", elementary::cos_sin(angle).sin, std::sin(angle), 1);
+    near("softplus", elementary::softplus(x), std::log1p(positive), std::max(1., std::fabs(double(x))));
+  }
+  ++checks;
+}
+
+void check_sampler() {
+  const Floats logits = normal(20000, 3.f);
+  Pool pool(2);
+  for (SamplingFilter filter :
+       {SamplingFilter{0, 0, 1, 0}, {0.8f, 40, 0.95f, 0}, {1, 0, 0.9f, 0}, {1.5f, 0, 1, 0.01f}}) {
+    compare("sampling", 2 * 3, [&](const Kernels& k, float* out) {
+      for (Ranked each : rank(k, pool, logits.data(), int(logits.size()), filter, 7, 3))
+        *out++ = float(each.token), *out++ = each.score;
+    });
+  }
+}
+
 }  // namespace
 
 int main() {
-  for (const FormatInfo& info : formats()) check_products(info);
+  for (auto& grid : grids) {
+    for (uint32_t& entry : grid) entry = generator() & (&grid < grids + int(Grid::IQ3_XXS) ? 0x21122112 : 0x07070707);
+  }
+  for (const FormatInfo& info : formats()) check_products(info), check_logits(info);
   for (int head_dim : {24, 64, 208}) {
     for (bool latent : {false, true}) check_attention(head_dim, false, latent), check_attention(head_dim, true, latent);
   }
   check_rowwise();
+  check_elementary();
+  check_sampler();
 #ifdef TOKENLEAP_ARM
-  expect("the choice at run time", {float(usable_kernels()[0] == &tested)}, {1.f}, 0.f);
+  if (usable_kernels()[0] != &tested) ++failures, std::printf("%s is not the choice at run time\n", tested.name);
 #endif
-  std::printf("%s: %d of %d checks passed\n", tested.name, checks - failures, checks);
+  std::printf("%s: %d of %d checks passed\n%016llx\n", tested.name, checks - failures, checks,
+              (unsigned long long)hash);
   return failures > 0;
 }

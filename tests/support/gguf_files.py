@@ -11,7 +11,7 @@ FORMATS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K",
 _IQ = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 FORMATS += ["Q2_K", "Q3_K", *_IQ]
 # Where a block keeps its half-precision scales.
-_SCALES = {
+SCALES = {
     "Q4_K": (0, 2),
     "Q5_K": (0, 2),
     "Q6_K": (208,),
@@ -24,15 +24,15 @@ _SCALES = {
 
 def encode(values, kind, seed=0):
     """The bytes of `values` as `kind`. For types that the package cannot write: random blocks of the same magnitude."""
-    if kind not in _SCALES:
+    if kind not in SCALES:
         return gguf.quantize(values, Type[kind]).view(np.uint8).reshape(*values.shape[:-1], -1)
     rng = np.random.default_rng(seed)
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
     blocks = rng.integers(0, 256, (values.size // block_values, block_bytes), np.uint8)
-    scales = rng.uniform(0.5, 1, (len(blocks), len(_SCALES[kind])))
+    scales = rng.uniform(0.5, 1, (len(blocks), len(SCALES[kind])))
     scales[:, 1:] *= {"Q4_K": 7.5, "Q5_K": 15.5}.get(kind, 1.5)  # a base that centres the weights
     for _ in range(2):
-        for index, at in enumerate(_SCALES[kind]):
+        for index, at in enumerate(SCALES[kind]):
             blocks[:, at : at + 2] = scales[:, index : index + 1].astype(np.float16).view(np.uint8)
         scales *= values.std() / gguf.dequantize(blocks, Type[kind]).std()
     return blocks.reshape(*values.shape[:-1], -1)

@@ -77,7 +77,9 @@ class Rope:
             if rope.count("max_position_embeddings", self._step) > self._step << 16:
                 rope.refuse("original_max_position_embeddings", "it is too small a part of the context")
             steps = np.arange(rope.count("max_position_embeddings", self._step) // self._step + 1)
-            scales = 1 + rope.number("llama_4_scaling_beta") * np.array([elementary.log(1 + step) for step in steps.tolist()])
+            scales = 1 + rope.number("llama_4_scaling_beta") * np.array(
+                [elementary.log(1 + step) for step in steps.tolist()]
+            )
             self._query_scales = params.weights.vector(scales.astype(np.float32))
 
     def __call__(self, ops: Ops, positions: Tensor) -> Rotation:
@@ -131,7 +133,9 @@ def _longrope(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float
         rope.refuse("long_factor", f"expected {len(inv_freq)} positive numbers in it and in short_factor")
     original = rope.count("original_max_position_embeddings", low=2)
     factor = rope.number("factor", rope.count("max_position_embeddings", original) / original)
-    return inv_freq / factors, rope.number("attention_factor", math.sqrt(1 + elementary.log(max(factor, 1)) / elementary.log(original)))
+    return inv_freq / factors, rope.number(
+        "attention_factor", math.sqrt(1 + elementary.log(max(factor, 1)) / elementary.log(original))
+    )
 
 
 def _proportional(inv_freq: _Frequencies, rope: Config) -> tuple[_Frequencies, float]:

@@ -24,7 +24,7 @@ class CpuRuntime:
         return f"cpu ({self._description})"
 
     def arithmetic(self) -> str:
-        return self._description.partition(",")[0]  # the instruction set; no result depends on the threads
+        return "cpu"  # no result depends on the instruction set or the threads
 
     def compile(self, function: PassFunction) -> CpuProgram:
         return CpuProgram(self._executor, function)

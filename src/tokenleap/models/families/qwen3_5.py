@@ -105,7 +105,9 @@ class GatedDeltaNet:
         self.dt_bias = params.vector("dt_bias", heads)
         # GGUF stores A itself, which `standardise` names `rate`.
         self.a = params.weights.vector(
-            params.floats("rate", heads) if "rate" in params else -elementary.exps(params.floats("A_log", heads)).astype(np.float32)
+            params.floats("rate", heads)
+            if "rate" in params
+            else -elementary.exps(params.floats("A_log", heads)).astype(np.float32)
         )
         self.conv_weight = params.weights.vector(params.floats("conv1d.weight", self.channels, kernel_size).T)
         # l2_norm(x) = x / sqrt(sum(x^2) + 1e-6) = rms_norm(x, epsilon = 1e-6 / key_dim) / sqrt(key_dim)
