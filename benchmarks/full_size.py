@@ -164,7 +164,7 @@ def write_target(folder, name, shape):
     embedding = {"token_embd.weight": (Type.Q6_K, shape.vocabulary, hidden)}
     if shape.experts:
         metadata = {"expert_count": shape.experts, "expert_used_count": 8, "expert_feed_forward_length": shape.width}
-        # Random layers add much the same to every row, which would then share their experts. An embedding that outweighs
+        # Random layers add much the same to every row, which would then share experts. An embedding that outweighs
         # the layers makes each token's choice independent. Real models' rows overlap a little more than that.
         loud = np.random.default_rng(0).normal(0, 30, (4099, hidden)).astype(np.float16)
         embedding = {"output.weight": embedding["token_embd.weight"]}

@@ -4,7 +4,7 @@
 
 The real pass is cut into tasks as for that many threads, and one thread runs and times each task. A job then takes as
 long as its tasks do when each goes to the thread that is free first, plus a barrier. A pass takes its jobs and what ran
-outside them, and at least the time that reading its bytes does. With slow cores, every second thread has half the speed.
+outside them, and at least the time that reading its bytes does. With slow cores, half the threads are half as fast.
 """
 
 import argparse

@@ -179,8 +179,8 @@ def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(files, name):
         # Qwen3.5's pre-tokenizer, but the file holds Qwen2's vocabulary.
         ("qwen35", None, {"<|endoftext|>", "<|im_end|>"}),
         ("phi-3", 1, {"<|endoftext|>", "<|end|>"}),
-        ("deepseek-llm", None, {"<｜end▁of▁sentence｜>"}),
-        ("deepseek-coder", None, {"<｜end▁of▁sentence｜>"}),
+        ("deepseek-llm", 100000, {"<｜end▁of▁sentence｜>"}),
+        ("deepseek-coder", 32013, {"<｜end▁of▁sentence｜>"}),
         ("falcon", None, {"<|endoftext|>"}),
         ("starcoder", None, {"<|endoftext|>"}),
         ("gpt-2", None, {"<|endoftext|>"}),

@@ -87,7 +87,7 @@ def test_every_family_agrees_across_sets(family, tmp_path, each_set):
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss", "gemma3", "glm4_moe_lite"])
 def test_spans_give_the_same_bits_in_a_tree_and_on_any_number_of_threads(family, tmp_path):
     """The tree's branches cross from one span of 512 positions into the next."""
-    reference = families.build(family, max_position_embeddings=2048)
+    reference = families.build(family, all_experts=True, max_position_embeddings=2048)
     model, text = load_model(tiny.save_model(tmp_path, reference), quant="none"), tiny.some_tokens(1030)
     expected = Sequence(model).feed(text)
     with families.half_precision_cache():

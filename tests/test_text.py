@@ -97,6 +97,7 @@ def test_the_pre_tokenizers_name_decides_splitting_merging_and_the_start_token(t
 @pytest.fixture(scope="module")
 def llama3_vocabulary():
     values = open_checkpoint(llama_cpp.MODELS / "ggml-vocab-llama-bpe.gguf").config.values
+    values["tokenizer.ggml.tokens"][128009] = "<|other|>"  # or `default` would be mended, as in ollama's Llama 3
     return {key: value for key, value in values.items() if key.startswith("tokenizer.ggml.")}
 
 

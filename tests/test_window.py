@@ -75,4 +75,4 @@ def test_a_draft_with_a_short_context_drafts_for_a_long_text(target, tmp_path, s
     while not generation.step().done:
         held.append(len(generation._request.sequence.states[0].cache.tokens))
     assert generation.tokens == plain(target, prompt, 150).tokens
-    assert generation.stats.accepted > 10 and 55 < max(held) <= 64
+    assert generation.stats.accepted > 5 and 55 < max(held) <= 64

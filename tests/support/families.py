@@ -183,7 +183,7 @@ FAMILIES = {
     ),
 }
 # With seed 0, these have a near tie between experts on the tests' text. See `no_near_ties`.
-_SEEDS = {"qwen3_moe, partly dense": 1, "qwen3_5_moe": 1, "gemma4_moe": 1, "lfm2_moe, other options": 1}
+_SEEDS = {"qwen3_moe, partly dense": 1, "qwen3_5_moe": 1, "gemma4_moe": 1, "lfm2_moe, other options": 2}
 # The largest error of any row, relative to the row's length. In float32, nearly all of it comes from keys and values
 # that round the other way in the float16 cache. In bfloat16, transformers' own error on these models reaches 0.07.
 _TOLERANCE, _BFLOAT16_TOLERANCE = 0.002, 0.08

@@ -42,7 +42,8 @@ def write(path, architecture, metadata, tensors, kind="F32"):
     """Matrices are stored as `kind` where their width allows it."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        is_count = type(value) is int and 0 <= value < 2**32  # which llama.cpp wants unsigned
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
     for seed, (name, values) in enumerate(tensors.items()):
         if (
             values.ndim > 1

@@ -49,12 +49,13 @@ class Terminal:
         self._stream, self.process = pyte.ByteStream(self.screen), None
         self.resize(24, 80)
         paths = os.pathsep.join(sys.path)
+        inherited = {name: value for name, value in os.environ.items() if name not in ("LINES", "COLUMNS")}
         self.process = subprocess.Popen(
             [sys.executable, "-c", _SCRIPTED, *map(str, arguments)],
             stdin=theirs,
             stdout=theirs,
             stderr=theirs,
-            env=os.environ | {"TERM": "xterm", "TOKENLEAP_HOME": str(home), "PYTHONPATH": paths},
+            env=inherited | {"TERM": "xterm", "TOKENLEAP_HOME": str(home), "PYTHONPATH": paths},
             start_new_session=True,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )

@@ -44,7 +44,10 @@ class CpuWeights:
         return np.ascontiguousarray(values, np.float32).reshape(1, -1)
 
     def matrix(self, tensor: StoredTensor, role: Role) -> CpuMatrix:
-        shape = _native.MatrixShape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
+        try:
+            shape = _native.MatrixShape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
+        except ValueError:
+            raise CheckpointError(f"{tensor.path} has a matrix of shape {tensor.shape}, which cannot be run") from None
         load_grid(shape.format)
         self._matrices.append(CpuMatrix(tensor, shape, self._size))
         self._size += -(-shape.packed_bytes // 64) * 64
