@@ -89,9 +89,8 @@ def _lacks_files(snapshot: Snapshot) -> bool:
     folder = snapshot.folder
     if (listing := snapshot.listing()) is not None:
         return not all((folder / file).exists() for file in _config_files(listing))
-    if any(
-        word in str(read_config(folder / "config.json").get("architectures")) for word in ("Draft", "Spark", "Eagle")
-    ):
+    architectures = str(read_config(folder / "config.json").get("architectures"))
+    if any(word in architectures for word in ("Draft", "Spark", "Eagle")):
         return False  # a draft has no tokenizer
     has_template = "chat_template" in read_config(folder / "tokenizer_config.json", optional=True) or any(
         (folder / file).exists() for file in _TEMPLATE_FILES
