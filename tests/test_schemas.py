@@ -30,13 +30,17 @@ WAYS = ["answer", *FAMILIES]
 
 
 @pytest.fixture(scope="module")
-def processors(padded_target):
+def targets(padded_target):
     plain = {name: without_reasoning(family) for name, family in FAMILIES.items()}
-    targets = {
+    return {"answer": padded_target} | {
         name: with_template(padded_target, each, stand_in_template(each).replace("tools | default([])", "0"))
         for name, each in plain.items()
     }
-    return {way: InputProcessor(target, 8192, False) for way, target in (targets | {"answer": padded_target}).items()}
+
+
+@pytest.fixture(scope="module")
+def processors(targets):
+    return {way: InputProcessor(target, 8192, False) for way, target in targets.items()}
 
 
 def bound(processor, way, schema, strict=True):
@@ -51,7 +55,7 @@ def walk(prepared, choose, limit=600):
     (answer,) = prepared.answers(prepared.processor.sampling)
     grammar, tokenizer, text = answer.request.grammar, prepared.processor.target.tokenizer, b""
     while not grammar.complete:
-        grammar.mask(logits := np.zeros(prepared.processor.target.network.vocab_size, np.float32))
+        grammar.mask(logits := np.zeros(prepared.processor.target.vocab_size, np.float32))
         pieces = {tokenizer.piece(token): token for token in np.flatnonzero(logits == 0).tolist()}
         pieces.pop(b"", None)
         if len(text) > limit or (piece := choose(text, pieces)) is None:
@@ -284,8 +288,8 @@ REFUSED = [
 
 
 @pytest.mark.parametrize("way", ["answer", "qwen3", "qwen3.5"])
-def test_a_schema_beyond_the_limits_gets_a_400_with_its_cause(processors, way):
-    with in_thread(Engine(processors[way].target, "none", threads=1)) as server:
+def test_a_schema_beyond_the_limits_gets_a_400_with_its_cause(targets, way):
+    with in_thread(Engine(targets[way], "none", threads=1)) as server:
         for schema, cause in REFUSED:
             body = {"tools": [{"function": {"name": "f", "parameters": schema}}], "tool_choice": "required"}
             if way == "answer":

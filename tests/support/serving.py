@@ -21,24 +21,30 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
 
 
-def wait_until(read, value):
-    deadline = time.monotonic() + 60
+def events_in(stream):
+    fields = [dict(line.split(": ", 1) for line in block.split("\n")) for block in stream.split("\n\n")[:-1]]
+    return [(each.get("event"), json.loads(each["data"])) for each in fields if each.get("data", "[")[0] == "{"]
+
+
+def wait_until(read, value, seconds=60):
+    deadline = time.monotonic() + seconds
     while (found := read()) != value:
         assert time.monotonic() < deadline, f"it stays at {found}, and never becomes {value}"
         time.sleep(0.02)
 
 
 class Server:
-    def __init__(self, port, process=None, worker=None):
-        self.port, self.process, self.worker = port, process, worker
-        self.url = f"http://127.0.0.1:{port}"
-        self.client = OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+    def __init__(self, port, process=None, worker=None, *, host="127.0.0.1", key=None):
+        self.host, self.port, self.process, self.worker = host, port, process, worker
+        self.url = f"http://{host}:{port}"
+        self.client = OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0)
+        self._headers = {"x-api-key": key} if key else {}
 
     def send(self, path, body=None, headers=None, method=None):
         """Returns the connection, with the response unread."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=120)
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, self._headers | (headers or {}))
         return connection
 
     def call(self, *arguments, **options):
@@ -56,9 +62,7 @@ class Server:
 
     def events(self, path, body):
         """The names and the data of a stream's events."""
-        blocks = self.call(path, body | {"stream": True}).text.split("\n\n")[:-1]
-        fields = [dict(line.split(": ", 1) for line in block.split("\n")) for block in blocks]
-        return [(each.get("event"), json.loads(each["data"])) for each in fields if each.get("data", "[")[0] == "{"]
+        return events_in(self.call(path, body | {"stream": True}).text)
 
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.call("/metrics").text) for s in family.samples)
@@ -83,21 +87,30 @@ class Server:
 
 
 @contextmanager
-def in_thread(engine, **given):
-    options = ServerOptions(port=0, **given)
+def listening(app, options):
+    """Serves the application from a thread, and yields its port."""
     with bind(options) as listener:
-        app, worker = build_app(engine, options)
         server = http_server(app)
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        worker.start()
         thread.start()
         try:
-            yield Server(listener.getsockname()[1], worker=worker)
+            yield listener.getsockname()[1]
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
-            worker.stop()
+
+
+@contextmanager
+def in_thread(engine, **given):
+    options = ServerOptions(port=0, **given)
+    app, worker = build_app(engine, options)
+    worker.start()
+    try:
+        with listening(app, options) as port:
+            yield Server(port, worker=worker)
+    finally:
+        worker.stop()
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Engine:
         if not isinstance(target, Model):
             raise OptionError(f"Engine takes what load_model returns, not {shown(target)}; for a name, use Engine.load")
         self._processor, self._loop = assemble(target, Options.of(options | {"draft": draft}))
-        self._target = self._processor.target
+        self._target = self._loop.ctx.target
         self._lock = threading.RLock()
         self._generation: Generation | None = None
 

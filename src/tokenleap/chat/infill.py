@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from tokenleap.chat.requests import Infill
-from tokenleap.engine.prompts import refuse_if_huge
+from tokenleap.engine.prompts import TextModel, refuse_if_huge
 from tokenleap.errors import PromptError
-from tokenleap.models.loading import Model
 
 # Before the prefix, the suffix and the middle: in Qwen, StarCoder and Granite, GLM, DeepSeek, and Code Llama.
 _MARKERS = (
@@ -25,7 +24,7 @@ class InfillPrompt(NamedTuple):
     end_tokens: frozenset[int]  # beside the model's usual ones
 
 
-def encode_infill(model: Model, infill: Infill, context: int) -> InfillPrompt:
+def encode_infill(model: TextModel, infill: Infill, context: int) -> InfillPrompt:
     tokenizer, known = model.tokenizer, model.tokenizer.vocabulary
     markers = next(([known[name] for name in names] for names in _MARKERS if known.keys() >= set(names)), None)
     if markers is None:

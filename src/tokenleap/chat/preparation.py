@@ -33,8 +33,8 @@ class Prepared:
         sampling = replace(defaults, **options.sampling)
         if sampling.seed is None:
             sampling = replace(sampling, seed=secrets.randbelow(2**31))  # the choices share one
-        if stray := [token for token in options.bias if not 0 <= token < processor.target.network.vocab_size]:
-            last = processor.target.network.vocab_size - 1
+        if stray := [token for token in options.bias if not 0 <= token < processor.target.vocab_size]:
+            last = processor.target.vocab_size - 1
             raise OptionError(f"logit_bias has the key {stray[0]!r:.40}, but token ids run from 0 to {last}")
         grammar = processor.grammar(self.grammar.source) if self.grammar.source else None
         answers = []

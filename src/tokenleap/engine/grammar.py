@@ -21,6 +21,7 @@ class Grammar:
     """
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
+        self.source = source
         self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
         self._check()
         self._output: list[int] = []

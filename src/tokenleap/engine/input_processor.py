@@ -9,9 +9,9 @@ from llguidance import LLTokenizer
 from tokenleap.checkpoints.reasoning import Reasoning, reasoning_after, reasoning_left_open
 from tokenleap.checks import check_int, shown
 from tokenleap.engine.grammar import Grammar, grammar_vocabulary
-from tokenleap.engine.prompts import Prompt, checked_stops, encode_prompt, resume_points
+from tokenleap.engine.prompts import Prompt, TextModel, checked_stops, encode_prompt, resume_points
 from tokenleap.engine.request import Request
-from tokenleap.engine.sampling import Sampling, published_sampling
+from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model
 
@@ -25,11 +25,11 @@ class EncodedPrompt(NamedTuple):
 
 
 class InputProcessor:
-    def __init__(self, target: Model, context: int, needs_snapshots: bool) -> None:
-        self.target = target
+    def __init__(self, target: Model | TextModel, context: int, needs_snapshots: bool) -> None:
+        self.target = TextModel.of(target) if isinstance(target, Model) else target
         self.context = context
-        self.sampling = published_sampling(target.checkpoint.published_sampling())
-        self._needs_snapshots = needs_snapshots
+        self.sampling = self.target.sampling
+        self.needs_snapshots = needs_snapshots
 
     def encode(self, prompt: Prompt, think: bool | None = None, /, **variables: Any) -> EncodedPrompt:
         """`variables` go to the chat template."""
@@ -39,7 +39,7 @@ class InputProcessor:
             variables["enable_thinking"] = think
         target = self.target
         tokens = encode_prompt(target, prompt, self.context, **variables)
-        points = resume_points(target, prompt, tokens, **variables) if self._needs_snapshots else {}
+        points = resume_points(target, prompt, tokens, **variables) if self.needs_snapshots else {}
         reasoning = None
         if target.template and isinstance(prompt[0], Mapping):
             reasoning = reasoning_after(target.template.source, target.tokenizer.decode(tokens[-24:]))
@@ -86,4 +86,4 @@ class InputProcessor:
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        return grammar_vocabulary(self.target.tokenizer, self.target.network.vocab_size)
+        return grammar_vocabulary(self.target.tokenizer, self.target.vocab_size)

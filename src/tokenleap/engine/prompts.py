@@ -1,14 +1,17 @@
 """Checks what a caller asks for, and turns its prompt into tokens."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tokenleap.backends.cache import common_prefix
-from tokenleap.checkpoints.chat_template import Message
+from tokenleap.checkpoints.chat_template import ChatTemplate, Message
+from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import shown
+from tokenleap.engine.sampling import Sampling, published_sampling
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model
 
@@ -20,7 +23,23 @@ class ContextError(PromptError):
     """The prompt leaves no room for an answer."""
 
 
-def encode_prompt(model: Model, prompt: Prompt, context: int, /, **template_variables: Any) -> list[int]:
+@dataclass(frozen=True)
+class TextModel:
+    """A model without its weights: all that making a request and reading its answer need."""
+
+    name: str
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    vocab_size: int
+    sampling: Sampling  # what its makers recommend
+
+    @classmethod
+    def of(cls, model: Model) -> "TextModel":
+        sampling = published_sampling(model.checkpoint.published_sampling())
+        return cls(model.name, model.tokenizer, model.template, model.network.vocab_size, sampling)
+
+
+def encode_prompt(model: TextModel, prompt: Prompt, context: int, /, **template_variables: Any) -> list[int]:
     items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if not isinstance(items, str | list | tuple):
         raise PromptError(
@@ -45,13 +64,13 @@ def encode_prompt(model: Model, prompt: Prompt, context: int, /, **template_vari
         raise PromptError("the prompt is empty")
     if len(tokens) >= context:
         raise _too_long(f"{len(tokens):,}", context)
-    size = model.network.vocab_size
+    size = model.vocab_size
     if stray := [token for token in tokens if not 0 <= token < size]:
         raise PromptError(f"the prompt has the token id {shown(stray[0])}, but the model's run from 0 to {size - 1}")
     return tokens
 
 
-def refuse_if_huge(model: Model, text: str, context: int) -> None:
+def refuse_if_huge(model: TextModel, text: str, context: int) -> None:
     """Tokenising megabytes at once takes a gigabyte of memory, and holds up every other thread for seconds."""
     count = 0
     for end in range(_SLICE, len(text), _SLICE):
@@ -67,7 +86,7 @@ def _too_long(count: str, context: int) -> ContextError:
     )
 
 
-def resume_points(model: Model, prompt: Prompt, tokens: list[int], /, **template_variables: Any) -> dict[int, bool]:
+def resume_points(model: TextModel, prompt: Prompt, tokens: list[int], /, **template_variables: Any) -> dict[int, bool]:
     """Where later prompts are likely to part from this one, and whether many different ones are.
 
     Other conversations part where the user first speaks, and an edit at the last message. The next turn parts where the

@@ -40,11 +40,12 @@ class Request:
     ) -> None:
         self.token_ids = list(prompt)
         self.sampler = Sampler(sampling, len(prompt), answer, bias)
-        self.grammar = grammar
+        self.grammar, self.stops, self.prediction, self.reasoning = grammar, stops, prediction, reasoning
         self.stats = Stats(len(prompt), self.sampler.seed)
         self.end_tokens = tokenizer.end_tokens
         self.max_tokens = max_tokens
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None  # the one that ended it
         self.error: Exception | None = None
         self.decoding = False  # whether its sequence has read all of the text; one that was preempted reads it again
         self.resume_points: dict[int, bool] = {}  # lengths at which to take a snapshot, and whether it should last
@@ -71,11 +72,6 @@ class Request:
     @property
     def over(self) -> bool:
         return self.finish_reason is not None or self.error is not None
-
-    @property
-    def stop_string(self) -> str | None:
-        """The one that ended it."""
-        return self._stream.stopped_at
 
     @property
     def num_unscored(self) -> int:
@@ -125,7 +121,8 @@ class Request:
         if drafter:
             self.stats.by_drafter[drafter].accepted += 1
         self._new_spans += self._stream.push(self._tokenizer.piece(token), drafter, last=complete or not self.remaining)
-        if self._stream.stopped_at or complete:
+        self.stop_string = self._stream.stopped_at
+        if self.stop_string or complete:
             self.finish_reason = "stop"
         elif not self.remaining:
             self.finish_reason = "length"

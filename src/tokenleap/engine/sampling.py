@@ -66,6 +66,7 @@ class Sampler:
         self, sampling: Sampling, num_prompt_tokens: int, answer: int = 0, bias: Mapping[int, float] | None = None
     ) -> None:
         self.sampling = s = sampling
+        self.answer, self.bias = answer, bias
         self.seed = secrets.randbelow(2**31) if s.seed is None else int(s.seed)
         self.greedy = s.temperature < 1e-6
         self._filter = SamplingFilter(

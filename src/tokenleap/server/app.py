@@ -1,4 +1,4 @@
-"""Builds the ASGI application: the batch and its worker, the routes, and the middleware around them."""
+"""Builds the ASGI application: the routes over a worker, and the middleware around them."""
 
 from importlib.metadata import version
 from importlib.resources import files
@@ -12,10 +12,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from tokenleap.api.engine import Engine, parts_of
-from tokenleap.engine.batch import Batch
+from tokenleap.engine.input_processor import InputProcessor
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError
-from tokenleap.server.metrics import Metrics
+from tokenleap.server.metrics import Metrics, read_gauges
 from tokenleap.server.middleware import ApiKeyCheck, HostOriginCheck
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.protocol import Served
@@ -23,7 +23,7 @@ from tokenleap.server.refusal import Refusal
 from tokenleap.server.request_log import RequestLog
 from tokenleap.server.routes import BODIES, IGNORED_HEADER, WARNING_HEADER, Routes
 from tokenleap.server.store import ResponseStore
-from tokenleap.server.worker import Worker
+from tokenleap.server.worker import LocalWorker, Worker, serving_batch
 
 _PAGE_FILES = {"/": "index.html"} | {
     f"/{name}": name for name in ("page.css", "page.js", "answer.js", "chats.js", "markdown.js")
@@ -36,17 +36,16 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(engine: Engine, options: ServerOptions) -> tuple[ASGIApp, Worker]:
+def build_app(engine: Engine, options: ServerOptions) -> tuple[ASGIApp, LocalWorker]:
     """Once the worker is started, nothing else may use the engine."""
     processor, loop = parts_of(engine)
-    if options.cache_gb:
-        loop.ctx.caches.budget.limit = options.cache_gb * 1e9
-    elif options.cache_gb == 0:
-        loop.ctx.caches.in_memory = False
-    batch = Batch(loop, options.parallel, isolate=options.isolate)
-    metrics = Metrics(batch, loop)
-    worker = Worker(batch, options.parallel + options.queue, metrics)
+    batch = serving_batch(loop, options)
+    metrics = Metrics(lambda: {"": read_gauges(batch, loop)})
+    worker = LocalWorker(batch, options.parallel + options.queue, metrics)
+    return app_over(worker, processor, metrics, options), worker
 
+
+def app_over(worker: Worker, processor: InputProcessor, metrics: Metrics, options: ServerOptions) -> ASGIApp:
     store = ResponseStore(0) if options.isolate else ResponseStore()
     api = _own_routes(worker, metrics)
     Routes(Served(options.alias or processor.target.name, processor, store), worker, options).add_to(api)
@@ -57,7 +56,7 @@ def build_app(engine: Engine, options: ServerOptions) -> tuple[ASGIApp, Worker]:
     if options.allowed_origins:
         exposed = ["Retry-After", IGNORED_HEADER, WARNING_HEADER]
         app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
-    return RequestLog(HostOriginCheck(app, options), metrics), worker
+    return RequestLog(HostOriginCheck(app, options), metrics)
 
 
 class _Api(FastAPI):

@@ -19,7 +19,7 @@ from tokenleap.reporting import log
 from tokenleap.server.app import build_app
 from tokenleap.server.options import ServerOptions
 
-_DRAIN_SECONDS = 120
+DRAIN_SECONDS = 120
 HEADER_SECONDS = 30.0
 
 
@@ -87,7 +87,13 @@ def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        app, http=_Protocol, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
+        app,
+        loop="asyncio",
+        http=_Protocol,
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     return _Server(config)
 

@@ -1,17 +1,56 @@
 """What `/metrics` reports."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+_GAUGES = {
+    "requests_running": "Choices that are in the batch",
+    "requests_waiting": "Choices that wait to join the batch",
+    "cache_slots": "Texts in the prefix cache",
+    "cache_bytes": "Memory of the prefixes that no running choice uses",
+    "cache_allocated_bytes": "Memory of all caches, running or idle",
+    "cache_budget_bytes": "The most memory that caches should have",
+}
+
+
+def read_gauges(batch: Batch, loop: DecodeLoop) -> dict[str, float]:
+    budget = loop.ctx.caches.budget
+    return {
+        "requests_running": len(batch.running),
+        "requests_waiting": len(batch.waiting),
+        "cache_slots": loop.sequences.prefixes.tree.num_texts,
+        "cache_bytes": budget.idle,
+        "cache_allocated_bytes": budget.allocated,
+        "cache_budget_bytes": budget.limit,
+    }
+
+
+class _Gauges(Collector):
+    def __init__(self, read: Callable[[], Mapping[str, Mapping[str, float]]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        engines = self._read()
+        for name, description in _GAUGES.items():
+            family = GaugeMetricFamily(f"tokenleap_{name}", description)
+            for replica, values in engines.items():
+                if name in values:
+                    family.add_sample(family.name, {"replica": replica} if replica else {}, values[name])
+            yield family
 
 
 class Metrics:
-    def __init__(self, batch: Batch, loop: DecodeLoop) -> None:
-        budget, prefixes = loop.ctx.caches.budget, loop.sequences.prefixes
+    """`gauges` returns each engine's `read_gauges`, by the name of its replica. A lone engine's name is empty."""
+
+    def __init__(self, gauges: Callable[[], Mapping[str, Mapping[str, float]]]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -32,15 +71,7 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        for name, description, measure in (
-            ("requests_running", "Choices that are in the batch", lambda: len(batch.running)),
-            ("requests_waiting", "Choices that wait to join the batch", lambda: len(batch.waiting)),
-            ("cache_slots", "Texts in the prefix cache", lambda: prefixes.tree.num_texts),
-            ("cache_bytes", "Memory of the prefixes that no running choice uses", lambda: budget.idle),
-            ("cache_allocated_bytes", "Memory of all caches, running or idle", lambda: budget.allocated),
-            ("cache_budget_bytes", "The most memory that caches should have", lambda: budget.limit),
-        ):
-            Gauge(f"tokenleap_{name}", description, registry=registry).set_function(measure)
+        registry.register(_Gauges(gauges))
 
     def record(self, request: Request) -> None:
         """Adds a request that has ended to the counters."""

@@ -33,8 +33,8 @@ class DetokenizeBody(QueryBody):
 
     def reply(self, served: Served) -> Json:
         target = served.processor.target
-        if not all(0 <= token < target.network.vocab_size for token in self.tokens):
-            raise ApiError(f"tokens must run from 0 to {target.network.vocab_size - 1}", "tokens")
+        if not all(0 <= token < target.vocab_size for token in self.tokens):
+            raise ApiError(f"tokens must run from 0 to {target.vocab_size - 1}", "tokens")
         return {"content": target.tokenizer.decode(self.tokens)}
 
 

@@ -1,21 +1,30 @@
 """Where the prompts for the training text come from: the user's file, or the target itself."""
 
 import random
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.bench.suite import read_suite
 from tokenleap.checkpoints.checkpoint import Source
-from tokenleap.engine.prompts import encode_prompt
+from tokenleap.engine.prompts import TextModel, encode_prompt
 from tokenleap.errors import PromptError
 from tokenleap.models.loading import Model
 from tokenleap.training.data.openings import Openings
+from tokenleap.training.ranks import Ranks
 
 MAX_PROMPT_TOKENS = 3072
 MAX_GENERATED_PROMPT_TOKENS = 128  # of the part that the target generates
 _MAX_OPENING_TOKENS = 64
 _MAX_HELD_OUT = 32
 _HELD_OUT_EVERY = 8  # one prompt in 8, up to _MAX_HELD_OUT
+
+
+def task_indices(first: int, ranks: Ranks) -> Iterator[int]:
+    """This rank's share of the tasks from `first` on. They are dealt in groups, so each rank gets both splits."""
+    for group in count(ranks.rank, ranks.size):
+        yield from range(first + group * _HELD_OUT_EVERY, first + (group + 1) * _HELD_OUT_EVERY)
 
 
 class PromptTask(NamedTuple):
@@ -42,16 +51,16 @@ class UserPrompts:
     """Held-out prompts are answered once. Training prompts are cycled through, with a new seed each time."""
 
     def __init__(self, target: Model, conversations: list[list[dict[str, str]]], origin: str, context: int) -> None:
-        prompts = []
+        prompts, model = [], TextModel.of(target)
         for number, messages in enumerate(conversations, 1):
             try:
-                prompts.append(encode_prompt(target, messages if target.template else _as_text(messages), context))
+                prompts.append(encode_prompt(model, messages if target.template else _as_text(messages), context))
             except PromptError as error:
                 raise PromptError(f"{origin}, prompt {number}: {error}") from None
         self.max_prompt_tokens = max(map(len, prompts))
         random.Random(0).shuffle(prompts)
-        count = min(-(-len(prompts) // _HELD_OUT_EVERY), _MAX_HELD_OUT)
-        self._held_out, self._training = prompts[:count], prompts[count:]
+        num_held_out = min(-(-len(prompts) // _HELD_OUT_EVERY), _MAX_HELD_OUT)
+        self._held_out, self._training = prompts[:num_held_out], prompts[num_held_out:]
 
     def task(self, index: int, rng: random.Random) -> PromptTask:
         held_before = min(-(-index // _HELD_OUT_EVERY), len(self._held_out))
