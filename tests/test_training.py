@@ -16,6 +16,7 @@ from support import families, tiny
 from support.block_drafts import HIDDEN, RANK, Naive, assert_proposals_match, trees_of
 from support.command import tokenleap
 from support.heads import Head
+from support.jobs import learnable_model
 from support.scripted import GREEDY, plain
 
 from tokenleap import DraftError, Engine, OptionError, PromptError, TokenleapError, load_draft, load_model, train
@@ -40,12 +41,7 @@ def _fresh_home_and_no_timing(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def model():
-    """Its layers are weak, so that the next token depends mostly on the last, and seconds are enough to learn that."""
-    model = tiny.llama()
-    with torch.no_grad():
-        for name, values in model.named_parameters():
-            values *= 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-    return model
+    return learnable_model()
 
 
 @pytest.fixture(scope="module")

@@ -50,8 +50,11 @@ def train(
 ) -> None:
     """Train a draft for a model. Repeat the command to resume after an interruption."""
     import tokenleap
+    from tokenleap.training.ranks import launched_rank
 
     result = tokenleap.train(model, output, **asdict(flags))
+    if launched_rank():  # rank 0 reports for all
+        return None
     if json:
         return print_json(asdict(result) | {"path": str(result.path)})
     return print(

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import shutil
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,9 @@ from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
 from tokenleap.drafters import trained
 from tokenleap.errors import OptionError, TokenleapError
 from tokenleap.models.loading import load_model
-from tokenleap.reporting import format_bytes, log
+from tokenleap.reporting import format_bytes
 from tokenleap.training.data.collect import collect
-from tokenleap.training.data.dataset import Dataset, bytes_per_token
+from tokenleap.training.data.dataset import Dataset, bytes_per_token, shard_names
 from tokenleap.training.data.generator import MAX_ANSWER_TOKENS, DataGenerator
 from tokenleap.training.data.prompts import MAX_PROMPT_TOKENS, GeneratedPrompts, UserPrompts, read_prompts
 from tokenleap.training.distillation.loop import run_steps
@@ -32,6 +33,7 @@ from tokenleap.training.export.speed_test import SpeedTest, run_speed_test
 from tokenleap.training.initialisation import recipe
 from tokenleap.training.initialisation.starting_point import StartingPoint
 from tokenleap.training.options import SHAPE_OPTIONS, TrainOptions
+from tokenleap.training.ranks import Ranks
 from tokenleap.training.run_folder import RunFolder
 
 _GENERATION_FRACTION = 0.45  # of the time budget; new text helps more than further epochs
@@ -49,22 +51,26 @@ class TrainingResult:
     verdict: str  # why, in a sentence
 
 
-def run_training(model: Source, output: Source, options: TrainOptions, started: float) -> TrainingResult:
-    run = _Run(model, check_output(output, options.overwrite), options, started)
+def run_training(model: Source, output: Source, options: TrainOptions, started: float, ranks: Ranks) -> TrainingResult:
+    run = ranks.each(lambda: _Run(model, check_output(output, options.overwrite), options, started, ranks))
     with ExitStack() as stack:
-        run.output.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(FileLock(lock := run.output.with_name(f"{run.output.name}.lock"), timeout=0))
-        except Timeout:
-            raise OptionError(f"another run is training {run.output}; wait for it, or choose another output") from None
-        stack.callback(lock.unlink, missing_ok=True)
+        ranks.by_leader(lambda: _lock(run.output, stack))
         return run.execute()
 
 
+def _lock(output: Path, stack: ExitStack) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stack.enter_context(FileLock(lock := output.with_name(f"{output.name}.lock"), timeout=0))
+    except Timeout:
+        raise OptionError(f"another run is training {output}; wait for it, or choose another output") from None
+    stack.callback(lock.unlink, missing_ok=True)
+
+
 class _Run:
-    def __init__(self, model: Source, output: Path, options: TrainOptions, started: float) -> None:
+    def __init__(self, model: Source, output: Path, options: TrainOptions, started: float, ranks: Ranks) -> None:
         """Loads and validates the inputs, so that bad ones are refused before any long work."""
-        self.output, self._options, self._started = output, options, started
+        self.output, self._options, self._started, self._ranks = output, options, started, ranks
         conversations = None if options.prompts is None else read_prompts(options.prompts)
         self._target = target = load_model(model, quant=options.quant, device=options.device)
         self._start = StartingPoint(target, options)
@@ -75,7 +81,7 @@ class _Run:
             else UserPrompts(target, conversations, str(options.prompts), max_context)
         )
         self._context = min(self._prompts.max_prompt_tokens + MAX_ANSWER_TOKENS, max_context)
-        self._device = torch.device(target.backend.device.removeprefix("torch-"))
+        self._device = torch.device(target.backend.device.removeprefix("torch-").removeprefix("triton-"))
         self._budget = 60 * options.minutes
         self._identity = {
             "target": trained.fingerprint(target.network, target.backend),
@@ -85,31 +91,39 @@ class _Run:
         }
 
     def execute(self) -> TrainingResult:
-        options, target = self._options, self._target
+        options, target, ranks = self._options, self._target, self._ranks
+        setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")}
+        setup |= {"method": self._start.method, "init": self._start.name}
+        schedule = {name: getattr(options, name) for name in ("minutes", "tokens", "steps", "learning_rate")}
+        ranks.agree(self._identity | setup | schedule | {"device": self._device.type})
         token_bytes = bytes_per_token(len(self._start.capture) * target.network.sizes.hidden)
-        room = self._tokens_that_fit(token_bytes)
-        self._folder = folder = RunFolder(self.output, self._identity, self._started)
-        self._data = data = Dataset(folder.path)
-        if len(data):
-            log.info("resuming from %s, with %s tokens", folder.path, f"{data.num_tokens:,}")
+        room = ranks.by_leader(lambda: self._tokens_that_fit(token_bytes))
+        self._folder = folder = RunFolder(self.output, self._identity, self._started, ranks)
+        self._open_data(ranks.by_leader(lambda: shard_names(folder.path)))
+        if len(self._data):
+            ranks.note("resuming from %s, with %s tokens", folder.path, f"{self._data.num_tokens:,}")
         if folder.generating:
             self._generate_data(room, token_bytes)
 
         student, config = self._student()
         trainer = self._trainer(student)
-        setup = {name: getattr(options, name) for name in (*SHAPE_OPTIONS, "seed")}
-        setup |= {"method": self._start.method, "init": self._start.name}
         until = self._budget - min(_MAX_SPEED_TEST_SECONDS, 0.06 * self._budget)
-        before, after = run_steps(trainer, folder, setup, until=until, steps=options.steps)
+        before, after = run_steps(trainer, folder, ranks, setup, until=until, steps=options.steps)
+        return ranks.by_leader(lambda: self._finish(student, config, trainer.step, before, after))
 
+    def _finish(
+        self, student: Student, config: dict[str, Any], steps: int, before: float, after: float
+    ) -> TrainingResult:
+        options, target, folder = self._options, self._target, self._folder
         made = self._export(student, config)
         speed_test = self._speed_test(made)
         card = model_card(
             target,
             self._start.method,
             options,
-            tokens=data.num_tokens,
-            steps=trainer.step,
+            num_ranks=self._ranks.size,
+            tokens=self._data.num_tokens,
+            steps=steps,
             proposals=student.num_proposals,
             before=before,
             after=after,
@@ -126,12 +140,29 @@ class _Run:
             folder.remove()
         return TrainingResult(self.output, after, before, speed_test.gain, winners[:1] == [self.output], verdict)
 
+    def _open_data(self, names: Collection[str]) -> None:
+        """The ranks are told the shards' names, since their listings of a shared folder may be out of date."""
+        folder, ranks = self._folder, self._ranks
+        folder.wait_for(names)
+        self._data = ranks.each(lambda: Dataset(folder.path, names, ranks.rank if ranks.size > 1 else None))
+
     def _generate_data(self, room: float, token_bytes: int) -> None:
+        folder, ranks = self._folder, self._ranks
+        ranks.each(lambda: self._generate_share(room, token_bytes))
+        self._open_data({name for names in ranks.gather(self._data.names) for name in names})
+        folder.generating = False
+        ranks.by_leader(folder.save)
+        data = self._data
+        counts = f"{data.num_tokens:,}", f"{len(data):,}", len(data.indices(held_out=True))
+        ranks.note("%s tokens in %s sequences, of which %d are held out", *counts)
+
+    def _generate_share(self, room: float, token_bytes: int) -> None:
         options, data = self._options, self._data
         collect(
             DataGenerator(self._target, self._start.capture, self._prompts, self._context, options.threads),
             self._folder,
             data,
+            self._ranks,
             until=self._budget * (0.9 if options.tokens else _GENERATION_FRACTION),
             max_tokens=min(options.tokens or math.inf, options.disk_gb * 1e9 / token_bytes, data.num_tokens + room),
             token_bytes=token_bytes,
@@ -181,12 +212,15 @@ class _Run:
         checkpoint = start.checkpoint
         if checkpoint is None:
             first, layers = self._folder.path / "start", [index - 1 for index in start.capture]
-            write_folder(
-                first,
-                *recipe.new_draft(
-                    start.method, target, shape, layers, self._frequencies, rows / feature_rms, options.seed
-                ),
+            self._ranks.by_leader(
+                lambda: write_folder(
+                    first,
+                    *recipe.new_draft(
+                        start.method, target, shape, layers, self._frequencies, rows / feature_rms, options.seed
+                    ),
+                )
             )
+            self._folder.wait_for(["start/config.json", "start/model.safetensors"])
             checkpoint = open_checkpoint(first)
         student: Student
         if start.method == "mtp":
@@ -199,4 +233,4 @@ class _Run:
         options = self._options
         rate = options.learning_rate or (0.5 if options.init is None else 0.2) / self._target.network.sizes.hidden
         objective = Objective(student, self._frequencies, self._device)
-        return Trainer(student, objective, self._data, rate, options.seed, self._device)
+        return Trainer(student, objective, self._data, rate, options.seed, self._device, self._ranks)

@@ -1,44 +1,67 @@
 """OUTPUT.training, from which a killed run resumes: its data, its last checkpoint and the time it has used."""
 
 import json
+import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenleap.checkpoints.config import read_config
-from tokenleap.errors import OptionError
+from tokenleap.errors import OptionError, TokenleapError
 from tokenleap.files import PARTIAL_SUFFIX, replacing
+from tokenleap.training.ranks import Ranks
 
 RUN_VERSION = 1
 SAVE_SECONDS = 60.0  # between saves, and so the most work that a kill loses
+VISIBLE_SECONDS = 70.0  # NFS may hide another machine's new file for a minute
 
 
 class RunFolder:
-    """`identity` holds the inputs that the data depends on. A folder made with another identity is refused."""
+    """`identity` holds the inputs that the data depends on. A folder made with another identity is refused.
 
-    def __init__(self, output: Path, identity: dict[str, Any], started: float) -> None:
+    All ranks share the folder, and nothing in it depends on their number. Only the leader reads or writes `run.json`.
+    """
+
+    def __init__(self, output: Path, identity: dict[str, Any], started: float, ranks: Ranks) -> None:
+        self._ranks = ranks
         self.path = output.with_name(f"{output.name}.training")
         self._file, self._identity, self._started = self.path / "run.json", identity, started
         self.checkpoint = self.path / "checkpoint.safetensors"
         self._earlier_seconds = 0.0
         self._training: dict[str, Any] = {}  # the checkpoint's setup, and when training began
         self.generating = True  # until the data is complete
-        if self._file.exists():
-            self._resume()
-        elif self.path.exists() and any(not path.name.endswith(PARTIAL_SUFFIX) for path in self.path.iterdir()):
-            raise OptionError(f"{self.path} exists, but is not a training run; move it or choose another output")
-        for path in self.path.glob(f"*{PARTIAL_SUFFIX}"):
-            path.unlink()
-        self.save()
+        self.generating, seconds = ranks.by_leader(self._open)
+        if not ranks.leads:
+            self._earlier_seconds, self._started = seconds, time.monotonic()
+        if ranks.size > 1:
+            self._check_shared()
 
     @property
     def seconds(self) -> float:
         """The time used so far, including that before any interruptions."""
         return self._earlier_seconds + time.monotonic() - self._started
 
+    def wait_for(self, names: Iterable[str]) -> None:
+        """Returns once every rank sees these files, which one of them has written."""
+
+        def wait() -> None:
+            deadline = time.monotonic() + VISIBLE_SECONDS
+            for name in names:
+                while not (self.path / name).exists():
+                    if time.monotonic() > deadline:
+                        raise TokenleapError(
+                            f"{self.path} lacks a file that another rank wrote; "
+                            "put the output on a file system that all the machines share"
+                        )
+                    time.sleep(0.1)
+
+        self._ranks.each(wait)
+
     def save(self) -> None:
+        if not self._ranks.leads:
+            return
         state = {
             "version": RUN_VERSION,
             "identity": self._identity,
@@ -50,7 +73,10 @@ class RunFolder:
             file.write(json.dumps(state, indent=2).encode())
 
     def begin_training(self, setup: dict[str, Any]) -> float:
-        """Records `setup`, or checks it against the checkpoint's. Returns `seconds` at the start of training."""
+        """Records `setup`, or checks it against the checkpoint's. Returns `seconds` at the start of training.
+
+        It is for the leader, as are `keep_only_data` and `remove`.
+        """
         if self.checkpoint.exists() and self._training:
             self._check_same(self._training, setup, f"delete {self.checkpoint} to train again on the same text")
         else:
@@ -68,6 +94,30 @@ class RunFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self.path)
+
+    def _open(self) -> tuple[bool, float]:
+        if self._file.exists():
+            self._resume()
+        elif self.path.exists() and any(not path.name.endswith(PARTIAL_SUFFIX) for path in self.path.iterdir()):
+            raise OptionError(f"{self.path} exists, but is not a training run; move it or choose another output")
+        for path in self.path.glob(f"*{PARTIAL_SUFFIX}"):
+            path.unlink()
+        self.save()
+        return self.generating, self.seconds
+
+    def _check_shared(self) -> None:
+        """Before any long work. Folders that only have the same name would each get a part of the text."""
+
+        def mark() -> str:
+            (self.path / (name := secrets.token_hex(8) + PARTIAL_SUFFIX)).touch()
+            return name
+
+        name = self._ranks.by_leader(mark)
+        try:
+            self.wait_for([name])
+        finally:
+            if self._ranks.leads:
+                (self.path / name).unlink()
 
     def _resume(self) -> None:
         state = read_config(self._file)

@@ -1,6 +1,7 @@
 """The training data on disk: safetensors shards of sequences, with the target's hidden states and top-k tokens."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,15 +47,25 @@ class _Location(NamedTuple):
     held_out: bool
 
 
-class Dataset:
-    """Samples are read from disk on demand; only their locations are in memory."""
+def shard_names(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("data-*.safetensors")]
 
-    def __init__(self, folder: Path) -> None:
+
+class Dataset:
+    """Samples are read from disk on demand; only their locations are in memory.
+
+    It starts with the shards that `names` lists, or all in the folder. `rank` is this writer's, if there are several.
+    """
+
+    def __init__(self, folder: Path, names: Iterable[str] | None = None, rank: int | None = None) -> None:
         self._folder = folder
+        # A rank of a killed job may still be writing, so the rank alone would not make a name unique.
+        self._writer = "" if rank is None else f"-{rank:04}-{secrets.token_hex(4)}"
+        self.names: list[str] = []
         self._locations: list[_Location] = []
         self._shards: list[dict[str, StoredTensor]] = []
-        for path in sorted(folder.glob("data-*.safetensors")):
-            self._index_shard(path)
+        for name in sorted(shard_names(folder) if names is None else names):
+            self._index_shard(folder / name)
 
     def __len__(self) -> int:
         return len(self._locations)
@@ -71,7 +82,7 @@ class Dataset:
         tensors = {name: np.concatenate([getattr(s, field) for s in samples]) for field, name in _STORED.items()}
         tensors["tokens"] = tensors["tokens"][:, None]
         tensors["index"] = np.array([(len(s.tokens), s.answer_start, s.held_out) for s in samples], np.int32)
-        path = self._folder / f"data-{len(self._shards):06}.safetensors"
+        path = self._folder / f"data-{len(self._shards):06}{self._writer}.safetensors"
         with replacing(path) as file:
             file.write(safetensors.numpy.save(tensors))
         self._index_shard(path)
@@ -105,3 +116,4 @@ class Dataset:
             self._locations.append(_Location(shard, start, start + length, answer_start, bool(held_out)))
             start += length
         self._shards.append(shard)
+        self.names.append(path.name)

@@ -104,14 +104,11 @@ class DataGenerator:
         """The `held_out` values of the samples that `unfinished` would return."""
         return {self._loop.records[request].task.held_out for request in self._answering()}
 
-    def passes(self, first_index: int, seed: int) -> Iterator[list[Sample]]:
-        """Runs passes forever, and yields the samples that each one completed."""
-        rng = random.Random(f"{seed} {first_index}")
+    def passes(self, indices: Iterator[int], rng: random.Random) -> Iterator[list[Sample]]:
+        """Runs passes forever on the tasks with these indices, and yields the samples that each pass completed."""
         while True:
             while len(self._batch) < self._parallel:
-                self._batch.waiting.append(
-                    self._request(_Record(self._prompts.task(first_index + self.num_started, rng)), rng)
-                )
+                self._batch.waiting.append(self._request(_Record(self._prompts.task(next(indices), rng)), rng))
                 self.num_started += 1
             done = []
             for request in self._batch.step():

@@ -31,8 +31,8 @@ class Objective:
         self._column = torch.full((len(frequencies),), -1).index_copy(0, ids, torch.arange(len(ids))).to(device)
         self._common = torch.tensor(frequencies[ids.numpy()]).argsort(descending=True)[:_COMMON_TOKENS].to(device)
 
-    def loss(self, samples: Sequence[Sample], rng: random.Random) -> Tensor:
-        """The depth-weighted mean, over proposals from random anchors, of
+    def loss(self, samples: Sequence[Sample], rng: random.Random) -> tuple[Tensor, Tensor]:
+        """The depth-weighted sum, and the sum of the weights, over proposals from random anchors, of
 
             -sum(p * log q) + BCE(confidence, sum(min(p, q)))
 
@@ -63,7 +63,7 @@ class Objective:
             losses = losses + functional.binary_cross_entropy_with_logits(confidence, overlap, reduction="none")
         by_depth = torch.exp(-torch.arange(num_proposals, device=self._device) / _DEPTH_DECAY)
         loss_weights = by_depth.repeat(len(losses) // num_proposals) * (top_probs[:, 0] > 0)
-        return (losses * loss_weights).sum() / loss_weights.sum()
+        return (losses * loss_weights).sum(), loss_weights.sum()
 
     @torch.no_grad()
     def draft_logits(self, sample: Sample) -> Tensor:
@@ -72,7 +72,7 @@ class Objective:
         logits, _ = self._student(TrainingOps({}, training=False), [sequence])
         return torch.unflatten(logits, 0, (-1, self._student.num_proposals)).cpu()
 
-    def tokens_per_pass(self, samples: Sequence[Sample]) -> float:
+    def tokens_and_passes(self, samples: Sequence[Sample]) -> tuple[int, int]:
         """Simulates decoding with full chains. The samples are greedy, so a proposal that matches is accepted."""
         tokens = passes = 0
         for sample in samples:
@@ -83,7 +83,7 @@ class Objective:
                 accepted = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
                 anchor, passes = anchor + accepted + 1, passes + 1
             tokens += len(chains)
-        return tokens / max(passes, 1)
+        return tokens, passes
 
     def _sample_vocabulary(self, needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Chooses the tokens of a sampled softmax: those in `needed`, the common ones, and a sample of the rest.

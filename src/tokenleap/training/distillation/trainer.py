@@ -1,5 +1,6 @@
 """Takes optimizer steps, and saves and restores the weights and optimizer state."""
 
+import math
 import random
 import time
 from pathlib import Path
@@ -13,8 +14,9 @@ from tokenleap.files import replacing
 from tokenleap.training.data.dataset import Dataset
 from tokenleap.training.distillation.objective import Objective
 from tokenleap.training.distillation.students import Student
+from tokenleap.training.ranks import Ranks
 
-_SEQUENCES_PER_STEP = 8
+_SEQUENCES_PER_STEP = 8  # on each rank
 _WARMUP_FRACTION = 0.03
 _EMBEDDING_TABLES = ("markov_w", "codebook")  # matrices with a row for each token
 _MUON_LR_FACTOR = 3.0  # times AdamW's learning rate
@@ -22,16 +24,26 @@ _TABLE_LR_FACTOR = 25.0  # most rows are rarely updated, so they take larger ste
 
 
 class Trainer:
-    """AdamW in float32. Where bfloat16 is faster: autocast, and Muon for the matrices, which needs less data."""
+    """AdamW in float32. Where bfloat16 is faster: autocast, and Muon for the matrices, which needs less data.
+
+    Every rank holds all the weights and optimizer state, and takes the same step, on the loss of all their batches.
+    """
 
     def __init__(
-        self, student: Student, objective: Objective, data: Dataset, lr: float, seed: int, device: torch.device
+        self,
+        student: Student,
+        objective: Objective,
+        data: Dataset,
+        lr: float,
+        seed: int,
+        device: torch.device,
+        ranks: Ranks,
     ) -> None:
-        self.step = 0
+        self.step, self._ranks = 0, ranks
         self._student, self._objective, self._data, self._seed = student, objective, data, seed
         self._train_indices = data.indices(held_out=False)
         self._held_out = data.indices(held_out=True)
-        use_bfloat16 = _is_bfloat16_faster(device)
+        use_bfloat16 = all(ranks.gather(_is_bfloat16_faster(device)))  # it chooses the optimizer, so they must agree
         self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bfloat16)
         tables = [weight for name, weight in student.weights.items() if any(part in name for part in _EMBEDDING_TABLES)]
         others = [
@@ -53,14 +65,16 @@ class Trainer:
 
     def train_step(self, progress: float) -> None:
         """`progress`, from 0 to 1, sets the learning rate: linear warmup, constant, then linear decay."""
-        rng = random.Random(f"{self._seed} {self.step}")
+        rng = random.Random(f"{self._seed} {self.step}" + self._ranks.seed_suffix)
         torch.manual_seed(rng.getrandbits(63))
         samples = [self._data[number] for number in self._step_indices()]
         with self._autocast:
-            loss = self._objective.loss(samples, rng)
-        if not loss.isfinite():
+            loss, weight = self._objective.loss(samples, rng)
+        all_loss, all_weight = self._ranks.total(loss.item(), weight.item())
+        if not (all_weight and math.isfinite(all_loss)):
             raise TokenleapError("the training loss is not finite; run again with a lower learning_rate")
-        loss.backward()
+        (loss / all_weight).backward()
+        self._ranks.add_up([each.grad for each in self._student.weights.values() if each.grad is not None])
         torch.nn.utils.clip_grad_norm_(self._student.weights.values(), 1.0)
         for group, lr in self._groups:
             group["lr"] = lr * min(0.1 + progress / _WARMUP_FRACTION, 1.0, 0.02 + 1.25 * (1 - progress))
@@ -71,7 +85,13 @@ class Trainer:
 
     def tokens_per_pass(self) -> float:
         """On the held-out split. Never under autocast: bfloat16 logits flip near ties that the engine does not."""
-        return self._objective.tokens_per_pass([self._data[number] for number in self._held_out])
+        own = [self._data[number] for number in self._held_out[self._ranks.rank :: self._ranks.size]]
+        tokens, passes = self._ranks.total(*self._objective.tokens_and_passes(own))
+        return tokens / max(passes, 1)
+
+    def align(self) -> None:
+        """Gives every rank the leader's weights. Processors that round differently would let them drift apart."""
+        self._ranks.copy_leaders(list(self._student.weights.values()))
 
     def save(self, path: Path) -> None:
         tensors = {"step": torch.tensor(self.step)}
@@ -108,12 +128,17 @@ class Trainer:
                     optimizer.state[weight] = state
 
     def _step_indices(self) -> list[int]:
-        """This step's samples, from a seeded shuffle per epoch, so that a resumed run sees the same ones."""
-        steps = max(len(self._train_indices) // _SEQUENCES_PER_STEP, 1)
+        """This rank's samples, from a seeded shuffle per epoch, so that a resumed run sees the same ones.
+
+        They come from the text of all ranks, so it does not matter how much each one wrote.
+        """
+        rank, size = self._ranks.rank, self._ranks.size
+        steps = max(len(self._train_indices) // (_SEQUENCES_PER_STEP * size), 1)
         order = random.Random(f"{self._seed} epoch {self.step // steps}").sample(
             self._train_indices, len(self._train_indices)
         )
-        return order[self.step % steps * _SEQUENCES_PER_STEP :][:_SEQUENCES_PER_STEP]
+        batch = order[self.step % steps * _SEQUENCES_PER_STEP * size :][: _SEQUENCES_PER_STEP * size]
+        return batch[rank % len(batch) :: size]  # with fewer samples than ranks, some share one
 
 
 def _is_bfloat16_faster(device: torch.device) -> bool:

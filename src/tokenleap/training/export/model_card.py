@@ -15,6 +15,7 @@ def model_card(
     method: str,
     options: TrainOptions,
     *,
+    num_ranks: int,
     tokens: int,
     steps: int,
     proposals: int,
@@ -29,6 +30,7 @@ def model_card(
             shown = Path(value).name if field.name in ("prompts", "init") and Path(value).exists() else value
             flags.append(f"--{field.name.replace('_', '-')}" + ("" if value is True else f" {shown}"))
     source = "the prompts in a file" if options.prompts else "prompts that it generated itself"
+    together = f" on {num_ranks} ranks under torchrun" if num_ranks > 1 else ""
     machine = target.backend.runtime(options.threads).describe()
     return f"""---
 base_model: "{target.name}"
@@ -46,7 +48,7 @@ A speculative decoding draft: that model verifies its proposals, so it changes t
     tokenleap train {target.name} {" ".join(flags)} --output THIS_FOLDER
 
 The target answered {source}, {tokens:,} tokens in all. The draft was then distilled from the target's
-distributions for {steps:,} steps.
+distributions for {steps:,} steps{together}.
 
 ## Measured
 
