@@ -9,7 +9,7 @@ import pytest
 SOURCE = Path(__file__).parents[1] / "src/tokenleap"
 # Every folder and file in the package's root, from the top. `__init__` is the public API, which exports from all below.
 ORDER = [
-    *("__main__", "cli", "server", "daemon", "__init__", "training", "bench", "api", "chat"),
+    *("__main__", "ray", "cli", "server", "daemon", "__init__", "training", "bench", "api", "chat"),
     *("engine", "drafters", "prefix_cache", "models", "checkpoints", "backends"),
     *("cache_files", "files", "checks", "reporting", "errors"),
 ]
@@ -46,8 +46,14 @@ def test_nothing_imports_from_above_it():
     assert upward_imports(SOURCE) == []
 
 
-def test_only_the_server_imports_a_web_framework():
-    assert {importer for _, importer, name in imports(SOURCE) if name[0] in WEB_PACKAGES} == {"server"}
+def test_only_the_servers_import_a_web_framework():
+    assert {importer for _, importer, name in imports(SOURCE) if name[0] in WEB_PACKAGES} == {"server", "ray"}
+
+
+def test_only_the_adapters_import_ray_and_torch_distributed():
+    found = list(imports(SOURCE))
+    assert {file for file, _, name in found if name[0] == "ray"} == {"ray/__init__", "ray/deployments", "ray/router"}
+    assert {file for file, _, name in found if name[:2] == ["torch", "distributed"]} == {"training/torchrun"}
 
 
 @pytest.mark.parametrize(

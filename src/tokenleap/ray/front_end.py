@@ -1,0 +1,53 @@
+"""The server's application, as Ray's proxy calls it."""
+
+import ipaddress
+
+from starlette.types import Receive, Scope, Send
+
+from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.ray.dispatch import Dispatcher, Generate
+from tokenleap.ray.options import ClusterOptions
+from tokenleap.ray.placement import Placement
+from tokenleap.ray.replica import Description
+from tokenleap.reporting import log
+from tokenleap.server.app import app_over
+from tokenleap.server.metrics import Metrics
+
+
+def placement_for(options: ClusterOptions) -> Placement:
+    server, replica = options.server, options.replica
+    caches = not server.isolate and (server.cache_gb != 0 or replica.persist_cache)
+    return Placement(replica.fingerprint, server.parallel, by_prefix=caches)
+
+
+class FrontEnd:
+    """It holds all that outlives a replica: the answers in progress, the stored responses and the counters."""
+
+    def __init__(
+        self, generate: Generate, placement: Placement, description: Description, options: ClusterOptions
+    ) -> None:
+        server, metrics = options.server, Metrics(placement.gauges)
+        capacity = server.parallel + server.queue
+        self._dispatcher = Dispatcher(generate, placement, metrics, capacity, may_idle=not options.min_replicas)
+        self._app = app_over(self._dispatcher, InputProcessor(*description), metrics, server)
+        self._must_warn = server.api_key is None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            self._dispatcher.stop()
+            await send({"type": "lifespan.shutdown.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            self._warn_if_open(scope["server"][0])
+            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"  # Ray's route prefix
+            await self._app({**scope, "path": path, "root_path": ""}, receive, send)
+
+    def _warn_if_open(self, address: str) -> None:
+        """Where the proxy listens shows only in a request."""
+        if self._must_warn and not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback:
+            self._must_warn = False
+            log.warning("anyone who can reach %s can use the model; set api_key", address)
