@@ -39,15 +39,17 @@ class Shape:
     head_dim: int
     hidden: int = 2560
     experts: int = 0  # of which a row uses eight
+    delta_heads: int = 32  # for values, in Qwen3.5's recurrent layers
 
 
 SHAPES = {
     "Qwen3-4B": Shape("qwen3", 151936, 36, 9728, 32, 8, 128),
     "Qwen3.5-4B": Shape("qwen35", 248320, 32, 9216, 16, 4, 256),
 }
-# These are only written, for other benchmarks. The second has 8 of its 48 layers.
+# These are only written, for other benchmarks. The last has 8 of its 48 layers.
 OTHER_SHAPES = {
     "Qwen3-8B": Shape("qwen3", 151936, 36, 12288, 32, 8, 128, 4096),
+    "Qwen3.6-27B": Shape("qwen35", 248320, 64, 17408, 24, 4, 256, 5120, delta_heads=48),
     "Qwen3-30B-A3B-cut": Shape("qwen3moe", 151936, 8, 768, 32, 4, 128, 2048, 128),
 }
 
@@ -122,18 +124,18 @@ def layer(shape, index):
             kind, *size = weights.pop(name)
             weights[f"{name}_exps"] = (kind, shape.experts, *size)
         weights["ffn_gate_inp"] = np.random.default_rng(index).normal(0, 0.02, (shape.experts, hidden)).astype("f4")
-    others = {}
+    others, heads = {}, shape.delta_heads
     if hybrid and index < shape.layers and index % 4 < 3:
         weights |= {
-            "attn_qkv": (finer, 8192, hidden),
-            "attn_gate": (Type.Q4_K, 4096, hidden),
-            "ssm_alpha": (Type.Q4_K, 32, hidden),
-            "ssm_beta": (Type.Q4_K, 32, hidden),
-            "ssm_conv1d": ones(8192, 4) / 4,
+            "attn_qkv": (finer, 4096 + 128 * heads, hidden),
+            "attn_gate": (Type.Q4_K, 128 * heads, hidden),
+            "ssm_alpha": (Type.Q4_K, heads, hidden),
+            "ssm_beta": (Type.Q4_K, heads, hidden),
+            "ssm_conv1d": ones(4096 + 128 * heads, 4) / 4,
             "ssm_norm": ones(128),
-            "ssm_out": (Type.Q4_K, hidden, 4096),
+            "ssm_out": (Type.Q4_K, hidden, 128 * heads),
         }
-        others = {f"blk.{index}.ssm_a": -ones(32) / 10, f"blk.{index}.ssm_dt.bias": ones(32)}
+        others = {f"blk.{index}.ssm_a": -ones(heads) / 10, f"blk.{index}.ssm_dt.bias": ones(heads)}
     else:
         weights |= {
             "attn_q": (Type.Q4_K, shape.heads * shape.head_dim * (1 + hybrid), hidden),
@@ -156,7 +158,8 @@ def write_target(folder, name, shape):
     hidden, metadata = shape.hidden, {}
     if shape.architecture == "qwen35":
         metadata = {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
-        sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+        sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 16}
+        sizes |= {"time_step_rank": shape.delta_heads, "inner_size": 128 * shape.delta_heads}
         metadata |= {f"ssm.{key}": size for key, size in sizes.items()}
     tokens = [*sorted(ByteLevel.alphabet()), "ab", *(f"w{i}" for i in range(shape.vocabulary - 257))]
     text = {"model": "gpt2", "pre": "qwen2", "tokens": tokens, "merges": ["a b"]}
@@ -183,7 +186,7 @@ def write_models(folder, name, shape):
     mtp = write(folder / f"mtp-{name}.gguf", shape, metadata, embedding | head)
 
     # As DeepSeek's for Qwen3: five layers, five captured states, blocks of seven, and a Markov head of rank 256.
-    backbone = replace(shape, architecture="dflash", layers=min(shape.layers, 5), heads=32, kv_heads=8, head_dim=128)
+    backbone = Shape("dflash", shape.vocabulary, min(shape.layers, 5), shape.width, 32, 8, 128, hidden)
     metadata = {"block_size": 7, "target_layers": [1 + i * (shape.layers - 1) // 5 for i in range(5)]}
     heads = {
         "fc.weight": (Type.Q4_K, hidden, 5 * hidden),

@@ -8,9 +8,9 @@ from tokenleap.errors import OptionError
 
 
 def check_device(option: str, device: object) -> str:
-    if isinstance(device, str) and re.fullmatch(r"cpu|torch-cpu|mps|cuda(:[0-9]{1,3})?", device):
+    if isinstance(device, str) and re.fullmatch(r"(torch-|triton-)?cpu|mps|(torch-)?cuda(:[0-9]{1,3})?", device):
         return device
-    raise OptionError(f"{option} must be cpu, cuda, cuda:N, mps or torch-cpu, not {device!r:.80}")
+    raise OptionError(f"{option} must be cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu, not {device!r:.80}")
 
 
 def backend_for(device: str) -> Backend:
@@ -22,6 +22,10 @@ def backend_for(device: str) -> Backend:
         raise OptionError(
             f'the device {device} needs PyTorch; in tokenleap\'s source folder, run: pip install ".[torch]"'
         )
+    if device.startswith(("cuda", "triton")):
+        from tokenleap.backends.gpu import gpu_backend
+
+        return gpu_backend(device)
     from tokenleap.backends.pytorch import TorchBackend
 
     return TorchBackend(device)

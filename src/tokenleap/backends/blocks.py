@@ -1,9 +1,10 @@
 """Blocks of slots that sequences share by reference, and the table through which a sequence finds its own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedIOBase
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ BLOCK_SLOTS = 256
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Memory: TypeAlias = Any  # one block's, in a type of the backend's
+_M = TypeVar("_M")
 
 
 class DeviceTable(Protocol):
@@ -50,6 +52,35 @@ class BlockStore(Protocol):
     def write(self, memory: Memory, slots: int, file: BufferedIOBase) -> None: ...
     def rows(self, memory: Memory) -> Any:
         """For `RowsSpec`: the block as an array [BLOCK_SLOTS, width], valid until the next `grow` or `trim`."""
+
+
+class SeparateBlocks(ABC, Generic[_M]):
+    """The part of a `BlockStore` that counts and lends blocks, where each is an allocation of its own."""
+
+    def __init__(self, block_bytes: int) -> None:
+        self.block_bytes, self.allocated = block_bytes, 0
+        self._spare: list[_M] = []
+
+    @abstractmethod
+    def _allocate(self) -> _M: ...
+
+    @property
+    def num_spare(self) -> int:
+        return len(self._spare)
+
+    def grow(self, room: float) -> None:
+        self._spare.append(self._allocate())
+        self.allocated += self.block_bytes
+
+    def trim(self) -> None:
+        self.allocated -= len(self._spare) * self.block_bytes
+        self._spare.clear()
+
+    def take(self) -> _M:
+        return self._spare.pop()
+
+    def give_back(self, memory: _M) -> None:
+        self._spare.append(memory)
 
 
 @dataclass(eq=False, slots=True)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.cache import CacheDevice, Segment
+from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.stored import StoredTensor
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -246,3 +247,5 @@ class Backend(Protocol):
 
     def weights(self, precision: Precision) -> Weights: ...
     def runtime(self, threads: int | None) -> Runtime: ...
+    def replacement(self, function: PassFunction, specs: Sequence[CacheSpec], vocabulary: int) -> "Backend | None":
+        """Checks the kernels of a loaded network's pass. If they fail, says so and returns the backend to use instead."""

@@ -18,6 +18,7 @@ from tokenleap.models.decoder import Network
 from tokenleap.models.drafts.mtp import is_only_head
 from tokenleap.models.families.registry import check_target, family_of, standardise
 from tokenleap.models.parameters import Parameters
+from tokenleap.models.runner import forward_pass
 
 QUANTS = ("q8_0", "q4_0", "none")
 
@@ -75,6 +76,9 @@ def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
     network, params = _build_network(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)
+    if other := backend.replacement(forward_pass(network), network.cache_specs, network.vocab_size):
+        del network, params  # makes room on the device
+        return build_model(checkpoint, other, quant)
     return Model(
         checkpoint.name,
         precision.body,

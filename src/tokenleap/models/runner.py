@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tokenleap.backends.cache import Cache, CacheLayout
-from tokenleap.backends.interface import Array, Context, Floats, Ops, Program, Runtime, Tensor
+from tokenleap.backends.interface import Array, Context, Floats, Ops, PassFunction, Program, Runtime, Tensor
 from tokenleap.models.decoder import Network
 
 # Hidden states are named by their index in what `Network.forward` returns. This is the last, after the final norm.
@@ -33,6 +33,18 @@ class PassOutput(NamedTuple):
     states: dict[int, Array]  # [rows, hidden] for each captured hidden state
 
 
+def forward_pass(network: Network, capture: Sequence[int] = ()) -> PassFunction:
+    def forward(
+        ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        states = network.forward(ops, context, tokens, positions)
+        states.append(network.norm(ops, states[-1]))
+        logits = network.logits(ops, ops.gather(states[NORMED], wanted), mask)
+        return {"logits": logits} | {str(index): states[index] for index in capture}
+
+    return forward
+
+
 class ModelRunner:
     """Compiles a network's pass for a runtime. `capture` lists the hidden states to return beside the logits."""
 
@@ -40,16 +52,7 @@ class ModelRunner:
         self.network = network
         self.runtime = runtime
         self._capture = sorted(set(capture))
-
-        def forward(
-            ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, mask: Tensor | None = None
-        ) -> dict[str, Tensor]:
-            states = network.forward(ops, context, tokens, positions)
-            states.append(network.norm(ops, states[-1]))
-            logits = network.logits(ops, ops.gather(states[NORMED], wanted), mask)
-            return {"logits": logits} | {str(index): states[index] for index in capture}
-
-        self._program = runtime.compile(forward)
+        self._program = runtime.compile(forward_pass(network, capture))
 
     def new_cache(self, slots: int, max_pending: int | None = None) -> Cache:
         """A cache for `slots` tokens in all, of which up to `max_pending` may be pending at once."""

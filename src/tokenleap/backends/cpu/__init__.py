@@ -14,3 +14,6 @@ class CpuBackend:
 
     def runtime(self, threads: int | None) -> CpuRuntime:
         return CpuRuntime(threads)
+
+    def replacement(self, *network: object) -> None:
+        return None

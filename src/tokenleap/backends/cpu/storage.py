@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenleap.backends.blocks import BLOCK_SLOTS, Bytes
+from tokenleap.backends.blocks import BLOCK_SLOTS, Bytes, SeparateBlocks
 from tokenleap.backends.cache import Place
 from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec, DeltaSpec, HistorySpec, RowsSpec
 from tokenleap.backends.cpu import _native
@@ -17,8 +17,8 @@ assert BLOCK_SLOTS == _native.BLOCK_SLOTS
 _PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS  # in a block
 
 
-class CpuBlockStore:
-    """Each block is an allocation of its own. csrc/layouts.h has the layout."""
+class CpuBlockStore(SeparateBlocks[Bytes]):
+    """csrc/layouts.h has the layout."""
 
     def __init__(self, specs: BlockSpecs, threads: int) -> None:
         self._threads = threads
@@ -28,30 +28,13 @@ class CpuBlockStore:
             self.shapes = [_native.AttentionShape(s.heads, s.head_dim, s.quantized, s.latent) for s in specs]
             self._runs, sizes = [spec.vectors * spec.heads for spec in specs], [shape.bytes for shape in self.shapes]
         self.offsets = [0, *accumulate(sizes)]  # of each layer
-        self.block_bytes = self.offsets[-1]
-        self.allocated = 0
-        self._spare: list[Bytes] = []
+        super().__init__(self.offsets[-1])
 
-    @property
-    def num_spare(self) -> int:
-        return len(self._spare)
-
-    def grow(self, room: float) -> None:
+    def _allocate(self) -> Bytes:
         check_room(self.block_bytes)
         memory = allocate(self.block_bytes)
         page_in(memory, self._threads)  # or the scheduler would take the page faults for the cost of a pass
-        self._spare.append(memory)
-        self.allocated += self.block_bytes
-
-    def trim(self) -> None:
-        self.allocated -= len(self._spare) * self.block_bytes
-        self._spare.clear()
-
-    def take(self) -> Bytes:
-        return self._spare.pop()
-
-    def give_back(self, memory: Bytes) -> None:
-        self._spare.append(memory)
+        return memory
 
     def new_table(self) -> _native.BlockTable:
         return _native.BlockTable(self.block_bytes)

@@ -1,6 +1,7 @@
 """Brings a checkpoint's matrices into the kernels' layout, quantising them on the way where asked."""
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,28 @@ from tokenleap.reporting import format_bytes, log, progress
 PACKER_VERSION = 1
 _GROUP = 32
 _VALUES_AT_ONCE = 1 << 21
+
+
+def held_format(tensor: StoredTensor, role: Role, precision: Precision, supported: Collection[str]) -> str:
+    if tensor.format not in FLOAT_FORMATS:
+        return tensor.format if tensor.format in supported else "Q8_0"
+    quant = {"body": precision.body, "vocabulary": precision.vocabulary, "exact": "none"}[role]
+    return tensor.format if quant == "none" or tensor.shape[-1] % _GROUP else quant.upper()
+
+
+def warn_of_widening(label: str, tensors: Iterable[StoredTensor], supported: Collection[str]) -> None:
+    if rare := sorted({tensor.format for tensor in tensors} - {*supported, *FLOAT_FORMATS}):
+        log.warning("%s: %s weights are widened to 8 bits, which takes more memory and time", label, ", ".join(rare))
+
+
+def file_rows(executor: _native.Executor, source: StoredTensor, format: str, start: int, stop: int) -> NDArray[np.uint8]:
+    """The bytes that a GGUF file of this format would hold for the rows."""
+    if format == source.format:
+        return source.read_rows(start, stop).reshape(-1)
+    shape = _native.MatrixShape(format, stop - start, source.shape[-1])
+    rows = np.empty((stop - start) * shape.file_row_bytes, np.uint8)
+    executor.quantize(shape, source.read_floats(start, stop).reshape(-1), rows)
+    return rows
 
 
 @dataclass(eq=False)
@@ -45,7 +68,8 @@ class CpuWeights:
 
     def matrix(self, tensor: StoredTensor, role: Role) -> CpuMatrix:
         try:
-            shape = _native.MatrixShape(self._format_for(tensor, role), tensor.num_rows, tensor.shape[-1])
+            format = held_format(tensor, role, self._precision, _native.formats())
+            shape = _native.MatrixShape(format, tensor.num_rows, tensor.shape[-1])
         except ValueError:
             raise CheckpointError(f"{tensor.path} has a matrix of shape {tensor.shape}, which cannot be run") from None
         load_grid(shape.format)
@@ -54,7 +78,7 @@ class CpuWeights:
         return self._matrices[-1]
 
     def finish(self, label: str) -> None:
-        self._warn_of_widening(label)
+        warn_of_widening(label, [matrix.source for matrix in self._matrices], _native.formats())
         self._check_fit(label)
         marks = [packed_cache.source_mark(matrix.source.path) for matrix in self._matrices[:1]]
         key = "-".join([re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII)[-80:], *marks, self._digest()])
@@ -65,19 +89,6 @@ class CpuWeights:
             packed_cache.write(key, memory)
         for matrix in self._matrices:
             matrix.native = _native.Matrix(matrix.shape, memory[matrix.offset :][: matrix.shape.packed_bytes])
-
-    def _format_for(self, tensor: StoredTensor, role: Role) -> str:
-        if tensor.format not in FLOAT_FORMATS:
-            return tensor.format if tensor.format in _native.formats() else "Q8_0"
-        quant = {"body": self._precision.body, "vocabulary": self._precision.vocabulary, "exact": "none"}[role]
-        return tensor.format if quant == "none" or tensor.shape[-1] % _GROUP else quant.upper()
-
-    def _warn_of_widening(self, label: str) -> None:
-        rare = sorted({matrix.source.format for matrix in self._matrices} - set(_native.formats()))
-        if rare:
-            log.warning(
-                "%s: %s weights are widened to 8 bits, which takes more memory and time", label, ", ".join(rare)
-            )
 
     def _check_fit(self, label: str) -> None:
         memory = system_memory()
@@ -111,11 +122,7 @@ class CpuWeights:
                 for start in range(0, source.num_rows, step):
                     stop = min(start + step, source.num_rows)
                     shape = _native.MatrixShape(matrix.shape.format, stop - start, source.shape[-1])
-                    if shape.format == source.format:
-                        rows = source.read_rows(start, stop).reshape(-1)
-                    else:
-                        rows = np.empty((stop - start) * shape.file_row_bytes, np.uint8)
-                        executor.quantize(shape, source.read_floats(start, stop).reshape(-1), rows)
+                    rows = file_rows(executor, source, shape.format, start, stop)
                     executor.pack(shape, rows, memory[offset : offset + shape.packed_bytes])
                     offset += shape.packed_bytes
                     advance(shape.packed_bytes)

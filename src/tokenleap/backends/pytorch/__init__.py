@@ -1,5 +1,7 @@
 """The torch backend: the same networks, run eagerly or as CUDA graphs. Results are exact up to torch's rounding."""
 
+import re
+
 import torch
 
 from tokenleap.backends.interface import Precision
@@ -10,7 +12,7 @@ from tokenleap.errors import OptionError
 
 class TorchBackend:
     def __init__(self, device: str) -> None:
-        self.device = "cuda:0" if device == "cuda" else device
+        self.device = re.sub(r"^(torch-)?cuda(?::(.*))?$", lambda match: f"torch-cuda:{int(match[2] or 0)}", device)
         self._device = torch.device(self.device.removeprefix("torch-"))
         if self._device.type == "cuda" and self._device.index >= torch.cuda.device_count():
             found = torch.cuda.device_count()
@@ -27,3 +29,6 @@ class TorchBackend:
         if threads:
             torch.set_num_threads(threads)  # torch has one pool for the whole process
         return TorchRuntime(self._device, self._dtype)
+
+    def replacement(self, *network: object) -> None:
+        return None

@@ -1,5 +1,6 @@
 """Brings a checkpoint's tensors to a torch device. Quantised ones are dequantised."""
 
+import gc
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,14 @@ from tokenleap.errors import CheckpointError
 from tokenleap.reporting import format_bytes, log, progress
 
 _VALUES_AT_ONCE = 1 << 24
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return system_memory().total
+    gc.collect()  # the weights of a model that was just dropped, as after a failed check
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 @dataclass(eq=False)
@@ -48,7 +57,7 @@ class TorchWeights:
                 kind,
                 format_bytes(size),
             )
-        available = torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else system_memory().total
+        available = available_bytes(self._device)
         if size > available:
             raise CheckpointError(
                 f"{label} needs {format_bytes(size)} on {self._device}, which has {format_bytes(available)}; "

@@ -1,0 +1,165 @@
+"""Plans a value when it is first needed, so that one launch can also make the values that only lead up to it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tokenleap.backends.gpu.launches import Memory, Strides, View
+from tokenleap.backends.gpu.planning import products, shortlist
+from tokenleap.backends.gpu.planning.builder import Builder, new_view
+from tokenleap.backends.gpu.planning.mixers import Mixers, RawHeads, prepare_heads
+from tokenleap.backends.gpu.recorder import STATEFUL, Value
+
+
+class Planner:
+    def __init__(self, builder: Builder, inputs: Mapping[str, Memory], mixers: Mixers | None) -> None:
+        """`inputs` has the integers themselves, and for floats what `kernels.rowwise.fetch` takes."""
+        self._builder, self._inputs, self._mixers = builder, inputs, mixers
+        self.views: dict[Value, View] = {}
+        self.made_by: dict[Value, int] = {}  # the index of a launch, for the values that have memory of their own
+        self.shortlist = cache(lambda value: shortlist.shortlist(builder, self.view(value)))
+
+    def plan_in_order(self, trace: Sequence[Value]) -> None:
+        """The operations on the cache must keep their order. With the sampler's, they also keep the recursion short."""
+        for value in trace:
+            if value.op in (*STATEFUL, "choose"):
+                self.view(value)
+
+    def view(self, value: Value) -> View:
+        if value not in self.views:
+            self._note(value, self._plan_mixer(value) if value.op in STATEFUL else self._plan(value))
+        return self.views[value]
+
+    def summed(self, value: Value) -> View:
+        """A view of one part."""
+        view = self.view(value)
+        return view if view.strides.parts == 1 else self._builder.dense(view)
+
+    def _note(self, value: Value, view: View) -> None:
+        self.views[value] = view
+        if value.op not in ("constant", "columns", "split", "write_kv"):
+            self.made_by[value] = len(self._builder.launches) - 1
+
+    def _plan(self, value: Value) -> View:
+        builder, view = self._builder, self.view
+        match value.op, *value.arguments:
+            case "input", name if value.width:
+                return builder.fetch(self._inputs[name], value.rows, value.width)
+            case "input", name:
+                return View(self._inputs[name], value.rows, 1, Strides(1))
+            case "constant", vector:
+                return View(vector, 1, value.width, Strides(value.width))
+            case "embed", table, ids:
+                return products.embed(builder, table, view(ids))
+            case "linear", *_:
+                return self._linear(value)
+            case "linear_where", x, matrix, mask:
+                return builder.rule_out(products.linear(builder, view(x), [matrix], [None])[0], view(mask))
+            case "linear_heads", x, matrices:
+                return products.linear_heads(builder, view(x), matrices)
+            case "experts", x, experts, preference, weight:
+                table = self._mixers.table if self._mixers else None
+                return products.experts(builder, view(x), experts, view(preference), view(weight), table)
+            case "norm", x, weight, epsilon if len(weight) == value.width:
+                return self._whole_norm(x, weight, epsilon, _new_like(value))
+            case "norm", _, weight, _:
+                return prepare_heads(builder, self._raw_heads(value, len(weight)))
+            case "apply_rope", _, _, head_dim:
+                return prepare_heads(builder, self._raw_heads(value, head_dim))
+            case "rope_cos_sin", positions, frequencies, gain:
+                return builder.cos_sin(view(positions), frequencies, gain)
+            case "add", a, b:
+                return builder.combine(view(a), self._operand(b), _new_like(value), "add")
+            case "multiply", a, b:
+                return builder.combine(view(a), self._operand(b), _new_like(value))
+            case "activate", x, "softmax", _:
+                return builder.softmax(view(x))
+            case "activate", x, name, times:
+                return builder.combine(view(x), times and view(times), _new_like(value), name)
+            case "gather", x, rows:
+                return builder.gather(view(x), view(rows))
+            case "step_function", ids, values, step:
+                return builder.step_function(view(ids), values, step)
+            case "columns", x, start, stop:
+                return view(x).columns(start, stop)
+            case "split", x, index, _:
+                return view(x).some_rows(index * value.rows, value.rows)
+            case "concat" | "stack", parts:
+                return self._joined(value, [view(part) for part in parts])
+            case "pick_columns", x, sources:
+                return builder.pick_columns(view(x), sources)
+            case "keep_top", x, count:
+                return shortlist.keep_top(builder, view(x), count)
+            case "choose", logits, rules:
+                return shortlist.choose(builder, self.shortlist(logits), view(rules))
+        raise AssertionError(value.op)
+
+    def _plan_mixer(self, value: Value) -> View:
+        mixers, view = self._mixers, self.view
+        assert mixers, f"{value.op} needs a sequence"
+        match value.op, *value.arguments:
+            case "write_kv", layer, k, v:
+                spec = mixers.attention_spec(layer)
+                keys = self._raw_heads(k, spec.head_dim)
+                mixers.write_kv(layer, keys, None if spec.latent else view(v))
+                return keys.x
+            case "attention", layer, q, scale, mask, cap, sinks:
+                return mixers.attention(layer, view(q), scale, mask, cap, sinks, _new_like(value))
+            case "parent_rows", x:
+                return mixers.parent_rows(view(x))
+            case "convolve", layer, x, weight:
+                return mixers.convolve(layer, view(x), weight)
+            case "delta_rule", layer, q, k, v, log_decay, beta, tiled:
+                return mixers.delta_rule(layer, view(q), view(k), view(v), view(log_decay), view(beta), tiled)
+        raise AssertionError(value.op)
+
+    def _operand(self, b: Value | float) -> View:
+        if isinstance(b, Value):
+            return self.view(b)
+        return View(self._builder.device.upload([b], torch.float32), 1, 1, Strides(0))
+
+    def _linear(self, value: Value) -> View:
+        """Also plans the other products of the same rows whose matrices lie next to its own."""
+        x, runs = value.arguments[0], list[list[Value]]()
+        waiting = [product for product in x.products if product.op == "linear" and product not in self.views]
+        for product in sorted(waiting, key=lambda each: each.arguments[1].start):
+            if runs and product.arguments[1].follows(runs[-1][-1].arguments[1]):
+                runs[-1].append(product)
+            else:
+                runs.append([product])
+        run = next(run for run in runs if value in run)
+        _, matrices, biases = zip(*(product.arguments for product in run), strict=True)
+        for product, view in zip(run, products.linear(self._builder, self.view(x), matrices, biases), strict=True):
+            self._note(product, view)
+        return self.views[value]
+
+    def _whole_norm(self, x: Value, weight: Tensor, epsilon: float, out: View) -> View:
+        if x.op == "add" and x not in self.views:
+            a, b = map(self._operand, x.arguments)
+            self._note(x, self._builder.add_and_norm(a, b, weight, epsilon, out))
+        else:
+            self._builder.add_and_norm(self.view(x), None, weight, epsilon, out)
+        return out
+
+    def _raw_heads(self, value: Value, dim: int) -> RawHeads:
+        """Goes back through a rotation and a norm of these heads, if they are not planned yet."""
+        angles = None
+        if value.op == "apply_rope" and value not in self.views and value.arguments[2] == dim:
+            value, angles = value.arguments[0], self.view(value.arguments[1])
+        if value.op == "norm" and value not in self.views and len(value.arguments[1]) == dim:
+            x, weight, epsilon = value.arguments
+            return RawHeads(self.view(x), dim, weight, epsilon, angles)
+        return RawHeads(self.view(value), dim, angles=angles)
+
+    def _joined(self, value: Value, parts: Sequence[View]) -> View:
+        out = rest = new_view(value.rows, value.width or 1, dtype=parts[0].memory.dtype)
+        for part in parts:
+            self._builder.combine(part, None, rest)
+            rest = rest.columns(part.width, rest.width) if value.op == "concat" else rest.some_rows(part.rows, 0)
+        return out
+
+
+def _new_like(value: Value) -> View:
+    return new_view(value.rows, value.width, packed=bool(value.products))

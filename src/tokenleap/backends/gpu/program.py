@@ -1,0 +1,96 @@
+"""Runs a pass through the plan for its shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from tokenleap.backends.cache import Segment
+from tokenleap.backends.gpu.plan import FETCH_WORDS, Plan, Shape
+from tokenleap.backends.gpu.row_table import row_table
+from tokenleap.backends.gpu.storage import GpuStorage
+from tokenleap.backends.gpu.stream import DeviceArray, Stream
+from tokenleap.backends.interface import Floats, PassFunction
+from tokenleap.backends.pytorch.block_store import allocating
+
+Input: TypeAlias = list[int] | Floats | DeviceArray
+
+_MAX_PLANS = 64
+_PADDING = 16  # what a tensor core takes at once
+
+
+class GpuProgram:
+    """Its plans share one arena. In a pass with sequences, rows are padded to 16, so a plan serves many passes.
+
+    Only a pass that gives `logits` is launched at once. The others join its graph.
+    """
+
+    def __init__(self, function: PassFunction, stream: Stream) -> None:
+        self._function, self._stream = function, stream
+        self._plans: dict[Shape, Plan] = {}  # least recently used first
+        self._arena = stream.device.zeros(0, torch.uint8)
+
+    def __call__(self, segments: Sequence[Segment], **inputs: Input) -> dict[str, DeviceArray]:
+        plan, tensors = self.prepare(segments, inputs)
+        self._stream.add(self, plan, (segments, tensors))
+        if "logits" in plan.outputs:
+            self._stream.flush()
+        results = {}
+        for name, (tensor, origin, on_host, best) in plan.outputs.items():
+            if segments:
+                assert origin, "padded rows cannot be split or stacked"
+                tensor = tensor[: len(inputs[origin])]
+            results[name] = DeviceArray(self._stream, tensor, None if on_host is None else on_host[: len(tensor)], best)
+        return results
+
+    @allocating()
+    def prepare(self, segments: Sequence[Segment], inputs: Mapping[str, Input]) -> tuple[Plan, dict[str, Tensor]]:
+        """Returns the plan, with the call's integers written, and the tensors to which those point."""
+        if self._stream.holds(self):
+            self._stream.flush()
+        step = _PADDING if segments else 1
+        tensors = {name: self._on_device(value) for name, value in inputs.items() if not isinstance(value, list)}
+        shapes = tuple(
+            (name, -(-len(value) // step) * step, tensors[name].shape[1] if name in tensors else 0)
+            for name, value in inputs.items()
+        )
+        storages = [each.storage for each in segments if isinstance(each.storage, GpuStorage)]
+        assert all(storage.map is storages[0].map for storage in storages), "a pass's caches differ in layout"
+        addresses = [s.addresses(each.length, len(each.parents)) for s, each in zip(storages, segments, strict=True)]
+        table = row_table(segments, addresses, -(-sum(each.rows for each in segments) // step) * step)
+        room = 1 << max((len(table).bit_length() + 1) // 2 * 2, 10)  # a power of four
+        plan = self._plan(Shape(shapes, storages[0].map if storages else None, room))
+
+        for (name, rows, _), value in zip(shapes, inputs.values(), strict=True):
+            start = plan.starts[name]
+            if isinstance(value, list):
+                plan.words[start : start + rows] = value + [0] * (rows - len(value))
+            else:
+                plan.words[start : start + FETCH_WORDS] = tensors[name].data_ptr(), tensors[name].stride(0), len(value)
+        plan.words[plan.table_start : plan.table_start + len(table)] = table
+        return plan, tensors
+
+    def _on_device(self, value: Floats | DeviceArray) -> Tensor:
+        if not isinstance(value, DeviceArray):
+            return self._stream.device.upload(value, torch.float32).contiguous()
+        if value.stream is not self._stream:
+            value.stream.flush()
+        is_own_result = value.tensor.untyped_storage().data_ptr() == self._arena.data_ptr()
+        return value.tensor.clone() if is_own_result else value.tensor
+
+    def _plan(self, shape: Shape) -> Plan:
+        plan = self._plans.pop(shape, None)
+        if plan is None:
+            plan = Plan(self._function, shape, self._stream.device)
+            if plan.size > len(self._arena):
+                self._drop_plans(len(self._plans))
+                self._arena = self._stream.device.zeros(plan.size * 3 // 2, torch.uint8)
+            self._drop_plans(len(self._plans) + 1 - _MAX_PLANS)
+            plan.bind(self._arena)
+        self._plans[shape] = plan
+        return plan
+
+    def _drop_plans(self, count: int) -> None:
+        for _ in range(count):
+            self._stream.forget(self._plans.pop(next(iter(self._plans))))
