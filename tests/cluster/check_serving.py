@@ -94,12 +94,13 @@ def test_the_other_routes_the_key_and_the_guards(cluster, single):
 
 
 def test_a_client_that_leaves_stops_its_replicas_work(cluster):
+    """Its choices would keep a replica busy for 250,000 tokens."""
     before = cluster.metric("answers_total", reason="cancelled")
-    body = asking(CHAT, "Go on for ever.", n=4, stream=True, **NO_END)
+    body = asking(CHAT, "Go on for ever.", n=128, stream=True, **NO_END)
     with closing(cluster.send(CHAT, body)) as connection, connection.getresponse() as response:
         response.readline()
-        cluster.wait_for("requests_running", 4)
-    cluster.wait_for("answers_total", before + 4, reason="cancelled")
+        cluster.wait_for("requests_running", 8)
+    cluster.wait_for("answers_total", before + 128, reason="cancelled")
     cluster.wait_for("requests_running", 0)
 
 
@@ -192,8 +193,8 @@ def test_the_front_ends_cost_can_be_measured(cluster):
     script = Path(__file__).parents[2] / "benchmarks/front_end.py"
     command = [sys.executable, script, cluster.url, "--api-key", KEY, "--rounds", "1", "--json"]
     costs = json.loads(subprocess.check_output(command))
-    assert costs.keys() == {"proxy", "front end"}
-    assert all(cost["request"] > 0 for cost in costs.values())
+    print("milliseconds of processor time, in one round:", costs)
+    assert [name for name, cost in costs["request"].items() if cost > 0] == ["proxy", "front end"]
 
 
 def test_3_losing_a_whole_host_under_eight_streams_changes_no_token(cluster, single):

@@ -88,7 +88,7 @@ def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
 def http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        loop="asyncio",
+        loop="asyncio",  # and not uvloop, which uvicorn would take once Ray has installed it
         http=_Protocol,
         lifespan="off",
         ws="none",
