@@ -51,7 +51,7 @@ def test_logits_and_states_match_transformers(saved, family, device):
         assert_close(Sequence(model, max_pending=chunk).feed(TEXT, chunk), expected.logits[0], device)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", "torch-cuda"])
 @pytest.mark.parametrize("row", [0, 33, 69])
 def test_the_comparison_notices_one_wrong_row(row, device):
     expected = tiny.reference_logits(families.reference("qwen3"), TEXT)

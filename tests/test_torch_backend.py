@@ -58,7 +58,7 @@ def graphs(monkeypatch):
     """Turns graphs on where there is no GPU. Returns a function that lists the graphs that have been captured."""
     programs, compile_ = [], TorchRuntime.compile
     monkeypatch.setattr(TorchRuntime, "compile", lambda *args: programs.append(compile_(*args)) or programs[-1])
-    if not TORCH_DEVICE.startswith("cuda"):
+    if not TORCH_DEVICE.startswith("torch-cuda"):
         monkeypatch.setattr(TorchRuntime, "_new_capture", lambda self: Tape.capture)
     return lambda: [key for each in programs for key in each.graphs]
 
@@ -152,7 +152,7 @@ def test_bfloat16_stays_within_what_is_asked_of_a_gpu(tmp_path, monkeypatch, fam
     monkeypatch.setattr("tokenleap.models.loading.backend_for", lambda device: backend)
     reference = families.reference(family, all_experts=True)
     model = load_model(tiny.save_model(tmp_path, reference), quant="none", device="torch-cpu")
-    assert_close(logits_of(model, TEXT[:40]), tiny.reference_logits(reference, TEXT[:40]), "cuda")
+    assert_close(logits_of(model, TEXT[:40]), tiny.reference_logits(reference, TEXT[:40]), "torch-cuda")
 
 
 @pytest.mark.parametrize(
@@ -176,10 +176,10 @@ def test_a_quantised_file_is_widened_with_a_note_of_the_memory(llama_folder, tmp
     ours = logits_of(load_model(path, device=TORCH_DEVICE), TEXT[:40])
     assert "widened" in caplog.text
     assert "which takes" in caplog.text
-    assert_close(ours, tiny.reference_logits(tiny.llama(), TEXT[:40]), "cuda")
+    assert_close(ours, tiny.reference_logits(tiny.llama(), TEXT[:40]), "torch-cuda")
 
 
-@pytest.mark.parametrize("device", ["cuda:99", "mps"])
+@pytest.mark.parametrize("device", ["cuda:99", "torch-cuda:99", "mps"])
 def test_a_device_that_is_not_there(llama_folder, monkeypatch, device):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(TokenleapError, match=f"no device {device}.*use device cpu"):

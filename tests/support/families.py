@@ -191,7 +191,7 @@ _MIN_GAP = 4e-4  # relative; float32 activations differ from the reference's by 
 
 
 def is_bfloat16(device):
-    return not device.endswith("cpu")
+    return device.startswith(("torch-cuda", "mps"))
 
 
 def build(family, seed=None, all_experts=False, **changes):

@@ -147,7 +147,7 @@ def recorded():
         yield proposals
 
 
-def assert_proposes_like(reference, target, draft):
+def assert_proposes_like(reference, target, draft, tolerance=0.01):
     """Compares the log-probability of every token that the head proposes with the reference's.
 
     A random head is never right, so a scripted drafter supplies runs that are accepted and end in a rejection.
@@ -170,4 +170,4 @@ def assert_proposes_like(reference, target, draft):
     assert bfloat16 or result.tokens == answer
     # A random head magnifies its target's error: in bfloat16, transformers' own reaches 1.1. A mistake gives about 5.
     worst = max(errors + shortfalls)
-    assert worst < (2.5 if bfloat16 else 0.01), f"a log-probability is off by {worst:.2g}"
+    assert worst < (2.5 if bfloat16 else tolerance), f"a log-probability is off by {worst:.2g}"

@@ -49,9 +49,10 @@ def gpu_backend(name: str) -> Backend:
     fallback = TorchBackend("torch-cpu" if interpreted else name)
     if interpreted and "triton" not in sys.modules and find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"
-    if not find_spec("triton") or tuple(map(int, import_module("triton").__version__.split(".")[:2])) < (3, 6):
-        if interpreted:
-            raise OptionError('the device triton-cpu needs Triton; run: pip install "triton>=3.6"')
+    version = tuple(map(int, import_module("triton").__version__.split(".")[:2])) if find_spec("triton") else ()
+    if interpreted and version < (3, 9):  # 3.6's interpreter fails with NumPy 2.4
+        raise OptionError('the device triton-cpu needs a recent Triton; run: pip install "triton>=3.9"')
+    if version < (3, 6):
         return _falling_back(fallback, "it needs Triton 3.6 or later, which comes with PyTorch 2.10 on Linux")
     if interpreted != import_module("tokenleap.backends.gpu.kernels").INTERPRETED:
         raise OptionError(f"the device {name} needs a process that starts with TRITON_INTERPRET={int(interpreted)}")

@@ -1,0 +1,64 @@
+"""What the GPU backend does at load: it checks its kernels, and refuses what it cannot hold."""
+
+import pytest
+from support import families, tiny
+from support.gpu import DEVICE, gpu_model
+from support.passes import logits_of
+
+from tokenleap import Engine, TokenleapError, load_model
+from tokenleap.backends.gpu import weights
+from tokenleap.backends.gpu.launches import Launch
+
+
+@pytest.fixture(scope="module")
+def small_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("small"), tiny.llama(num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gpt_oss", "glm4_moe_lite"])
+def test_sound_kernels_pass_the_check(tmp_path, family, caplog):
+    model = load_model(tiny.save_model(tmp_path, families.reference(family)), quant="q4_0", device=DEVICE)
+    assert (model.backend.device.split(":")[0], caplog.text) == (DEVICE.split(":")[0], "")
+
+
+def wrong(name, change):
+    """Has the launches of one kernel take other arguments."""
+
+    def bind(launch, arena, bind=Launch.bind):
+        if launch.kernel.fn.__name__ == name:
+            arguments = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
+            launch = Launch(launch.kernel, launch.grid, tuple((arguments | change).values()), launch.options)
+        return bind(launch, arena)
+
+    return bind
+
+
+@pytest.mark.parametrize(
+    ("kernel", "change", "message"),
+    [
+        ("matmul", {"magic": 0x64016400}, "linear of Q8_0 weights differs from torch's"),
+        ("attend", {"scale": 0.5}, "attention differs from torch's"),
+        ("add_and_norm", {"epsilon": 0.01}, "norm differs from torch's"),
+        ("best_columns", {"WIDTH": 200}, "top-k differs"),
+        ("add_and_norm", {"TILES": 3}, "failed their check"),  # which does not compile
+    ],
+)
+def test_a_faulty_kernel_gives_way_to_the_torch_backend(small_folder, monkeypatch, caplog, kernel, change, message):
+    monkeypatch.setattr(Launch, "bind", wrong(kernel, change))
+    model = load_model(small_folder, device=DEVICE)
+    assert model.backend.device.startswith("torch-")
+    assert (message in caplog.text, f"Going on with {model.backend.device}" in caplog.text) == (True, True)
+    expected = tiny.reference_logits(tiny.llama(num_hidden_layers=1), [1, 2, 3])
+    families.assert_close(logits_of(model, [1, 2, 3]), expected, model.backend.device)
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_is_read(small_folder, monkeypatch):
+    monkeypatch.setattr(weights, "available_bytes", lambda device: 10**9)
+    monkeypatch.setattr(weights.GpuWeights, "allocate", None)
+    with pytest.raises(TokenleapError, match=r"needs \d+ kB for its weights and 1.1 GB to run.* has 1.0 GB free"):
+        load_model(small_folder, device=DEVICE)
+
+
+def test_an_8_bit_cache_is_refused(small_folder):
+    with pytest.raises(TokenleapError, match="kv_quant needs the device cpu"):
+        Engine(gpu_model(small_folder), "none", kv_quant="q8_0")
