@@ -11,7 +11,16 @@ ORACLES := dflash==0.1.0 speculators==0.9.0
 # An editable install lists the packages once, so a new one means installing again.
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f) $(shell find src -name __init__.py)
 
-.PHONY: run test wheel-check sanitize gpu-check lint install dev clean
+BUILD_TOOLS := scikit-build-core "nanobind<4" cmake ninja
+
+DEVICE ?= cuda
+WHEELS ?= build/wheels
+GPU_BIN := .venv/gpu/bin
+GPU_PIP := $(GPU_BIN)/python -m pip --disable-pip-version-check --quiet install --no-index --find-links "$(WHEELS)"
+GPU_TESTS := $(patsubst %,tests/gpu/check_%.py,drafts loading models ops)
+GPU_TEST_TOOLS := hypothesis loguru pydantic-settings pytest pytest-xdist "transformers>=5.27,<6"
+
+.PHONY: run test wheel-check sanitize cluster-check triton-check gpu-wheels gpu-check lint install dev clean
 
 run: install
 	$(BIN)/tokenleap run $(MODEL) "$(PROMPT)" --quant q4_0 --temperature 0 --max-tokens 200 --show-drafts
@@ -27,12 +36,21 @@ wheel-check: dev
 sanitize: dev
 	tests/native/sanitize
 
-# It has an environment of its own, since the one for tests holds a torch without CUDA.
-DEVICE ?= cuda
-GPU_BIN := .venv/gpu/bin
+cluster-check: dev
+	tests/cluster/check
+
+# Triton stays out of .venv, where torch would find it. The interpreter is a later Triton's than the compiler.
+triton-check: dev .venv/triton-3.6 .venv/triton-3.9
+	PYTHONPATH=.venv/triton-3.9 TRITON_INTERPRET=1 $(BIN)/pytest -q --numprocesses 2 $(GPU_TESTS)
+	PYTHONPATH=.venv/triton-3.6 $(BIN)/pytest -q --numprocesses 2 tests/gpu/check_compiling.py
+
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" . $(BUILD_TOOLS) $(GPU_TEST_TOOLS)
+	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" --no-deps $(ORACLES)
+
 gpu-check: .venv/gpu/installed
-	TOKENLEAP_TEST_DEVICE=$(DEVICE) $(GPU_BIN)/pytest -q $(patsubst %,tests/test_%.py,families mtp block_formats torch_backend)
-	$(GPU_BIN)/python benchmarks/full_size.py --device $(DEVICE)
+	TOKENLEAP_TEST_GPU=$(DEVICE) $(GPU_BIN)/python -m pytest -q --numprocesses auto --maxprocesses 12 $(GPU_TESTS)
+	$(GPU_BIN)/python benchmarks/gpu.py --device $(DEVICE) $(BENCHMARK)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -44,7 +62,7 @@ dev: .venv/installed .venv/dev-installed
 
 .venv/build-tools:
 	$(PYTHON) -m venv .venv
-	$(PIP) install scikit-build-core "nanobind<4" cmake ninja
+	$(PIP) install $(BUILD_TOOLS)
 	touch $@
 
 .venv/installed: .venv/build-tools $(SOURCES)
@@ -60,10 +78,18 @@ dev: .venv/installed .venv/dev-installed
 	$(PIP) install --no-deps $(ORACLES)
 	touch $@
 
+.venv/triton-%: | .venv/build-tools
+	$(PIP) install --no-deps --target $@.partial --upgrade "triton==$*.*"
+	mv $@.partial $@
+
+# It sees the packages of $(PYTHON), which may be a virtual environment too, and changes none of them.
 .venv/gpu/installed: $(SOURCES)
-	$(PYTHON) -m venv .venv/gpu
-	$(GPU_BIN)/pip install --editable ".[dev]" --config-settings build-dir=.venv/gpu/build
-	$(GPU_BIN)/pip install --no-deps $(ORACLES)
+	$(PYTHON) -m venv --without-pip .venv/gpu
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	  > "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(GPU_PIP) $(BUILD_TOOLS) $(GPU_TEST_TOOLS)
+	PATH="$(abspath $(GPU_BIN)):$$PATH" $(GPU_PIP) --no-build-isolation --editable . -C build-dir=.venv/gpu/build
+	$(GPU_PIP) --no-deps $(ORACLES)
 	touch $@
 
 clean:

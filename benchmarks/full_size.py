@@ -185,17 +185,18 @@ def write_models(folder, name, shape):
     metadata |= {"block_count": shape.layers + 1, "nextn_predict_layers": 1}
     mtp = write(folder / f"mtp-{name}.gguf", shape, metadata, embedding | head)
 
-    # As DeepSeek's for Qwen3: five layers, five captured states, blocks of seven, and a Markov head of rank 256.
-    backbone = Shape("dflash", shape.vocabulary, min(shape.layers, 5), shape.width, 32, 8, 128, hidden)
-    metadata = {"block_size": 7, "target_layers": [1 + i * (shape.layers - 1) // 5 for i in range(5)]}
-    heads = {
-        "fc.weight": (Type.Q4_K, hidden, 5 * hidden),
-        "enc.output_norm.weight": ones(hidden),
-        **dict.fromkeys(["markov_w1.weight", "markov_w2.weight"], (Type.Q4_K, shape.vocabulary, 256)),
-        "conf_proj.weight": ones(1, hidden + 256) / hidden,
-    }
-    mask = {"tokenizer.ggml.mask_token_id": 300}
-    return target, mtp, write(folder / f"dspark-{name}.gguf", backbone, metadata, stack(backbone) | heads, mask)
+    # As DeepSeek's for Qwen3: blocks of seven, and a Markov head of rank 256.
+    heads = dict.fromkeys(["markov_w1.weight", "markov_w2.weight"], (Type.Q4_K, shape.vocabulary, 256))
+    heads["conf_proj.weight"] = ones(1, hidden + 256) / hidden
+    return target, mtp, write_block_draft(folder / f"dspark-{name}.gguf", shape, 7, heads)
+
+
+def write_block_draft(path, shape, block_size, heads):
+    """Five layers, which read five of the target's states."""
+    backbone = Shape("dflash", shape.vocabulary, min(shape.layers, 5), shape.width, 32, 8, 128, shape.hidden)
+    metadata = {"block_size": block_size, "target_layers": [1 + i * (shape.layers - 1) // 5 for i in range(5)]}
+    features = {"fc.weight": (Type.Q4_K, shape.hidden, 5 * shape.hidden), "enc.output_norm.weight": ones(shape.hidden)}
+    return write(path, backbone, metadata, stack(backbone) | features | heads, {"tokenizer.ggml.mask_token_id": 300})
 
 
 def peer_seconds(llama_bench, path, threads):

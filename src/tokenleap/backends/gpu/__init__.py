@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
+import numpy as np
 import torch
+from numpy.lib import NumpyVersion
 
 from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.gpu.device import Device
@@ -50,7 +52,7 @@ def gpu_backend(name: str) -> Backend:
     if interpreted and "triton" not in sys.modules and find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"
     version = tuple(map(int, import_module("triton").__version__.split(".")[:2])) if find_spec("triton") else ()
-    if interpreted and version < (3, 9):  # 3.6's interpreter fails with NumPy 2.4
+    if interpreted and version < ((3, 9) if NumpyVersion(np.__version__) >= "2.4.0" else (3, 6)):
         raise OptionError('the device triton-cpu needs a recent Triton; run: pip install "triton>=3.9"')
     if version < (3, 6):
         return _falling_back(fallback, "it needs Triton 3.6 or later, which comes with PyTorch 2.10 on Linux")
