@@ -3,9 +3,10 @@
     python benchmarks/front_end.py URL [--api-key KEY] [--rounds N] [--json]
 
 Run it on the head, while nothing else uses the cluster. One client sends chat completions without drafts, so that each
-token is a message of its own, which is the worst case. A token's cost is the difference between long and short
-requests, divided by the tokens that they differ in. What the processes spend while idle is subtracted. Each figure is
-the median of the rounds.
+token is a message of its own, which is the worst case. That needs a replica that makes under 50 tokens per second,
+since a faster one sends them in groups. A token's cost is the difference between long and short requests, divided by
+the tokens that they differ in. What the processes spend while idle is subtracted. Each figure is the median of the
+rounds.
 """
 
 import argparse

@@ -104,6 +104,15 @@ def test_counters_take_each_token_once_however_often_it_moved(cluster):
     assert (cluster.metric("failovers_total"), usage["prompt_tokens_details"]["cached_tokens"]) == (39, 0)
 
 
+def test_tokens_wait_for_the_next_message_but_the_end_does_not(cluster, single, monkeypatch):
+    monkeypatch.setattr("tokenleap.ray.replica.MESSAGES_PER_SECOND", 1 / 3600)
+    monkeypatch.setattr("tokenleap.ray.replica.MAX_HOLD_SECONDS", 3600)
+    body = asking(CHAT, "Hi", **SAMPLED | {"max_tokens": 200, "draft": "none"})
+    assert comparable(cluster.events(CHAT, body)) == comparable(single.events(CHAT, body))
+    assert len(cluster.replicas.message_sizes) <= 2  # a very late first message could take them all
+    assert sum(cluster.replicas.message_sizes) > 20
+
+
 def test_a_stored_response_outlives_its_replica(cluster, single):
     cluster.replicas.loses = lambda: True
     replies = []

@@ -53,6 +53,7 @@ class Replicas:
 
     def __init__(self, engines, options):
         self.placement, self.loses, self.calls = placement_for(options), lambda: False, []
+        self.message_sizes = []  # in updates
         self._names = (f"replica {number}" for number in count())
         self.running = {next(self._names): Replica(engine, options.replica.batch) for engine in engines}
         self.report()
@@ -66,6 +67,7 @@ class Replicas:
         self.calls.append(name)
         async with aclosing(self.running[name].generate(ticket, _sent(states))) as messages:
             async for message in messages:
+                self.message_sizes.append(len(message))
                 for progress in _sent(message):
                     yield [progress]
                     if self.loses():

@@ -2,18 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from tokenleap.api.engine import Engine, parts_of
 from tokenleap.checkpoints.text import load_text
-from tokenleap.engine.batch_thread import BatchThread
+from tokenleap.engine.batch_thread import BatchThread, Update
 from tokenleap.engine.prompts import TextModel
 from tokenleap.ray.messages import Progress, RequestState, restored
 from tokenleap.server.errors import as_api_error
 from tokenleap.server.metrics import read_gauges
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.worker import serving_batch
+
+# Ray's cost is for each message, so a fast replica's tokens travel in groups. Its running choices share this rate.
+MESSAGES_PER_SECOND = 50
+MAX_HOLD_SECONDS = 0.25
 
 
 class Description(NamedTuple):
@@ -51,17 +56,17 @@ class Replica:
         if self._thread.failure:
             return
         updates, unfinished, begun = self._thread.submit(requests), len(requests), set[int]()
+        clock, due = asyncio.get_running_loop().time, 0.0
         try:
             while unfinished:
-                ready = [await updates.get()]
-                ready += [updates.get_nowait() for _ in range(updates.qsize())]  # Ray's cost is for each message
+                ready, unfinished = await _gather(updates, unfinished, due)
                 if self._thread.failure:
                     return
+                due = clock() + min(max(len(self._batch.running), 1) / MESSAGES_PER_SECOND, MAX_HOLD_SECONDS)
                 message = []
                 for update in ready:
                     request, first = requests[update.choice], update.choice not in begun
                     begun.add(update.choice)
-                    unfinished -= bool(update.finish_reason or update.error)
                     message.append(
                         Progress(
                             update._replace(error=update.error and as_api_error(update.error)),
@@ -84,3 +89,16 @@ class Replica:
 
     def stop(self) -> None:
         self._thread.stop()
+
+
+async def _gather(updates: asyncio.Queue[Update], unfinished: int, due: float) -> tuple[list[Update], int]:
+    """At least one update, and all that come before `due` or the last choice's end. Also the choices still to end."""
+    ready: list[Update] = []
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None) as timeout:
+            while unfinished:
+                ready.append(update := await updates.get())
+                unfinished -= bool(update.finish_reason or update.error)
+                if len(ready) == 1:
+                    timeout.reschedule(due)
+    return ready, unfinished
