@@ -81,7 +81,9 @@ def test_a_rank_gets_its_own_gpu_and_its_share_of_the_cores(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     monkeypatch.setattr("tokenleap.training.torchrun.usable_cores", lambda: 13)
-    assert for_this_rank(TrainOptions(device="cuda")) == TrainOptions(device="cuda:2", threads=3)
-    assert for_this_rank(TrainOptions(threads=5)) == TrainOptions(threads=5)
-    with pytest.raises(OptionError, match="a GPU of its own"):
-        for_this_rank(TrainOptions(device="cuda:1"))
+    for gpu in ("cuda", "torch-cuda"):
+        assert for_this_rank(TrainOptions(device=gpu)) == TrainOptions(device=f"{gpu}:2", threads=3)
+        with pytest.raises(OptionError, match="a GPU of its own"):
+            for_this_rank(TrainOptions(device=f"{gpu}:1"))
+    for cpu in ("cpu", "torch-cpu", "triton-cpu"):
+        assert for_this_rank(TrainOptions(device=cpu, threads=5)) == TrainOptions(device=cpu, threads=5)

@@ -27,6 +27,7 @@ from tokenleap.training.distillation import trainer
 from tokenleap.training.distillation.objective import Objective
 from tokenleap.training.distillation.ops import TrainingOps
 from tokenleap.training.export import speed_test
+from tokenleap.training.run import torch_device
 
 SMALL = {"tokens": 5000, "quant": "none", "threads": 1, "minutes": 10}
 PROMPT = tiny.some_tokens(21)
@@ -122,6 +123,17 @@ def test_it_also_learns_in_bfloat16_with_muon(folder, output, monkeypatch):
     monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: True)
     result = train(folder, output, steps=20, **SMALL)
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
+
+
+def test_it_also_learns_from_a_target_on_the_torch_backend(folder, tmp_path):
+    result = train(folder, tmp_path / "draft", steps=20, device="torch-cpu", **SMALL)
+    assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
+
+
+def test_the_draft_is_trained_on_the_targets_processor_whatever_its_backend():
+    expected = dict.fromkeys(["cpu", "torch-cpu", "triton-cpu"], ("cpu", None)) | {"mps": ("mps", None)}
+    expected |= {"cuda:0": ("cuda", 0), "cuda:3": ("cuda", 3), "torch-cuda:3": ("cuda", 3)}
+    assert {name: (torch_device(name).type, torch_device(name).index) for name in expected} == expected
 
 
 def test_the_text_holds_the_targets_own_states_and_choices(model, text):

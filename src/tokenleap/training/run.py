@@ -58,6 +58,11 @@ def run_training(model: Source, output: Source, options: TrainOptions, started: 
         return run.execute()
 
 
+def torch_device(device: str) -> torch.device:
+    """Where the draft is trained when the target runs on `device`, whose prefix only chooses the target's backend."""
+    return torch.device(device.removeprefix("torch-").removeprefix("triton-"))
+
+
 def _lock(output: Path, stack: ExitStack) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -81,7 +86,7 @@ class _Run:
             else UserPrompts(target, conversations, str(options.prompts), max_context)
         )
         self._context = min(self._prompts.max_prompt_tokens + MAX_ANSWER_TOKENS, max_context)
-        self._device = torch.device(target.backend.device.removeprefix("torch-").removeprefix("triton-"))
+        self._device = torch_device(target.backend.device)
         self._budget = 60 * options.minutes
         self._identity = {
             "target": trained.fingerprint(target.network, target.backend),

@@ -82,9 +82,8 @@ class DataGenerator:
     ) -> None:
         self._target, self._prompts, self._context = target, prompts, context
         sequence_bytes = sum(spec.bytes_read(512) for spec in target.network.cache_specs)
-        self._parallel = int(
-            min(max(_KV_CACHE_BYTES // sequence_bytes, 2), 48 if target.backend.device == "cpu" else 128)
-        )
+        most = 48 if target.backend.device.endswith("cpu") else 128
+        self._parallel = int(min(max(_KV_CACHE_BYTES // sequence_bytes, 2), most))
         sequence_bytes += 512 * 4 * len(capture) * target.network.sizes.hidden
         runtime, caches = (
             target.backend.runtime(threads),
