@@ -1,6 +1,6 @@
 """Times the GPU backend on random Q4_K_M models of full size, beside the torch backend, transformers and the bandwidth.
 
-    python benchmarks/gpu.py [--device cuda] [--model NAME] [--small]
+python benchmarks/gpu.py [--device cuda] [--model NAME] [--small]
 """
 
 import argparse
@@ -71,7 +71,10 @@ def time_backend(path, draft, device):
         raise SystemExit("the GPU backend failed its check")
     timed = time_rows(target, None, DEPTH, "none")
     seconds = {each["rows"]: each["seconds"] for each in timed["passes"]}
-    (plain, plain_host), (drafted, drafted_host) = time_steps(target, "none", 1), time_steps(target, draft, TOKENS_A_STEP)
+    (plain, plain_host), (drafted, drafted_host) = (
+        time_steps(target, "none", 1),
+        time_steps(target, draft, TOKENS_A_STEP),
+    )
     figures = {
         "one row, ms": 1e3 * seconds[1],
         "16 rows, over one": seconds[16] / seconds[1],

@@ -14,7 +14,7 @@ from support.scripted import GREEDY, Scripted, plain
 
 from tokenleap import Engine, Sampling, load_model
 from tokenleap.backends.gpu.device import Device
-from tokenleap.drafters.merged_tree import MergedTree
+from tokenleap.engine.tree import MergedTree
 
 PROMPT, LENGTH = tiny.some_tokens(19), 7
 SAMPLED = Sampling(seed=3, top_k=20)

@@ -55,7 +55,7 @@ def test_a_faulty_kernel_gives_way_to_the_torch_backend(small_folder, monkeypatc
 def test_a_model_that_does_not_fit_is_refused_before_it_is_read(small_folder, monkeypatch):
     monkeypatch.setattr(weights, "available_bytes", lambda device: 10**9)
     monkeypatch.setattr(weights.GpuWeights, "allocate", None)
-    with pytest.raises(TokenleapError, match=r"needs \d+ kB for its weights and 1.1 GB to run.* has 1.0 GB free"):
+    with pytest.raises(TokenleapError, match=r"needs 0.3 MB for its weights and 1.07 GB to run.* has 1.00 GB free"):
         load_model(small_folder, device=DEVICE)
 
 

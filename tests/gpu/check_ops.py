@@ -51,7 +51,9 @@ def test_every_weight_and_product_of_a_format(cpu, tmp_path, kind, hopper):
     product = gpu.run(lambda ops, x: ops.linear(x, ours), x=x)
     rounded = np.float16(x).astype(float)
     # Tensor cores may truncate each sum. Errors of either sign grow as the root of the number of terms.
-    assert (np.abs(product - rounded @ weights.T) <= 2 * 768**0.5 * SINGLE * (np.abs(rounded) @ np.abs(weights.T))).all()
+    assert (
+        np.abs(product - rounded @ weights.T) <= 2 * 768**0.5 * SINGLE * (np.abs(rounded) @ np.abs(weights.T))
+    ).all()
     # The CPU rounds inputs to steps of at most 1 / 30 of their deviation, which is an error of 0.01. This is twice that.
     assert_rows_close(product, cpu.run(lambda ops, x: ops.linear(x, native), x=x), 0.02)
     assert_array_equal(gpu.run(lambda ops, x: ops.linear(x, ours), x=x[-1:]), product[-1:])
@@ -127,7 +129,9 @@ def test_products_with_a_bias_a_mask_and_heads(cpu, gpu):
     x, mask = normal(19, 96), np.where(normal(19, 5) > 0, np.float32(0), -np.inf)
 
     def products(bench):
-        first, second, *heads = bench.matrices(floats(70, 96), floats(80, 96, seed=1), *(floats(24, 32, seed=s) for s in range(3)))  # fmt: skip
+        first, second, *heads = bench.matrices(
+            floats(70, 96), floats(80, 96, seed=1), *(floats(24, 32, seed=s) for s in range(3))
+        )
         bias = bench.vector(normal(80))
 
         def function(ops, x, mask):
@@ -167,7 +171,9 @@ PASSES = [(CHAIN, range(270)), (TREE, [0, 2, 5, 6]), (TREE[:4], None), (TREE[4:]
 def through_the_cache(bench, spec, function, widths, passes=PASSES):
     cache, results = CacheLayout(bench.runtime, [spec], 400, 270).new_cache(), []
     for index, (parents, path) in enumerate(passes):
-        inputs = {name: normal(len(parents), width, seed=9 * index + width + ord(name[0])) for name, width in widths.items()}
+        inputs = {
+            name: normal(len(parents), width, seed=9 * index + width + ord(name[0])) for name, width in widths.items()
+        }
         segment, _ = cache.extend([0] * len(parents), parents)
         results.append(bench.run(function, [segment], **inputs))
         if path is not None:
@@ -191,7 +197,9 @@ def test_tree_attention(cpu, gpu, heads, spec, options):
 
         def function(ops, q, k, v):
             ops.write_kv(None, 0, k, k if spec.latent else v)
-            return ops.attention(None, 0, q, spec.head_dim**-0.5, AttentionMask(spec.window), options.get("cap", 0), sinks)
+            return ops.attention(
+                None, 0, q, spec.head_dim**-0.5, AttentionMask(spec.window), options.get("cap", 0), sinks
+            )
 
         width = spec.heads * spec.head_dim
         return through_the_cache(bench, spec, function, {"q": heads * spec.head_dim, "k": width, "v": width})
@@ -232,7 +240,9 @@ def test_the_delta_rule_with_rollback(cpu, gpu, tiled):
         return ops.delta_rule(None, 0, q, ops.multiply(k, 0.2), v, log_decay, beta, tiled)
 
     widths = {"q": 2 * 24, "k": 2 * 24, "v": 4 * 48, "decay": 4, "beta": 4}
-    ours, theirs = (through_the_cache(each, DeltaSpec(4, 24, 48), function, widths, SHORT_PASSES) for each in (gpu, cpu))
+    ours, theirs = (
+        through_the_cache(each, DeltaSpec(4, 24, 48), function, widths, SHORT_PASSES) for each in (gpu, cpu)
+    )
     assert_rows_close(ours, theirs, 32 * SINGLE)
 
 

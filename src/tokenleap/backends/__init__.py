@@ -10,7 +10,9 @@ from tokenleap.errors import OptionError
 def check_device(option: str, device: object) -> str:
     if isinstance(device, str) and re.fullmatch(r"(torch-|triton-)?cpu|mps|(torch-)?cuda(:[0-9]{1,3})?", device):
         return device
-    raise OptionError(f"{option} must be cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu, not {device!r:.80}")
+    raise OptionError(
+        f"{option} must be cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu, not {device!r:.80}"
+    )
 
 
 def backend_for(device: str) -> Backend:

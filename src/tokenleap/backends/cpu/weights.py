@@ -33,7 +33,9 @@ def warn_of_widening(label: str, tensors: Iterable[StoredTensor], supported: Col
         log.warning("%s: %s weights are widened to 8 bits, which takes more memory and time", label, ", ".join(rare))
 
 
-def file_rows(executor: _native.Executor, source: StoredTensor, format: str, start: int, stop: int) -> NDArray[np.uint8]:
+def file_rows(
+    executor: _native.Executor, source: StoredTensor, format: str, start: int, stop: int
+) -> NDArray[np.uint8]:
     """The bytes that a GGUF file of this format would hold for the rows."""
     if format == source.format:
         return source.read_rows(start, stop).reshape(-1)

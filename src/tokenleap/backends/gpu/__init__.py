@@ -40,7 +40,9 @@ class GpuBackend:
             check_kernels(self._device, function, specs, vocabulary)
         except MemoryError:
             raise
-        except Exception as error:  # Triton's compiler, the C compiler that it calls, and the driver each raise their own
+        except (
+            Exception
+        ) as error:  # Triton's compiler, the C compiler that it calls, and the driver each raise their own
             return _falling_back(self._fallback, f"its kernels failed their check ({first_line(error)})")
         return None
 
@@ -67,5 +69,7 @@ def gpu_backend(name: str) -> Backend:
 
 
 def _falling_back(fallback: Backend, reason: str) -> Backend:
-    log.warning("not using the GPU backend: %s. Going on with %s, which is slower and not exact", reason, fallback.device)
+    log.warning(
+        "not using the GPU backend: %s. Going on with %s, which is slower and not exact", reason, fallback.device
+    )
     return fallback

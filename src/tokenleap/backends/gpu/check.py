@@ -160,7 +160,9 @@ def _expected(ops: TorchOps, context: PassContext, value: Value, on_host: Callab
             return _Expected(ops.linear(x, matrix, None if bias is None else bias[last]), (slice(None), last), floor)
         case "experts", x, experts, preference, weight:
             matrices = [on_host(list(three)) for three in experts.matrices]
-            experts = replace(experts, matrices=matrices, scales=on_host(experts.scales), biases=on_host(experts.biases))
+            experts = replace(
+                experts, matrices=matrices, scales=on_host(experts.scales), biases=on_host(experts.biases)
+            )
             # Of experts that tie, torch may prefer any.
             ranks = preference[-1:].argsort(dim=1, descending=True, stable=True).argsort(1)
             return _Expected(ops.experts(x[-1:], experts, -ranks, weight[-1:]), (slice(-1, None), slice(None)))

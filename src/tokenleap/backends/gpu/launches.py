@@ -80,7 +80,9 @@ class View:
     def parts_within(self, arena: Tensor) -> Tensor:
         """[parts, rows, width]"""
         strides = self.strides
-        return bound(self.memory, arena).as_strided((strides.parts, self.rows, self.width), (strides.part, strides.row, 1))
+        return bound(self.memory, arena).as_strided(
+            (strides.parts, self.rows, self.width), (strides.part, strides.row, 1)
+        )
 
 
 def operand(view: View | None) -> tuple[Memory | None, Strides | None]:

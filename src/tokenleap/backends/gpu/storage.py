@@ -79,7 +79,9 @@ class GpuBlockStore(SeparateBlocks[Tensor]):
         return DeviceArray(self._stream, memory.view(BLOCK_SLOTS, -1))
 
     def _layers(self, memory: Tensor, slots: int) -> Iterator[Tensor]:
-        for layer, width in zip(memory.split([BLOCK_SLOTS * width for width in self._widths]), self._widths, strict=True):
+        for layer, width in zip(
+            memory.split([BLOCK_SLOTS * width for width in self._widths]), self._widths, strict=True
+        ):
             yield layer[: slots * width]
 
 

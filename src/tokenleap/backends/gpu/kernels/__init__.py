@@ -6,7 +6,9 @@ A kernel takes each value as two arguments: a pointer `x`, and its `Strides`, `X
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import triton
+import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -19,3 +21,16 @@ def inline(function: Callable[..., Any]) -> Any:
 def kernel(function: Callable[..., Any]) -> Any:
     """Triton would compile other code for one row, and for multiples of 16. One binary must serve every pass."""
     return triton.jit(function, do_not_specialize=["rows"])
+
+
+def _interpreted_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """The interpreter's own calls BLAS, whose rounding depends on a row's place in the tile. A tensor core's does not."""
+    exact = a.handle.data.astype(np.float64) @ b.handle.data + sums.handle.data
+    return tl.tensor(type(sums.handle)(exact.astype(np.float32), sums.handle.dtype), sums.type)
+
+
+def _compiled_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    return tl.dot(a, b, sums)
+
+
+dot = _interpreted_dot if INTERPRETED else triton.jit(_compiled_dot)

@@ -7,7 +7,7 @@ whether its ancestors are committed, in a chain or in a tree.
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import inline, kernel
+from tokenleap.backends.gpu.kernels import dot, inline, kernel
 from tokenleap.backends.gpu.kernels.context import cache_rows, field, slots_of
 from tokenleap.backends.gpu.kernels.rowwise import own_rows, own_tile, pack, read, tanh
 
@@ -100,7 +100,9 @@ def attend(
     for by_run in tl.range(2, loop_unroll_factor=1):
         row = tl.program_id(0) * SHAPE.queries // GROUP
         while row < last:
-            stop = tl.minimum(tl.where(by_run == 1, field(table, row, "run_end"), field(table, row, "segment_end")), last)
+            stop = tl.minimum(
+                tl.where(by_run == 1, field(table, row, "run_end"), field(table, row, "segment_end")), last
+            )
             length, start = field(table, row, "length"), field(table, row, "first")
             if SHAPE.window > 0:
                 start = tl.maximum(start, length - SHAPE.window)
@@ -117,8 +119,10 @@ def attend(
                 vectors = cache_rows(table, row, slots, held, place, KEYS if SHAPE.latent else 2 * KEYS)
                 vectors = vectors[:, None] + tl.program_id(1) * SHAPE.dim + dims
                 keys = tl.load(vectors, held[:, None] & (dims < SHAPE.dim), other=0.0)
-                values = keys if SHAPE.latent else tl.load(vectors + KEYS, held[:, None] & (dims < SHAPE.dim), other=0.0)
-                scores = tl.dot(query, tl.trans(keys)) * scale
+                values = (
+                    keys if SHAPE.latent else tl.load(vectors + KEYS, held[:, None] & (dims < SHAPE.dim), other=0.0)
+                )
+                scores = dot(query, tl.trans(keys), tl.full([SHAPE.queries, SHAPE.tile], 0, tl.float32)) * scale
                 if SHAPE.cap > 0:
                     scores = SHAPE.cap * tanh(scores / SHAPE.cap)
                 seen = ((own >= row) & (own < stop))[:, None] & held[None, :]
@@ -129,7 +133,7 @@ def attend(
                 weights = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0).to(tl.float16)
                 shrink = tl.where(takes_part, tl.exp(peak - new_peak), 1.0)
                 total = total * shrink + tl.sum(weights.to(tl.float32), 1)
-                weighted = tl.where(takes_part[:, None], tl.dot(weights, values, weighted * shrink[:, None]), weighted)
+                weighted = tl.where(takes_part[:, None], dot(weights, values, weighted * shrink[:, None]), weighted)
                 peak = new_peak
             row = stop
 

@@ -38,5 +38,8 @@ def cache_rows(
 ) -> tl.tensor:
     """Pointers to a layer's slots. `place` points to the layer's start in a block, and the number of its table."""
     first = field(table, row, "tables") + tl.load(place + 1) * field(table, row, "num_blocks")
-    addresses = tl.load(table + first + slots // 256, wanted, other=0) // 16 * 16  # shows the compiler the alignment
-    return (addresses + 2 * (tl.load(place) * 256 + slots % 256 * WIDTH)).to(tl.pointer_type(tl.float16))
+    addresses = tl.load(table + first + slots // 256, wanted, other=0)
+    pointers = (addresses + 2 * (tl.load(place) * 256 + slots % 256 * WIDTH)).to(tl.pointer_type(tl.float16))
+    if WIDTH % 8 == 0 and len(slots.shape) == 1:
+        pointers = tl.multiple_of(pointers, 16)  # or attention would load two bytes at a time
+    return pointers

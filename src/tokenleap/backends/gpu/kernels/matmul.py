@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import inline, kernel
+from tokenleap.backends.gpu.kernels import dot, inline, kernel
 from tokenleap.backends.gpu.kernels.rowwise import own_rows
 from tokenleap.backends.gpu.kernels.unpack import halves, load_tile, weight_pairs
 
@@ -85,7 +85,7 @@ def _product(
         sums = tl.full([64, 16], 0, tl.float32)
         for quarter in tl.static_range(4):
             left = _quarter(loaded, magic, 4 * quarter, LAYOUT, HOPPER)
-            sums = tl.dot(left, tl.load(inputs + (tile * 256 + quarter * 64)), sums)
+            sums = dot(left, tl.load(inputs + (tile * 256 + quarter * 64)), sums)
         total += sums * tl.load(scales + first_of_row + tile)[None, :]
     if bias is not None:
         columns = tl.program_id(1) * 64 + tl.arange(0, 64)

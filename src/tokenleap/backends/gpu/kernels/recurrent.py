@@ -92,7 +92,10 @@ def note_delta(
     own, head, dims = own_rows(ROWS)[:, None], tl.program_id(1), tl.arange(0, SHAPE.padded_dim)[None, :]
     live = own < tl.load(table)
     notes = _notes(table, own, field(table, own, "slot"), places, SHAPE.notes) + head * SHAPE.head_notes
-    columns, exists = _key_head(head, SHAPE.heads, key_heads, tiled) * SHAPE.key_dim + dims, live & (dims < SHAPE.key_dim)
+    columns, exists = (
+        _key_head(head, SHAPE.heads, key_heads, tiled) * SHAPE.key_dim + dims,
+        live & (dims < SHAPE.key_dim),
+    )
     tl.store(notes + dims, read(k, K, own, columns, exists), exists)
     notes, exists = notes + SHAPE.key_dim, live & (dims < SHAPE.value_dim)
     tl.store(notes + dims, read(v, V, own, head * SHAPE.value_dim + dims, exists), exists)
@@ -137,6 +140,8 @@ def walk_delta(
             own = (row - last + position).to(tl.int64)
             if (own >= run_start) & (commits == 0):
                 query = tl.load(queries + own * key_heads * SHAPE.key_dim, has_key, other=0.0)[:, None]
-                tl.store(out + (own * SHAPE.heads + head) * SHAPE.value_dim + columns, tl.sum(query * state, 0), has_value)
+                tl.store(
+                    out + (own * SHAPE.heads + head) * SHAPE.value_dim + columns, tl.sum(query * state, 0), has_value
+                )
         if commits != 0:
             tl.store(committed, state, has_key[:, None] & has_value[None, :])

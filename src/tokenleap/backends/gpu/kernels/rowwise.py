@@ -167,7 +167,9 @@ def cos_sin(
     ROWS: tl.constexpr,
 ) -> None:
     own, columns, exists = own_tile(rows, WIDTH, ROWS)
-    angles = tl.load(positions + own, own < rows, other=0).to(tl.float32) * tl.load(frequencies + columns % (WIDTH // 2))
+    angles = tl.load(positions + own, own < rows, other=0).to(tl.float32) * tl.load(
+        frequencies + columns % (WIDTH // 2)
+    )
     values = tl.where(columns < WIDTH // 2, tl.cos(angles), tl.sin(angles))
     tl.store(out + own * WIDTH + columns, values * gain, exists)
 
@@ -200,7 +202,13 @@ def gather(
 
 @kernel
 def step_function(
-    ids: tl.tensor, values: tl.tensor, out: tl.tensor, rows: tl.tensor, step: tl.tensor, last: tl.tensor, ROWS: tl.constexpr
+    ids: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    step: tl.tensor,
+    last: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     own = own_rows(ROWS)
     places = tl.minimum(tl.maximum(tl.load(ids + own, own < rows, other=0), 0) // step, last)
@@ -209,7 +217,13 @@ def step_function(
 
 @kernel
 def pick_columns(
-    x: tl.tensor, X: tl.constexpr, sources: tl.tensor, out: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr
+    x: tl.tensor,
+    X: tl.constexpr,
+    sources: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
     own, columns, exists = own_tile(rows, WIDTH, ROWS)
     picked = tl.load(sources + columns, columns < WIDTH, other=0.0).to(tl.int32)

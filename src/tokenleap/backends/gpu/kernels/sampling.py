@@ -32,7 +32,13 @@ def chunk_peaks(
 
 @inline
 def _store_best(
-    values: tl.tensor, ids: tl.tensor, exists: tl.tensor, own: tl.tensor, best: tl.tensor, best_ids: tl.tensor, COUNT: tl.constexpr
+    values: tl.tensor,
+    ids: tl.tensor,
+    exists: tl.tensor,
+    own: tl.tensor,
+    best: tl.tensor,
+    best_ids: tl.tensor,
+    COUNT: tl.constexpr,
 ) -> None:
     """Finds the COUNT-th largest value bit by bit, and stores all above it and the first that tie, in their order."""
     bits = (values + 0.0).to(tl.uint32, bitcast=True)

@@ -15,7 +15,9 @@ from tokenleap.backends.gpu.launches import Launch, Memory, Packed, Pointer, Str
 
 def new_view(rows: int, width: int, *, packed: bool = False, dtype: torch.dtype = torch.float32) -> View:
     """With `packed`, there is also room for the rows as products take them."""
-    return View(new_buffer(rows * width, dtype), rows, width, Strides(width), _new_packed(rows, width) if packed else None)
+    return View(
+        new_buffer(rows * width, dtype), rows, width, Strides(width), _new_packed(rows, width) if packed else None
+    )
 
 
 def _new_packed(rows: int, width: int) -> Packed:
@@ -87,7 +89,9 @@ class Builder:
 
     def step_function(self, ids: View, values: Tensor, step: int) -> View:
         out = new_view(ids.rows, 1)
-        self.by_rows(rowwise.step_function, out.rows, 1, ids.memory, values, out.memory, out.rows, step, len(values) - 1)
+        self.by_rows(
+            rowwise.step_function, out.rows, 1, ids.memory, values, out.memory, out.rows, step, len(values) - 1
+        )
         return out
 
     def fetch(self, source: Memory, rows: int, width: int) -> View:

@@ -84,12 +84,12 @@ class Mixers:
     ) -> View:
         builder, spec, lanes = self._builder, self.attention_spec(layer), self._builder.device.lanes
         heads, padded = q.width // spec.head_dim, max(next_power_of_2(spec.head_dim), 16)
-        queries, tile = (32, 64) if padded <= 128 else (16, 32) if padded == 256 else (16, 16)  # to fit the registers
+        queries, tile = (32, 64) if padded <= 128 else (32, 32) if padded == 256 else (16, 16)  # to fit the registers
         shape = AttentionShape(heads, spec.heads, spec.head_dim, padded, queries, tile, *mask, spec.latent, float(cap))
         sums, totals = new_buffer(q.rows * lanes * q.width), new_buffer(q.rows * lanes * heads * 2)
         grid = cdiv(q.rows * heads // spec.heads, queries), spec.heads, lanes
         arguments = *operand(q), self.table, self._cache.place(layer), sums, totals, q.rows, float(scale), shape
-        builder.launch(attention.attend, grid, *arguments, num_warps=4 if padded <= 256 else 8, num_stages=1)
+        builder.launch(attention.attend, grid, *arguments, num_warps=4 if padded <= 64 else 8, num_stages=1)
         merged = sums, totals, sinks, out.memory, *packing(out), q.rows, q.width, spec.head_dim, lanes
         builder.by_rows(attention.merge, q.rows, cdiv(q.width, 256), *merged)
         return out

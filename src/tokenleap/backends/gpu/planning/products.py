@@ -45,7 +45,10 @@ def embed(builder: Builder, table: GpuMatrix, ids: View) -> View:
 def linear(builder: Builder, x: View, matrices: Sequence[GpuMatrix], biases: Sequence[Tensor | None]) -> list[View]:
     """One launch for matrices that follow each other."""
     first, out = matrices[0], _split_output(x.rows, matrices)
-    starts = [(matrix.start - first.start) // first.layout.tile_words // first.input_tiles * TILE_OUTPUTS for matrix in matrices]
+    starts = [
+        (matrix.start - first.start) // first.layout.tile_words // first.input_tiles * TILE_OUTPUTS
+        for matrix in matrices
+    ]
     joined = builder.device.zeros(out.width, torch.float32) if any(bias is not None for bias in biases) else None
     for start, bias in zip(starts, biases, strict=True):
         if joined is not None and bias is not None:
@@ -79,7 +82,9 @@ def experts(builder: Builder, x: View, own: Experts, preference: View, weight: V
     scores = *operand(preference), *operand(weight), own.scales
     builder.by_rows(routing.route, x.rows, 1, *scores, chosen, factors, x.rows, total, padded, own.count, own.normalise)
     at_once = max(min(4096 // padded, 128), 2)
-    builder.launch(routing.group, (min(x.rows, 1),), chosen, jobs, table, x.rows, padded, own.count, at_once, num_warps=8)
+    builder.launch(
+        routing.group, (min(x.rows, 1),), chosen, jobs, table, x.rows, padded, own.count, at_once, num_warps=8
+    )
 
     gates, ups, downs = zip(*own.matrices, strict=True)
     width = gates[0].outputs
@@ -108,5 +113,7 @@ def _grouped(
     grid = min(out.rows, _MAX_JOBS_AT_ONCE), first.output_tiles, out.strides.parts
     memories = *builder.packed(x), first.words, biases, out.memory, jobs, factors
     sizes = share, 0 if biases is None else biases.stride(0), first.outputs, first.input_tiles, MAGIC
-    builder.launch(matmul.grouped_matmul, grid, *memories, *sizes, first.layout, builder.device.hopper, num_stages=_stages(first))
+    builder.launch(
+        matmul.grouped_matmul, grid, *memories, *sizes, first.layout, builder.device.hopper, num_stages=_stages(first)
+    )
     return out.columns(0, first.outputs)
