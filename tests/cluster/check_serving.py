@@ -1,18 +1,20 @@
 """Two replicas of a real model on Ray Serve, one on each host, against `tokenleap serve`. The tests share a cluster."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-from hosts import ADDRESSES, PATIENCE, kill_all, processes, ray_cluster, start_node, wait_for_replicas
+from hosts import ADDRESSES, PATIENCE, kill_all, log_of, processes, ray_cluster, serve, start_node, wait_for_replicas
 from support.replicas import PROTOCOLS, asking, by_choice, comparable
 from support.serving import CHAT, MESSAGES, RESPONSES, TEXT, Server, events_in, in_process, wait_until
 
+from tokenleap import Engine, Sampling
 from tokenleap.server.body import MAX_BYTES
 from tokenleap.server.routes import BODIES
 
@@ -201,3 +203,26 @@ def test_3_losing_a_whole_host_under_eight_streams_changes_no_token(cluster, sin
     assert_unbroken(cluster, single, lambda: kill_all("worker"), 200)
     start_node("worker")
     wait_for_replicas(cluster, 2)
+
+
+def test_a_config_file_replaces_the_model_and_ray_sizes_and_scales_its_replicas(running, arguments, tmp_path):
+    """Two endless requests hold the first replica, so only a second one can answer the third."""
+    own = arguments | {"alias": "new", "quant": "q4_0", "replicas": "1-2", "parallel": 1, "threads": 4, "api_key": KEY}
+    replicas = {"name": "Replica", "ray_actor_options": {"num_cpus": 1}}
+    application = {"import_path": "tokenleap.ray:app", "args": own, "deployments": [replicas]}
+    config = {"proxy_location": "HeadOnly", "http_options": {"host": running.host}, "applications": [application]}
+    (tmp_path / "config.yaml").write_text(json.dumps(config, default=str))
+    serve("run", "--non-blocking", tmp_path / "config.yaml")
+    wait_until(lambda: running.call("/v1/models/new").status, 200, PATIENCE)
+    wait_for_replicas(running, 1)
+
+    with ExitStack() as connections:
+        for _ in range(2):
+            connections.enter_context(closing(running.send(CHAT, asking(CHAT, "Go on for ever.", n=32, **NO_END))))
+        wait_for_replicas(running, 2)
+        body = asking(CHAT, "Describe a glacier.", max_tokens=24, temperature=0)
+        text = running.reply(CHAT, body)["choices"][0]["message"]["content"]
+    engine = Engine.load(arguments["model"], "none", quant="q4_0", threads=1)
+    assert text == engine.generate(body["messages"], max_tokens=24, sampling=Sampling(temperature=0)).text
+    logs = [log_of(replica) for host in ADDRESSES for replica in processes(host, REPLICA)]
+    assert [re.findall(r"runs on cpu \(.*, (\d+) thread", log) for log in logs] == [["1"], ["1"]]

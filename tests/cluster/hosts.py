@@ -42,6 +42,11 @@ def processes(host, title=""):
     return found
 
 
+def log_of(process):
+    """What a process of Ray's has written to its standard error."""
+    return Path(f"/proc/{process.pid}/fd/2").read_text()
+
+
 def kill_all(host):
     while doomed := processes(host):
         for process in doomed:
