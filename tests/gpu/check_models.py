@@ -17,7 +17,7 @@ TREE, PATH = [-1, 0, 0, 1, 2, 2, 5, -1], [0, 2, 5, 6]
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_with_a_tree_and_rollback(tmp_path, family):
-    """The text is longer than the windows. Its middle comes as a side branch, and its end after the rest was dropped."""
+    """The text is longer than the windows. Its middle comes as a side branch of a tree."""
     folder, text = saved_family(tmp_path, family), TEXT[:21]
     model = gpu_model(folder)
     whole = logits_of(model, text)

@@ -54,7 +54,7 @@ def test_every_weight_and_product_of_a_format(cpu, tmp_path, kind, hopper):
     assert (
         np.abs(product - rounded @ weights.T) <= 2 * 768**0.5 * SINGLE * (np.abs(rounded) @ np.abs(weights.T))
     ).all()
-    # The CPU rounds inputs to steps of at most 1 / 30 of their deviation, which is an error of 0.01. This is twice that.
+    # The CPU rounds inputs to steps of at most 1 / 30 of their deviation, an error of 0.01. This is twice that.
     assert_rows_close(product, cpu.run(lambda ops, x: ops.linear(x, native), x=x), 0.02)
     assert_array_equal(gpu.run(lambda ops, x: ops.linear(x, ours), x=x[-1:]), product[-1:])
 

@@ -1,4 +1,4 @@
-"""The GPU backend: Triton kernels on quantised weights. A pass is recorded, planned for its shape, and run as a graph."""
+"""The GPU backend: Triton kernels on quantised weights. A pass is recorded, planned, and run as a graph."""
 
 import os
 import sys

@@ -35,7 +35,7 @@ def _head_notes(spec: DeltaSpec) -> int:
 
 
 class CacheMap:
-    """`tables` gives each attention layer the number of its block table. A table's layers lie in its blocks in order."""
+    """`tables` gives each attention layer the number of its block table. A block holds its layers in order."""
 
     def __init__(self, device: Device, specs: Sequence[CacheSpec], tables: Mapping[int, int]) -> None:
         self.specs = specs

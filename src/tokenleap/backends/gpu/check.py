@@ -31,7 +31,7 @@ from tokenleap.backends.pytorch.runtime import TorchRuntime
 # A tree of which one branch is kept, so that the second pass reads moved slots and a committed state.
 _PASSES = [([-1, 0, 0, 2, 3], [0, 2, 3, 4]), ([-1, 0, 0], [])]
 _MATRIX_ROWS = 128  # how many of a large matrix's are compared
-# Relative to the length of the result. Operands are rounded to float16, by 2 ** -11, and attention takes that to a power.
+# Relative to the length of the result. Operands are rounded to float16, by 2 ** -11, which a softmax magnifies.
 _TOLERANCE, _ATTENTION_TOLERANCE = 2**-7, 2**-4
 
 
@@ -151,7 +151,7 @@ def _unused(value: Value, rows: int) -> Tensor:
 
 
 def _expected(ops: TorchOps, context: PassContext, value: Value, on_host: Callable[[Any], Any]) -> _Expected:
-    match value.op, *map(on_host, value.arguments):
+    match tuple(map(on_host, value.call)):
         case "embed", table, ids:
             return _Expected(ops.embed(replace(table, rows=table.rows[:_MATRIX_ROWS]), ids))
         case "linear", x, matrix, bias:

@@ -30,7 +30,7 @@ class Layout:
     high: int = 0  # further bits, in planes of their own
     zero: int = 0  # the code whose value is 0
     values: str = "linear"  # or `iq4` or `fp4`, the tables of those formats
-    # `half`: a float16. `affine`: another for the base. The others hold whole numbers for the output's word to multiply:
+    # `half`: a float16. `affine`: another for the base. The others are integers that the output's word multiplies:
     # `bytes` a scale and a base; `halves` a scale, plus 128, for each half; `nibbles` a scale and a base for each half.
     scales: str = "half"
 
@@ -50,7 +50,9 @@ class _Parts(NamedTuple):
 
 def _fields(data: Tensor, bits: int) -> Tensor:
     """[..., n] to [..., 8 / bits, n]: the lowest field of every byte, then the next."""
-    return data[..., None, :] >> torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None] & 2**bits - 1
+    return (
+        data[..., None, :] >> torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None] & (1 << bits) - 1
+    )
 
 
 def _runs(data: Tensor, bits: int, run: int) -> Tensor:
@@ -141,13 +143,13 @@ def repack(rows: Tensor, format: str, inputs: int, hopper: bool) -> Tensor:
         part = part.flatten(1)
         per_tile, tiles = part.shape[1] * TILE_INPUTS // inputs, -(-inputs // TILE_INPUTS)
         part = functional.pad(part, (0, tiles * per_tile - part.shape[1], 0, -len(part) % TILE_OUTPUTS))
-        return part.unflatten(0, (-1, TILE_OUTPUTS)).unflatten(2, (tiles, per_tile))
+        return part.reshape(-1, TILE_OUTPUTS, tiles, per_tile)
 
     codes = tiled(parts.codes)
     if layout.low >= 8:
         pieces = [_planes(codes, 2, hopper)]
     else:
-        fields = [(codes & 2**layout.low - 1, layout.low), (codes >> layout.low, layout.high)]
+        fields = [(codes & (1 << layout.low) - 1, layout.low), (codes >> layout.low, layout.high)]
         pieces = [_planes(_joined(field, bits), 2, hopper) for field, bits in fields if bits]
     if layout.scales != "none":
         pieces.append(_planes(tiled(parts.scales), 1, hopper))
@@ -158,7 +160,7 @@ def repack(rows: Tensor, format: str, inputs: int, hopper: bool) -> Tensor:
 
 def _joined(fields: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
-    return (fields.unflatten(3, (-1, 8 // bits)) << shifts).sum(4, dtype=torch.uint8)
+    return (torch.unflatten(fields, 3, (-1, 8 // bits)) << shifts).sum(4, dtype=torch.uint8)
 
 
 def _planes(data: Tensor, halves: int, hopper: bool) -> Tensor:

@@ -23,6 +23,10 @@ class Value:
     origin: str | None  # the input that has as many rows
     products: list["Value"] = field(default_factory=list)  # those that multiply it by a matrix
 
+    @property
+    def call(self) -> tuple[Any, ...]:
+        return self.op, *self.arguments
+
 
 class Recorder:
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def _interpreted_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """The interpreter's own calls BLAS, whose rounding depends on a row's place in the tile. A tensor core's does not."""
+    """The interpreter would call BLAS, which unlike a tensor core rounds by a row's place in the tile."""
     exact = a.handle.data.astype(np.float64) @ b.handle.data + sums.handle.data
     return tl.tensor(type(sums.handle)(exact.astype(np.float32), sums.handle.dtype), sums.type)
 

@@ -38,7 +38,7 @@ def prepare_heads(
 ) -> None:
     """Each head's RMS norm, if there is a `weight`, and then its rotation by `ROTARY` frequencies.
 
-    The heads go to `out`, or else as keys to the cache, with the values `v`. The grid is (rows / ROWS, heads / at once).
+    The heads go to `out`, or as keys to the cache, with the values `v`. The grid is (rows / ROWS, heads / at once).
     """
     own, dims = own_rows(ROWS)[:, None, None], tl.arange(0, HEADS.padded_dim)[None, None, :]
     heads = tl.program_id(1) * HEADS.at_once + tl.arange(0, HEADS.at_once)[None, :, None]

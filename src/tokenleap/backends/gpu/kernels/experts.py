@@ -50,7 +50,7 @@ def group(
     COUNT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """One program sorts the choices into jobs of one expert and up to 16 choices. Rows that only pad a pass get none."""
+    """One program sorts the choices into jobs of one expert and up to 16 choices. Padding rows get none."""
     if table is not None:
         rows = tl.minimum(rows, tl.load(table).to(tl.int32))
     experts, lanes = tl.arange(0, PADDED)[None, :], tl.arange(0, AT_ONCE)

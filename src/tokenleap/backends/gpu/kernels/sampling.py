@@ -1,4 +1,4 @@
-"""Top-K and the sampler. A row's K best columns lie in the K chunks with the highest peaks, so only those are searched."""
+"""Top-K and the sampler. A row's K best columns lie in the K chunks with the highest peaks."""
 
 import triton.language as tl
 

@@ -44,7 +44,7 @@ class Planner:
 
     def _plan(self, value: Value) -> View:
         builder, view = self._builder, self.view
-        match value.op, *value.arguments:
+        match value.call:
             case "input", name if value.width:
                 return builder.fetch(self._inputs[name], value.rows, value.width)
             case "input", name:
@@ -99,7 +99,7 @@ class Planner:
     def _plan_mixer(self, value: Value) -> View:
         mixers, view = self._mixers, self.view
         assert mixers, f"{value.op} needs a sequence"
-        match value.op, *value.arguments:
+        match value.call:
             case "write_kv", layer, k, v:
                 spec = mixers.attention_spec(layer)
                 keys = self._raw_heads(k, spec.head_dim)
