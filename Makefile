@@ -48,6 +48,7 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" . $(BUILD_TOOLS) $(GPU_TEST_TOOLS)
 	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" --no-deps $(ORACLES)
 
+gpu-check: export TRITON_INTERPRET = $(if $(filter triton-cpu,$(DEVICE)),1,0)
 gpu-check: .venv/gpu/installed
 	TOKENLEAP_TEST_GPU=$(DEVICE) $(GPU_BIN)/python -m pytest -q --numprocesses auto --maxprocesses 12 $(GPU_TESTS)
 	$(GPU_BIN)/python benchmarks/gpu.py --device $(DEVICE) $(BENCHMARK)

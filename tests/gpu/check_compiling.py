@@ -49,9 +49,13 @@ def assert_all_fit(launches, capability):
 def test_the_kernels_of_a_model_and_its_drafts_fit_without_spills(files, capability):
     target, *drafts = files
     prompt = list(range(1, 150))
-    script = Scripted(prompt + [0] * 20, decoy=True)  # a side branch is kept
+    script = Scripted(prompt + [0] * 20)
     with dry_gpu.collected_launches() as launches:
-        engine = Engine(dry_model(target, capability), [script, *drafts], schedule="tree", max_draft=15, context=1024)
+        model = dry_model(target, capability)
+        sequence = Sequence(model)
+        sequence.pend([1, 2, 3], [-1, 0, 0])
+        sequence.cache.keep([0, 2])  # a side branch
+        engine = Engine(model, [script, *drafts], schedule="tree", max_draft=15, context=1024)
         result = engine.generate(prompt, max_tokens=20, sampling=GREEDY)
     assert result.stats.accepted > 0
     assert assert_all_fit(launches, capability) >= {"matmul", "attend", "move_slots", "choose"}

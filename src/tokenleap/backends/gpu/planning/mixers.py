@@ -89,7 +89,10 @@ class Mixers:
         sums, totals = new_buffer(q.rows * lanes * q.width), new_buffer(q.rows * lanes * heads * 2)
         grid = cdiv(q.rows * heads // spec.heads, queries), spec.heads, lanes
         arguments = *operand(q), self.table, self._cache.place(layer), sums, totals, q.rows, float(scale), shape
-        builder.launch(attention.attend, grid, *arguments, num_warps=4 if padded <= 64 else 8, num_stages=1)
+        # Unless it is given a limit, the assembler spills a few registers to make room for another block.
+        builder.launch(
+            attention.attend, grid, *arguments, num_warps=4 if padded <= 64 else 8, num_stages=1, maxnreg=255
+        )
         merged = sums, totals, sinks, out.memory, *packing(out), q.rows, q.width, spec.head_dim, lanes
         builder.by_rows(attention.merge, q.rows, cdiv(q.width, 256), *merged)
         return out

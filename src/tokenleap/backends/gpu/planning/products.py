@@ -30,9 +30,9 @@ def _split_output(rows: int, matrices: Sequence[GpuMatrix], used_at_once: int = 
     return View(new_buffer(rows * parts * width), rows, width, Strides(parts * width, parts, width * (parts > 1)))
 
 
-def _stages(matrix: GpuMatrix) -> int:
-    """How many tiles are in shared memory at once."""
-    return 2 if matrix.layout.low == 16 else 3
+def _options(matrix: GpuMatrix) -> dict[str, int]:
+    """How many tiles are in shared memory at once, and a limit on registers, or the assembler would spill some."""
+    return {"num_stages": 2 if matrix.layout.low == 16 else 3, "maxnreg": 168}
 
 
 def embed(builder: Builder, table: GpuMatrix, ids: View) -> View:
@@ -56,7 +56,7 @@ def linear(builder: Builder, x: View, matrices: Sequence[GpuMatrix], biases: Seq
     grid = cdiv(x.rows, 16), out.width // TILE_OUTPUTS, out.strides.parts
     memories = *builder.packed(x), first.words, joined, out.memory
     sizes = x.rows, out.width, first.input_tiles, MAGIC, first.layout, builder.device.hopper
-    builder.launch(matmul.matmul, grid, *memories, *sizes, num_stages=_stages(first))
+    builder.launch(matmul.matmul, grid, *memories, *sizes, **_options(first))
     return [out.columns(start, start + matrix.outputs) for start, matrix in zip(starts, matrices, strict=True)]
 
 
@@ -114,6 +114,6 @@ def _grouped(
     memories = *builder.packed(x), first.words, biases, out.memory, jobs, factors
     sizes = share, 0 if biases is None else biases.stride(0), first.outputs, first.input_tiles, MAGIC
     builder.launch(
-        matmul.grouped_matmul, grid, *memories, *sizes, first.layout, builder.device.hopper, num_stages=_stages(first)
+        matmul.grouped_matmul, grid, *memories, *sizes, first.layout, builder.device.hopper, **_options(first)
     )
     return out.columns(0, first.outputs)
