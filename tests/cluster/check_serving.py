@@ -193,7 +193,7 @@ def test_3_killing_a_replica_under_eight_streams_changes_no_token(cluster, singl
 
 def test_the_front_ends_cost_can_be_measured(cluster):
     script = Path(__file__).parents[2] / "benchmarks/front_end.py"
-    command = [sys.executable, script, cluster.url, "--api-key", KEY, "--rounds", "1", "--json"]
+    command = [sys.executable, script, cluster.url, "--api-key", KEY, "--rounds=1", "--tokens=32", "--json"]
     costs = json.loads(subprocess.check_output(command))
     print("milliseconds of processor time, in one round:", costs)
     assert [name for name, cost in costs["request"].items() if cost > 0] == ["proxy", "front end"]
