@@ -17,6 +17,8 @@ _BIN = Path(sys.executable).parent
 _GCS = f"{ADDRESSES['head']}:6379"
 _ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "GLOO_SOCKET_IFNAME": "eth0"}
 _ENVIRONMENT |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # for this cluster alone
+# By default Ray gives up on a proxy that takes 15 seconds to start, as one does on a busy machine.
+_ENVIRONMENT |= {f"RAY_SERVE_PROXY_{name}_CHECK_TIMEOUT_S": str(PATIENCE) for name in ("READY", "HEALTH")}
 
 
 def on(host):
