@@ -1,4 +1,4 @@
-"""Every family against transformers on the CPU and torch backends, and its caches under trees, windows and snapshots."""
+"""Every family against transformers, on the CPU and torch backends, and its caches under trees and snapshots."""
 
 import random
 from functools import cache
