@@ -1,8 +1,10 @@
 """What the GPU backend does at load: it checks its kernels, and refuses what it cannot hold."""
 
+import gc
+
 import pytest
 from support import families, tiny
-from support.gpu import DEVICE, gpu_model
+from support.gpu import DEVICE, gpu_backend, gpu_model
 from support.passes import logits_of
 
 from tokenleap import Engine, TokenleapError, load_model
@@ -62,3 +64,11 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(small_folder, mo
 def test_an_8_bit_cache_is_refused(small_folder):
     with pytest.raises(TokenleapError, match="kv_quant needs the device cpu"):
         Engine(gpu_model(small_folder), "none", kv_quant="q8_0")
+
+
+def test_no_garbage_is_collected_during_a_capture_or_an_interpreted_launch():
+    """A collected engine runs its queued passes, which would end up inside another's."""
+    device, seen = gpu_backend()._device, []
+    with device.launching():
+        device.capture(lambda: seen.append(gc.isenabled()))()
+    assert (seen, gc.isenabled()) == ([False], True)

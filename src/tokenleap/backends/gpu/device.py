@@ -1,5 +1,6 @@
 """A CUDA GPU, or Triton's interpreter standing in for one."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +12,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# The interpreter keeps a kernel's state in globals, and torch allows one capture at a time.
-_exclusive = threading.RLock()
+_lock = threading.RLock()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The interpreter keeps a kernel's state in globals, and a capture must see no other work.
+
+    So other threads wait, and so does the garbage collector: an engine that it frees would run its queued passes.
+    """
+    with _lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @dataclass(frozen=True)
@@ -52,7 +68,7 @@ class Device:
             with torch.cuda.device(self.torch_device):
                 yield
         else:
-            with _exclusive, np.errstate(all="ignore"):  # masked lanes compute on anything
+            with _undisturbed(), np.errstate(all="ignore"):  # masked lanes compute on anything
                 yield
 
     def synchronize(self) -> None:
@@ -64,7 +80,7 @@ class Device:
         if not self.is_cuda:
             return launch
         graph = torch.cuda.CUDAGraph()
-        with _exclusive, torch.cuda.stream(torch.cuda.Stream(self.torch_device)):
+        with _undisturbed(), torch.cuda.stream(torch.cuda.Stream(self.torch_device)):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 launch()
