@@ -102,11 +102,11 @@ def time_transformers(shape, device):
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     tokens, seconds = torch.arange(DEPTH, device=device)[None], {1: [], 16: []}
-    cache = model(tokens).past_key_values
+    cache = model(tokens).cache
     for _ in range(_TIMED_STEPS):
         for rows, own in seconds.items():
             start = time.perf_counter()
-            model(tokens[:, :rows], past_key_values=cache).logits.argmax(-1).tolist()
+            model(tokens[:, :rows], cache=cache).logits.argmax(-1).tolist()
             own.append(time.perf_counter() - start)
             cache.crop(-rows)
     one, many = map(median, seconds.values())
