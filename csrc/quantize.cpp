@@ -32,14 +32,17 @@ void round_to_8_bits(const float* x, uint8_t* out) {
   for (int i = 0; i < kGroup; ++i) out[2 + i] = uint8_t(int(nearest(x[i] * inverse, -127.f, 127.f)));
 }
 
-// The usual scale maps the extreme value to the lowest code. Trying its neighbours too, each refitted by least squares,
-// lowers the squared error by about a tenth.
+// The usual scale maps the extreme value to the lowest code. This tries its neighbours too, each refitted by least
+// squares. At four bits, an error counts by the square of its weight: plain least squares clips the largest weights,
+// which costs a model more than the smaller error gains.
 template <int Bits>
 float best_scale(const float* x) {
   constexpr float kLowest = -(1 << (Bits - 1));
   const float extreme = extreme_of(x);
   float best = 0.f, best_fit = 0.f;
   if (std::fabs(extreme) < 1e-20f) return 0.f;
+  float importance[kGroup];
+  for (int i = 0; i < kGroup; ++i) importance[i] = Bits == 4 ? (x[i] / extreme) * (x[i] / extreme) : 1.f;
   for (float limit : {8.f, 7.f, 7.33f, 7.67f, 8.33f, 8.67f, 9.f}) {
     const float inverse = (kLowest + 8.f - limit) / extreme;
     float products[4] = {}, squares[4] = {};
@@ -47,8 +50,8 @@ float best_scale(const float* x) {
 #pragma GCC unroll 1
       for (int j = 0; j < 4; ++j) {
         const float code = nearest(x[i + j] * inverse, kLowest, -kLowest - 1.f);
-        products[j] += code * x[i + j];
-        squares[j] += code * code;
+        products[j] += importance[i + j] * code * x[i + j];
+        squares[j] += importance[i + j] * code * code;
       }
     }
     const float product = products[0] + products[1] + products[2] + products[3];

@@ -120,14 +120,16 @@ def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, 
     np.testing.assert_allclose(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x), expected, rtol=1e-4, atol=1e-3)
 
 
-@pytest.mark.parametrize(("quant", "ratio"), [("q4_0", 0.92), ("q5_0", 0.92), ("q8_0", 1.01)])
-def test_our_quantiser_is_at_least_as_close_as_the_reference(runtime, tmp_path, quant, ratio):
+@pytest.mark.parametrize(("quant", "power", "ratio"), [("q4_0", 2, 0.92), ("q5_0", 0, 0.92), ("q8_0", 0, 1.01)])
+def test_our_quantiser_is_at_least_as_close_as_the_reference(runtime, tmp_path, quant, power, ratio):
+    """Each squared error counts by that `power` of its weight."""
     values = normal(64, 256)
     values[0] = 0
     matrix = load(tmp_path / "w", values, "F32", values.shape, quant)
     ours = run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=list(range(64)))
     theirs = gguf.dequantize(encode(values, quant.upper()), Type[quant.upper()])
-    assert 0 < np.mean((ours - values) ** 2) < ratio * np.mean((theirs - values) ** 2)
+    our_error, their_error = (np.mean(values**power * (each - values) ** 2) for each in (ours, theirs))
+    assert 0 < our_error < ratio * their_error
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tokenleap.errors import CheckpointError
 from tokenleap.reporting import format_bytes, log, progress
 
 # Increase this when the same file and options should pack to other bytes, as after a change to the quantiser.
-PACKER_VERSION = 1
+PACKER_VERSION = 2
 _GROUP = 32
 _VALUES_AT_ONCE = 1 << 21
 
