@@ -1,6 +1,8 @@
 """How much of a drafted step is Python: the step's time, less that of the native passes and of the sampler.
 
     python benchmarks/python_time.py MODEL [--quant q4_0]
+
+It answers the first prompt of each task with `auto`. Paging in new blocks of the cache counts as Python.
 """
 
 import argparse
