@@ -186,6 +186,13 @@ class TestPackedCache:
             np.testing.assert_array_equal(logits_of(load_model(folder), TOKENS), first)
         assert len(packings) == 2
 
+    def test_a_damaged_entry_under_another_name_is_replaced(self):
+        data = np.arange(64, dtype=np.uint8)
+        packed_cache.write("old-digest", data[:8])
+        packed_cache.write("new-digest", data)
+        assert len(packed_cache.entries()) == 1
+        np.testing.assert_array_equal(packed_cache.read("new-digest", data.size), data)
+
     @pytest.mark.parametrize("huge", [False, True])
     def test_a_large_entry_is_checked_whether_mapped_or_copied_and_outlives_its_file(self, monkeypatch, huge):
         monkeypatch.setattr(packed_cache, "_make_huge", lambda *args: huge)

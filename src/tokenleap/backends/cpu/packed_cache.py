@@ -45,7 +45,7 @@ def made_from(sources: Iterable[Path]) -> list[Path]:
 
 def read(key: str, size: int) -> NDArray[np.uint8] | None:
     """An entry's bytes: mapped if that can use huge pages, else copied. None if it is missing or damaged."""
-    path = next(folder().glob(f"*-{key.rpartition('-')[2]}{_SUFFIX}"), _path(key))  # under any of the model's names
+    path = _path(key)
     starts = range(0, size, _CHUNK)
 
     def load_chunk(start: int) -> int:
@@ -124,4 +124,5 @@ def _checksum(chunk: NDArray[np.uint8]) -> int:
 
 
 def _path(key: str) -> Path:
-    return folder() / (key + _SUFFIX)
+    """An entry may have been stored under another of the model's names."""
+    return next(folder().glob(f"*-{key.rpartition('-')[2]}{_SUFFIX}"), folder() / (key + _SUFFIX))
