@@ -23,6 +23,7 @@ ThinkFlag = Annotated[
 PersistCacheFlag = Annotated[
     bool, Option("--persist-cache", help="Keep the prefix cache on disk, so that a prompt is read only once.")
 ]
+DeviceFlag = Annotated[str, Option(help="cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -41,7 +42,7 @@ class EngineFlags:
     context: Annotated[int | None, Option(help="Context length. Default: the model's, up to 32768.")] = None
     batch: Annotated[int | None, Option(help="Tokens in a prefill chunk.")] = None
     threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None
-    device: Annotated[str, Option(help="cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu.")] = "cpu"
+    device: DeviceFlag = "cpu"
     schedule: Annotated[
         str, Option(help="auto verifies the proposals that should save time; chain and tree verify all.")
     ] = "auto"

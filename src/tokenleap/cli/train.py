@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tokenleap.cli.flags import JsonFlag, ModelArgument, with_groups
+from tokenleap.cli.flags import DeviceFlag, JsonFlag, ModelArgument, with_groups
 from tokenleap.cli.terminal import print_json, printable
 
 
@@ -18,7 +18,7 @@ class TrainFlags:
         Path | None, Option(help='JSON Lines with "messages" or "prompt". Default: the model generates them.')
     ] = None
     init: Annotated[str | None, Option(help="A draft to fine-tune, instead of a new one.")] = None
-    device: Annotated[str, Option(help="cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu.")] = "cpu"
+    device: DeviceFlag = "cpu"
     quant: Annotated[str, Option(help="The model's quantisation: q8_0, q4_0 or none.")] = "q8_0"
     threads: Annotated[int | None, Option(help="Default: the physical cores that this process may use.")] = None
     gguf: Annotated[bool, Option("--gguf", help="Also write a GGUF file for llama.cpp.")] = False

@@ -40,9 +40,7 @@ class GpuBackend:
             check_kernels(self._device, function, specs, vocabulary)
         except MemoryError:
             raise
-        except (
-            Exception
-        ) as error:  # Triton's compiler, the C compiler that it calls, and the driver each raise their own
+        except Exception as error:  # Triton, the C compiler that it calls and the driver each raise their own
             return _falling_back(self._fallback, f"its kernels failed their check ({first_line(error)})")
         return None
 
@@ -54,6 +52,7 @@ def gpu_backend(name: str) -> Backend:
     if interpreted and "triton" not in sys.modules and find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"
     version = tuple(map(int, import_module("triton").__version__.split(".")[:2])) if find_spec("triton") else ()
+    # The interpreter of 3.6 fails with NumPy 2.4, and that of 3.9 does not.
     if interpreted and version < ((3, 9) if NumpyVersion(np.__version__) >= "2.4.0" else (3, 6)):
         raise OptionError('the device triton-cpu needs a recent Triton; run: pip install "triton>=3.9"')
     if version < (3, 6):

@@ -48,11 +48,14 @@ class _Parts(NamedTuple):
     factors: Tensor | None = None
 
 
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    """Where the fields of a byte begin."""
+    return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
+
+
 def _fields(data: Tensor, bits: int) -> Tensor:
     """[..., n] to [..., 8 / bits, n]: the lowest field of every byte, then the next."""
-    return (
-        data[..., None, :] >> torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None] & (1 << bits) - 1
-    )
+    return data[..., None, :] >> _shifts(bits, data.device)[:, None] & (1 << bits) - 1
 
 
 def _runs(data: Tensor, bits: int, run: int) -> Tensor:
@@ -159,8 +162,7 @@ def repack(rows: Tensor, format: str, inputs: int, hopper: bool) -> Tensor:
 
 
 def _joined(fields: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
-    return (torch.unflatten(fields, 3, (-1, 8 // bits)) << shifts).sum(4, dtype=torch.uint8)
+    return (torch.unflatten(fields, 3, (-1, 8 // bits)) << _shifts(bits, fields.device)).sum(4, dtype=torch.uint8)
 
 
 def _planes(data: Tensor, halves: int, hopper: bool) -> Tensor:
