@@ -1,6 +1,7 @@
 """What an engine launches for models of full width compiles for each GPU, and does not depend on the number of rows."""
 
 import re
+import resource
 from dataclasses import replace
 
 import full_size
@@ -19,6 +20,13 @@ from tokenleap.models.loading import build_model
 
 # By compute capability: the bytes of shared memory that one block may have.
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+@pytest.fixture(autouse=True)
+def _within_memory():
+    """The weights, which take gigabytes for each model, must stay untouched, or two workers exhaust a machine."""
+    yield
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 6 << 20  # KiB
 
 
 @pytest.fixture(scope="module", params=full_size.OTHER_SHAPES)

@@ -108,7 +108,7 @@ class GpuWeights:
                     advance(words.nbytes)
 
     def allocate(self) -> None:
-        """Gives the matrices their memory, without reading them."""
-        words = self._device.zeros(self._num_words, torch.int32)
+        """Gives the matrices their memory, and writes none of it."""
+        words = torch.empty(self._num_words, dtype=torch.int32, device=self._device.torch_device)
         for matrix in self._matrices:
             matrix.all_words = words
