@@ -220,14 +220,14 @@ void bind_plan(nb::module_& m) {
       .def(
           "run",
           [](Plan& self, Executor& executor, std::vector<std::tuple<Cache*, int, std::vector<int>, int, int>> sequences,
-             size_t next) {
+             bool streams, size_t next) {
             std::vector<Segment> segments;
             for (auto& [cache, length, parents, rows, first] : sequences) {
               require(cache, "a sequence has no cache");
               segments.push_back({cache, length, std::move(parents), rows, first});
             }
             std::lock_guard<std::mutex> lock(executor.busy);
-            Frame frame{executor, self.registers, segments};
+            Frame frame{executor, self.registers, segments, streams};
             const auto pause = std::chrono::steady_clock::now() + kMaxRunTime;
             while (next < self.steps.size()) {
               self.steps[next++](frame);

@@ -87,7 +87,7 @@ struct Executor {
   Pool pool;
   std::vector<Buffer> scratch;  // one per thread
   Buffer activations;
-  Register temporaries[4];
+  Register temporaries[3];
   std::mutex busy;
 };
 
@@ -120,6 +120,7 @@ struct Frame {
   Executor& executor;
   std::vector<Register>& registers;
   const std::vector<Segment>& segments;
+  bool streams = false;  // whether products of a few rows read their weights in several streams
 };
 
 }  // namespace tokenleap

@@ -16,7 +16,7 @@ enum class Format {
 
 constexpr int kMaxPanelRows = 32;  // in one product; their activations should stay in L2
 constexpr int kMaxQueries = 16;    // in one attention call
-// Some cores read memory up to 1.5 times as fast when they interleave several sequential reads (streams). This is the
+// Some cores read memory faster when they interleave several sequential reads (streams), and others slower. This is the
 // maximum number of streams.
 constexpr int kStreams = 4;
 

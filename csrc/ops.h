@@ -68,7 +68,9 @@ struct MatmulWork {
   const std::vector<int>* tiles = nullptr;
 };
 
-// Runs the products as one job. They share a format, and their row ranges cover `x` and are equal or disjoint.
-void multiply_all(Frame&, const Register& x, const std::vector<MatmulWork>& work);
+// Runs the products as one job. They share a format, and their row ranges cover the input and are equal or disjoint.
+// The input is `x`, or the rows of it that `sources` lists.
+void multiply_all(Frame&, const Register& x, const std::vector<MatmulWork>& work,
+                  const std::vector<int>* sources = nullptr);
 
 }  // namespace tokenleap::ops

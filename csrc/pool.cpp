@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <stdexcept>
+#include <utility>
 
 namespace tokenleap {
 namespace {
@@ -69,11 +70,12 @@ bool Pool::leave_parents_crew() { return crew_->forks != num_forks && crew_.rele
 
 void Pool::run_parallel(int count, const void* task, Call call) {
   if (trace) {
+    auto last = std::chrono::steady_clock::now();  // the tracing's own time counts as the tasks', and not as serial
     std::vector<float>& seconds = trace->emplace_back(count);
     for (int i = 0; i < count; ++i) {
-      const auto before = std::chrono::steady_clock::now();
       call(task, i, 0);
-      seconds[i] = std::chrono::duration<float>(std::chrono::steady_clock::now() - before).count();
+      const auto before = std::exchange(last, std::chrono::steady_clock::now());
+      seconds[i] = std::chrono::duration<float>(last - before).count();
     }
     return;
   }

@@ -5,7 +5,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 6, kRowsAtOnce = 4, kMaxAccumulators = 4;
-constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 1280;  // measured on Zen 3
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;  // measured on Zen 3
 constexpr Dot kDot = Dot::kNarrow;
 
 // `Dots` has two 16-bit sums per output: of the first and the last two inputs of each step. They may wrap on the way,

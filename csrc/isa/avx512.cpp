@@ -6,7 +6,6 @@ namespace {
 
 constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16;
 constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;  // on Zen 4, a fifth faster at four rows than any one distance
-constexpr size_t kPrefetchPerStream = 0;  // on Zen 5, several streams take up to 1.75 times as long as one
 constexpr Dot kDot = Dot::kUnsigned;
 
 ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {

@@ -5,7 +5,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16;
-constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192, kPrefetchPerStream = 1280;
+constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;
 constexpr Dot kDot = Dot::kNarrow;
 
 ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {

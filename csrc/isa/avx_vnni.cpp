@@ -5,7 +5,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 5, kRowsAtOnce = 4, kMaxAccumulators = 4;
-constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 1280;
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
 ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {

@@ -9,7 +9,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 4, kRowsAtOnce = 4, kMaxAccumulators = 4;
-constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0, kPrefetchPerStream = 0;
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;
 constexpr Dot kDot = Dot::kSigned;
 
 template <class Register>

@@ -11,7 +11,6 @@ constexpr int kMaxRegisterRows = 1, kRowsAtOnce = 1;
 constexpr int kMaxAccumulators = 4;  // how many `Floats` attention may keep in registers: 4 or 16
 // How many bytes ahead weights are prefetched: into L1 and, unless 0, into L2.
 constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;
-constexpr size_t kPrefetchPerStream = 0;  // the same for each of several streams; 0 to read only one
 constexpr Dot kDot = Dot::kUnsigned;
 
 struct Floats {

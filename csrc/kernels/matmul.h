@@ -103,19 +103,18 @@ ALWAYS_INLINE void add_group(const CodesAt& codes, const ScaleAt& scale, const F
 template <class Block>
 constexpr int kGroupBytes = sizeof(Block) / (Block::kInputs / kGroup);
 
-// Up to this many rows, a core waits for memory when it reads one tile at a time, so it reads several (see kStreams).
+// Up to this many rows a core waits for memory, so it may gain from reading several tiles at once (see kStreams).
 template <class Block>
-constexpr int kStreamRows = kPrefetchPerStream == 0    ? 0
-                            : kGroupBytes<Block> > 512 ? 3
-                                                       : 2;
+constexpr int kStreamRows = kGroupBytes<Block> > 512 ? 3 : 2;
+constexpr size_t kPrefetchPerStream = 1280;
 
 // Returns group `g` of a tile, prefetches a later one, and sets `bases` if the format has them.
-template <class Block, int Rows>
+template <class Block, int Rows, bool Streams = false>
 ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats* bases) {
   constexpr int kBytes = kGroupBytes<Block>;
   // With so little arithmetic per byte, the core's own loads run far enough ahead, and prefetches only slow them.
-  constexpr bool kNoPrefetch = kBytes > 512 && Rows <= (kPrefetchL2 > 0 ? 2 : kPrefetchPerStream > 0 ? 1 : 0);
-  if constexpr (!kNoPrefetch && Rows <= kStreamRows<Block>) {
+  constexpr bool kNoPrefetch = kBytes > 512 && Rows <= (kPrefetchL2 > 0 ? 2 : Streams ? 1 : 0);
+  if constexpr (!kNoPrefetch && Streams) {
     prefetch<kBytes>(tile, size_t(g) * kBytes + kPrefetchPerStream);
   } else if constexpr (!kNoPrefetch) {
     prefetch_weights<kBytes>(tile, size_t(g) * kBytes);
@@ -128,19 +127,18 @@ ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats* bases) {
 }
 
 // For R rows, whose sums fit in registers. Weights are unpacked as they are used.
-template <class Block, int R>
+template <class Block, int R, bool Streams>
 NEVER_INLINE void multiply_few(const TileProduct& p) {
   using G = Group<Block>;
-  constexpr int kMaxStreams = R <= kStreamRows<Block> ? kStreams : 1;
-  const int streams = kMaxStreams > 1 ? p.streams : 1;
+  constexpr int kMaxStreams = Streams ? kStreams : 1;
+  const int streams = Streams ? p.streams : 1;
   Floats sums[kMaxStreams * R], bases[2] = {splat(0.f), splat(0.f)};
   unrolled<kMaxStreams * R>([&](auto i) { sums[i] = splat(0.f); });
   const QuantizedGroup* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += R) {
     NEVER_UNROLL for (int t = 0; t < streams; ++t) {
-      if constexpr (kMaxStreams > 1)
-        asm volatile("" : : : "memory");  // stops GCC from hoisting and spilling activations
-      const G group = next_group<Block, R>(p.tiles[t], g, bases);
+      if constexpr (Streams) asm volatile("" : : : "memory");  // stops GCC from hoisting and spilling activations
+      const G group = next_group<Block, R, Streams>(p.tiles[t], g, bases);
       const auto& packed = group.packed();
       add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(packed, step); },
                       [&](int part) LAMBDA_INLINE { return group.scale(part); }, bases, rows, sums + t * R);
@@ -177,8 +175,10 @@ NEVER_INLINE void multiply_many(const TileProduct& p) {
 
 template <class Block>
 void multiply_quantized(const TileProduct& p) {
+  if (p.streams > 1)
+    return with_constant<kStreamRows<Block>>(p.rows, [&](auto rows) { multiply_few<Block, rows, true>(p); });
   if (p.rows <= kMaxRegisterRows)
-    return with_constant<kMaxRegisterRows>(p.rows, [&](auto rows) { multiply_few<Block, rows>(p); });
+    return with_constant<kMaxRegisterRows>(p.rows, [&](auto rows) { multiply_few<Block, rows, false>(p); });
   with_constant<kRowsAtOnce>((p.rows - kMaxRegisterRows - 1) % kRowsAtOnce + 1,
                              [&](auto more) { multiply_many<Block, kMaxRegisterRows - kRowsAtOnce + more>(p); });
 }

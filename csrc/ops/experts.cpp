@@ -41,16 +41,16 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
 
   std::vector<std::vector<Ranked>> chosen(x.rows);
   std::vector<int> next(total + 1);  // where each expert's rows begin, and later where they end
+  frame.for_rows(x.rows, 16 * total,
+                 [&](int row) { chosen[row] = largest(preference.row(row), total, count, -INFINITY); });
   for (int row = 0; row < x.rows; ++row) {
-    chosen[row] = largest(preference.row(row), total, count, -INFINITY);
     for (const Ranked& expert : chosen[row]) ++next[expert.token + 1];
   }
   for (int e = 0; e < total; ++e) next[e + 1] += next[e];
 
-  auto& [grouped, gate, up, down] = frame.executor.temporaries;
-  grouped.resize(next[total], x.width), down.resize(next[total], x.width);
-  gate.resize(next[total], width), up.resize(next[total], width);
-  std::vector<int> expert_of(next[total]);  // by row of `grouped`
+  auto& [gate, up, down] = frame.executor.temporaries;
+  gate.resize(next[total], width), up.resize(next[total], width), down.resize(next[total], x.width);
+  std::vector<int> expert_of(next[total]), source_of(next[total]);  // by row of those three
   const auto add_bias = [&](const Register& to, int row, int offset) {
     if (!biases) return;
     const float* bias = biases->data + expert_of[row] * bias_stride + offset;
@@ -66,23 +66,20 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   for (int row = 0; row < x.rows; ++row) {
     float sum = 1e-20f;
     for (const Ranked& expert : chosen[row]) sum += weight.row(row)[expert.token];
-    for (Ranked& expert : chosen[row]) {  // from here on: its row in `grouped`, and its weight in the result
+    for (Ranked& expert : chosen[row]) {  // from here on: its row of `down`, and its weight in the result
       const int e = expert.token;
       expert = {next[e]++, weight.row(row)[e] / (normalise ? sum : 1.f) * scales.data[e]};
-      expert_of[expert.token] = e;
+      expert_of[expert.token] = e, source_of[expert.token] = row;
     }
   }
-  frame.for_rows(x.rows, count * x.width, [&](int row) {
-    for (const Ranked& expert : chosen[row]) std::copy_n(x.row(row), x.width, grouped.row(expert.token));
-  });
 
   std::vector<MatmulWork> gates_work = products(0, gate), ups_work = products(1, up);
   if (matrices[0].shape.info == matrices[1].shape.info) {  // then they share their quantised activations, and one job
     gates_work.insert(gates_work.end(), ups_work.begin(), ups_work.end());
     ups_work.clear();
   }
-  multiply_all(frame, grouped, gates_work);
-  multiply_all(frame, grouped, ups_work);
+  multiply_all(frame, x, gates_work, &source_of);
+  multiply_all(frame, x, ups_work, &source_of);
   const ActivationKind kind = activation_named(activation);
   const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
   frame.for_rows(gates.rows, width, [&](int row) {

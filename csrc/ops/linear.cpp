@@ -4,87 +4,131 @@
 #include "../ops.h"
 
 namespace tokenleap::ops {
+namespace {
 
 constexpr int kMinTasksPerThread = 4;         // so that all threads end at about the same time
 constexpr size_t kMinStreamBytes = 80 << 10;  // shorter streams do not reach full speed
 constexpr size_t kSlabBytes = 192 << 10;      // of weights, which stay in L2 while all the panels use them
 constexpr int kQuantizeTaskValues = 4096;
 
-void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work) {
-  struct Panel {  // consecutive rows that are multiplied together
-    int first;
-    int rows;
-  };
+struct Panel {  // consecutive rows that are multiplied together
+  int first;
+  int rows;
+};
+
+// Each panel's groups lie at `out + first * groups`, as [group][row].
+void quantize_panels(Frame& frame, const FormatKernels& kernels, const Register& x, const std::vector<Panel>& panels,
+                     QuantizedGroup* out) {
+  int most_rows = 1;
+  for (const Panel& panel : panels) most_rows = std::max(most_rows, panel.rows);
+  // A task takes a run of groups in all of a panel's rows, which is one stretch of the result.
+  const int groups = x.width / kGroup, run = std::max(kQuantizeTaskValues / kGroup / most_rows, 1);
+  const int runs = (groups + run - 1) / run;
+  frame.executor.pool.run(int(panels.size()) * runs, [&](int task, int) {
+    const Panel& panel = panels[task / runs];
+    const int group = task % runs * run, inputs = std::min(run, groups - group) * kGroup;
+    for (int row = 0; row < panel.rows; ++row) {
+      kernels.quantize_row(x.row(panel.first + row) + group * kGroup, inputs,
+                           out + size_t(panel.first) * groups + group * panel.rows + row, panel.rows);
+    }
+  });
+}
+
+// The same for copies of rows, each of which is quantised only once, into `spare`.
+void quantize_copies(Frame& frame, const FormatKernels& kernels, const Register& x, const std::vector<int>& sources,
+                     const std::vector<Panel>& panels, QuantizedGroup* out, QuantizedGroup* spare) {
+  const size_t groups = x.width / kGroup;
+  frame.for_rows(x.rows, x.width, [&](int row) { kernels.quantize_row(x.row(row), x.width, spare + row * groups, 1); });
+  frame.for_rows(int(panels.size()), int(sources.size() / panels.size()) * x.width / 8, [&](int index) {
+    const Panel& panel = panels[index];
+    QuantizedGroup* to = out + panel.first * groups;
+    for (size_t group = 0; group < groups; ++group) {
+      for (int row = 0; row < panel.rows; ++row) *to++ = spare[sources[panel.first + row] * groups + group];
+    }
+  });
+}
+
+// How one product is cut into tasks. With several streams, a task multiplies one tile from each, and the next task the
+// tiles after those. Otherwise it is one tile by one panel, and all the panels use a slab of tiles before the next.
+struct Cut {
+  size_t tile_bytes;
+  int tiles;
+  int panels;
+  int distance;  // between a task's tiles
+  int slab;      // in tiles
+};
+
+}  // namespace
+
+void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work,
+                  const std::vector<int>* sources) {
   if (work.empty()) return;
   const FormatInfo* info = work[0].matrix->shape.info;
-  const size_t groups = x.width / kGroup;
+  const size_t groups = x.width / kGroup, num_rows = sources ? sources->size() : x.rows;
   const int max_rows = groups * kMaxPanelRows * sizeof(QuantizedGroup) > 256 << 10
                            ? kMaxPanelRows / 2
                            : kMaxPanelRows;  // half of a small L2
-  std::vector<Panel> distinct;               // each range of rows once, though several matrices may multiply it
-  std::vector<bool> seen(x.rows);
+  std::vector<Panel> panels;                 // each range of rows once, though several matrices may multiply it
+  std::vector<bool> seen(num_rows);
+  size_t total_tiles = 0, total_bytes = 0;
   for (const MatmulWork& each : work) {
     require(each.matrix->shape.inputs == x.width && each.matrix->shape.info == info,
             "linear: widths or formats differ");
     for (int first = each.first; first < each.end; first += max_rows) {
-      if (!seen[first]) distinct.push_back({first, std::min(max_rows, each.end - first)});
+      if (!seen[first]) panels.push_back({first, std::min(max_rows, each.end - first)});
       seen[first] = true;
     }
+    total_tiles += each.num_tiles(), total_bytes += each.num_tiles() * each.matrix->shape.tile_bytes();
   }
 
   Executor& executor = frame.executor;
   const FormatKernels& kernels = executor.kernels.formats[int(info->format)];
-  QuantizedGroup* activations = executor.activations.reserve<QuantizedGroup>(x.rows * groups);
+  const float* floats = x.data;
+  QuantizedGroup* activations = nullptr;
   if (kernels.quantize_row) {
-    // A task takes a run of groups in all of a panel's rows, which is one stretch of `activations`.
-    const int run = std::max(kQuantizeTaskValues / kGroup / std::clamp(x.rows, 1, max_rows), 1);
-    const int runs = (int(groups) + run - 1) / run;
-    executor.pool.run(int(distinct.size()) * runs, [&](int task, int) {
-      const Panel& panel = distinct[task / runs];
-      const int group = task % runs * run, inputs = std::min(run, int(groups) - group) * kGroup;
-      for (int row = 0; row < panel.rows; ++row) {
-        kernels.quantize_row(x.row(panel.first + row) + group * kGroup, inputs,
-                             activations + panel.first * groups + group * panel.rows + row, panel.rows);
-      }
-    });
+    activations = executor.activations.reserve<QuantizedGroup>((num_rows + (sources ? x.rows : 0)) * groups);
+    sources ? quantize_copies(frame, kernels, x, *sources, panels, activations, activations + num_rows * groups)
+            : quantize_panels(frame, kernels, x, panels, activations);
+  } else if (sources) {
+    float* copies = executor.activations.reserve<float>(num_rows * x.stride);
+    frame.for_rows(int(num_rows), x.width,
+                   [&](int row) { std::copy_n(x.row((*sources)[row]), x.width, copies + row * x.stride); });
+    floats = copies;
   }
 
-  // With few rows, a task multiplies one tile from each of several streams, and the next task the tiles after those.
-  // With many, it is one tile by one panel, and all the panels use a slab of tiles before the next slab is read.
-  size_t total_tiles = 0, total_bytes = 0;
-  for (const MatmulWork& each : work) {
-    total_tiles += each.num_tiles(), total_bytes += each.num_tiles() * each.matrix->shape.tile_bytes();
-  }
-  const auto panels_of = [&](const MatmulWork& each) { return (each.end - each.first + max_rows - 1) / max_rows; };
   const size_t most_streams =
       std::min(total_tiles / kMinTasksPerThread, total_bytes / kMinStreamBytes) / executor.pool.threads();
+  std::vector<Cut> cuts;
   std::vector<int> starts = {0};  // of each product's tasks
   for (const MatmulWork& each : work) {
-    const int tiles = each.num_tiles();
-    const size_t own = std::min(most_streams, tiles * each.matrix->shape.tile_bytes() / kMinStreamBytes);
-    const int streams = each.end - each.first <= kernels.stream_rows ? int(std::clamp<size_t>(own, 1, kStreams)) : 1;
+    const size_t bytes = each.matrix->shape.tile_bytes();
+    const int tiles = each.num_tiles(), rows = each.end - each.first;
+    const size_t own = std::min(most_streams, tiles * bytes / kMinStreamBytes);
+    const int streams = frame.streams && rows <= kernels.stream_rows ? int(std::clamp<size_t>(own, 1, kStreams)) : 1;
     // An odd distance keeps the streams out of each other's cache sets and memory banks.
     const int distance = streams > 1 ? std::min((tiles + streams - 1) / streams | 1, tiles) : tiles;
-    starts.push_back(starts.back() + distance * panels_of(each));
+    cuts.push_back({bytes, tiles, (rows + max_rows - 1) / max_rows, distance, std::max(int(kSlabBytes / bytes), 1)});
+    starts.push_back(starts.back() + distance * cuts.back().panels);
   }
   executor.pool.run(starts.back(), [&](int task, int) {
     const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
-    const MatmulWork* owner = &work[index];
-    const int panels = panels_of(*owner), distance = (starts[index + 1] - starts[index]) / panels;
-    int at = task - starts[index], first = owner->first;
-    if (panels > 1) {
-      const int slab = int(std::max<size_t>(kSlabBytes / owner->matrix->shape.tile_bytes(), 1));
-      const int before = at / (slab * panels) * slab, size = std::min(slab, distance - before);
-      at -= before * panels;
+    const MatmulWork& owner = work[index];
+    const Cut& cut = cuts[index];
+    int at = task - starts[index], first = owner.first;
+    if (cut.panels > 1) {
+      const int before = at / (cut.slab * cut.panels) * cut.slab, size = std::min(cut.slab, cut.distance - before);
+      at -= before * cut.panels;
       first += at / size * max_rows, at = before + at % size;
     }
-    const int rows = std::min(max_rows, owner->end - first);
-    TileProduct product{
-        {}, {}, 0, x.width, rows, activations + first * groups, x.row(first), x.stride, owner->out->stride};
-    for (int i = at, end = owner->num_tiles(); i < end; i += distance) {
-      const int tile = owner->tiles ? (*owner->tiles)[i] : i;
-      product.tiles[product.streams] = owner->matrix->tile(tile);
-      product.outs[product.streams++] = owner->out->row(first) + tile * kTile;
+    TileProduct product;
+    product.streams = 0, product.inputs = x.width, product.rows = std::min(max_rows, owner.end - first);
+    product.activations = activations ? activations + first * groups : nullptr;
+    product.x = activations ? nullptr : floats + first * x.stride;
+    product.x_stride = x.stride, product.out_stride = owner.out->stride;
+    for (int i = at; i < cut.tiles; i += cut.distance) {
+      const int tile = owner.tiles ? (*owner.tiles)[i] : i;
+      product.tiles[product.streams] = owner.matrix->data + tile * cut.tile_bytes;
+      product.outs[product.streams++] = owner.out->row(first) + tile * kTile;
     }
     kernels.multiply(product);
   });

@@ -11,7 +11,7 @@ from tokenleap.engine.options import Options
 from tokenleap.engine.scheduling.profile import profile_path
 from tokenleap.engine.sequences import cache_manager
 from tokenleap.engine.tree import DraftPolicy
-from tokenleap.models.loading import Model, for_context
+from tokenleap.models.loading import Model, default_prefill_chunk, for_context
 
 
 def assemble(target: Model, chosen: Options) -> tuple[InputProcessor, DecodeLoop]:
@@ -23,7 +23,7 @@ def assemble(target: Model, chosen: Options) -> tuple[InputProcessor, DecodeLoop
         target,
         runtime,
         context + policy.max_expanded,
-        int(chosen.batch or target.backend.prefill_chunk),
+        int(chosen.batch or default_prefill_chunk(target)),
         float(chosen.min_confidence),
         float(chosen.tree_temperature),
         chosen.draft_device,

@@ -21,6 +21,8 @@ from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import forward_pass
 
 QUANTS = ("q8_0", "q4_0", "none")
+_ROWS_PER_EXPERT = 16  # with fewer, prefill waits for the experts' weights
+_MAX_CHUNK_FOR_EXPERTS = 256  # recurrent layers keep up to a megabyte for each row of a chunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,7 @@ class Model:
     tokenizer: Tokenizer = field(repr=False)
     template: ChatTemplate | None = field(repr=False)
     identity: str = field(default="", repr=False)
+    expert_share: float = field(default=1.0, repr=False)
 
     @cached_property
     def _short_variant(self) -> "Model":
@@ -46,6 +49,11 @@ def for_context(model: Model, context: int) -> Model:
     """The model itself, unless its family computes otherwise within a context of this size."""
     short = model.network.short_variant
     return model._short_variant if short and context <= short.max_context else model
+
+
+def default_prefill_chunk(model: Model) -> int:
+    """The backend's, or more for a mixture of experts, where each expert gets only some of a chunk's rows."""
+    return max(model.backend.prefill_chunk, min(round(_ROWS_PER_EXPERT / model.expert_share), _MAX_CHUNK_FOR_EXPERTS))
 
 
 def identity_of(checkpoint: Checkpoint, quant: str) -> str:
@@ -89,6 +97,7 @@ def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
         tokenizer,
         template,
         identity,
+        params.expert_share,
     )
 
 

@@ -58,6 +58,11 @@ class Parameters:
         """The bytes of weights that a one-row pass reads."""
         return round(sum(matrix.nbytes * fraction for matrix, fraction in self.usage.items()))
 
+    @property
+    def expert_share(self) -> float:
+        """The fraction of a pass's rows that one expert gets, or 1 if there are none."""
+        return min(filter(None, self.usage.values()), default=1.0)
+
     def matrix(self, name: str, outputs: int, inputs: int, role: Role = "body") -> Matrix:
         self.named[self._prefix + name] = matrix = self.adopt(self.take(name, outputs, inputs), role)
         return matrix

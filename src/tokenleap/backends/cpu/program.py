@@ -1,11 +1,13 @@
 """Turns a recorded pass into a native plan, and runs it."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.recorder import Instruction, Recorder, Value
+from tokenleap.backends.cpu.streams import StreamChoice
 from tokenleap.backends.interface import Array, Floats, PassFunction
 
 _STATEFUL = ("write_kv", "convolve", "delta_rule")
@@ -20,6 +22,7 @@ class CpuProgram:
         self._plan: _native.Plan | None = None
         self._inputs: dict[str, int] = {}
         self._outputs: dict[str, int] = {}
+        self._streams = StreamChoice()
 
     def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats) -> dict[str, Array]:
         plan = self._plan or self._record(inputs)
@@ -28,10 +31,16 @@ class CpuProgram:
                 plan.write_ids(self._inputs[name], value)
             else:
                 plan.write(self._inputs[name], value)
-        step = 0
-        while step := plan.run(self._executor, segments, step):
-            pass
+        if self._streams.settled:
+            self._run(plan, segments, self._streams.several)
+        else:
+            self._streams.trial(sum(segment.rows for segment in segments), partial(self._run, plan, segments))
         return {name: plan.read(register) for name, register in self._outputs.items()}
+
+    def _run(self, plan: _native.Plan, segments: Sequence[Segment], streams: bool) -> None:
+        step = 0
+        while step := plan.run(self._executor, segments, streams, step):
+            pass
 
     def _record(self, input_names: Iterable[str]) -> _native.Plan:
         recorder = Recorder()
