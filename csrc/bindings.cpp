@@ -11,6 +11,7 @@
 #include <functional>
 #include <utility>
 
+#include "curve.h"
 #include "dispatch.h"
 #include "ops.h"
 #include "rank.h"
@@ -263,6 +264,25 @@ void bind_plan(nb::module_& m) {
       .def("gather", recorder(ops::gather));
 }
 
+void bind_curve(nb::module_& m) {
+  nb::class_<CurveFilter>(m, "CurveFilter")
+      .def(nb::init<std::vector<int>, std::vector<double>, std::vector<double>>())
+      .def("copy", [](const CurveFilter& self) { return self; })
+      .def_prop_ro("mean", &CurveFilter::mean)
+      .def("expected", &CurveFilter::expected)
+      .def("variance", &CurveFilter::variance)
+      .def("variance_between", &CurveFilter::variance_between)
+      .def("widen", &CurveFilter::widen)
+      .def("update", &CurveFilter::update)
+      .def("hope", &CurveFilter::hope)
+      .def("hoped_exp", &CurveFilter::hoped_exp)
+      .def("hoped_exps", [](const CurveFilter& self, int first, int end) {
+        std::vector<double> values;
+        for (int x = first; x < end; ++x) values.push_back(self.hoped_exp(x));
+        return values;
+      });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -271,4 +291,5 @@ NB_MODULE(_native, m) {
   bind_cache(m);
   bind_executor(m);
   bind_plan(m);
+  bind_curve(m);
 }

@@ -63,15 +63,16 @@ std::vector<Ranked> filtered(const Logits& row, const SamplingFilter& filter, fl
   const int n = row.n;
   const bool all = filter.top_k <= 0 || filter.top_k >= n;
   // Tokens that score below -max_gap can be left out: no noise makes up 41, and with top-p, all of them together
-  // have a probability below 1 - top_p.
-  const float max_gap = all && filter.top_p < 1.f ? -float(elementary::log((1.f - filter.top_p) / float(n))) : 41.f;
+  // have a probability below 1 - top_p. Those well below min-p would be dropped anyway.
+  float max_gap = all && filter.top_p < 1.f ? -float(elementary::log((1.f - filter.top_p) / float(n))) : 41.f;
+  if (all && filter.min_p > 0.f) max_gap = std::min(max_gap, 0.01f - float(elementary::log(filter.min_p)));
   const float floor = std::nextafter(peak - max_gap * filter.temperature, -INFINITY);
   std::vector<Ranked> kept;
   if (all && !(filter.top_p < 1.f)) {  // nothing depends on their order, so the vocabulary need not be sorted
     for (int i = 0; i < n; ++i) {
+      if (!(logits[i] > floor)) continue;
       const float score = (logits[i] - peak) / filter.temperature;
-      const bool rare = filter.min_p > 0.f && score < 0.f && exp_of(score) < filter.min_p;
-      if (logits[i] > floor && !rare) kept.push_back({i, score});
+      if (!(filter.min_p > 0.f && score < 0.f && exp_of(score) < filter.min_p)) kept.push_back({i, score});
     }
     return kept;
   }
@@ -125,14 +126,21 @@ std::vector<Ranked> rank(const Kernels& kernels, Pool& pool, const float* logits
   }
 
   best = filtered(row, filter, peak);
-  for (Ranked& entry : best) {
-    entry.score = float(entry.score + gumbel(key, noise_ids ? noise_ids[entry.token] : entry.token));
-  }
+  const auto rescore = [&](const auto& score_of) {  // without a filter, these are most of the vocabulary
+    constexpr size_t kPerTask = 512;
+    pool.run(int((best.size() + kPerTask - 1) / kPerTask), [&](int task, int) {
+      for (size_t i = task * kPerTask; i < std::min((task + 1) * kPerTask, best.size()); ++i) {
+        best[i].score = score_of(best[i]);
+      }
+    });
+  };
+  rescore([&](Ranked each) { return float(each.score + gumbel(key, noise_ids ? noise_ids[each.token] : each.token)); });
   const size_t wanted = std::min<size_t>(std::max(count, 1), best.size());
   std::partial_sort(best.begin(), best.begin() + wanted, best.end(), before);
   const float top = best[0].score;
+  rescore([&](Ranked each) { return exp_of((each.score - top) * filter.temperature); });
   float total = 0.f;
-  for (Ranked& entry : best) total += entry.score = exp_of((entry.score - top) * filter.temperature);
+  for (const Ranked& entry : best) total += entry.score;
   best.resize(wanted);
   for (Ranked& entry : best) entry.score /= total;
   return best;

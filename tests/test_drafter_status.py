@@ -152,6 +152,8 @@ def test_a_cost_that_was_measured_on_a_busy_machine_does_not_outlast_short_reque
         lambda text: text.replace('"tries": ', '"tries": -'),
         lambda text: json.dumps(json.loads(text) | {"target_costs": {"0": [1.0]}}),
         lambda text: json.dumps(json.loads(text) | {"target_costs": {"0": [math.nan] * 24}}),
+        lambda text: json.dumps(json.loads(text) | {"target_costs": {"0": ["1"] * 24}}),
+        lambda text: text.replace('"tries": ', '"tries": 1' + "0" * 400 + ', "was": '),
     ],
 )
 def test_a_damaged_or_foreign_profile_is_measured_again(target, damage):

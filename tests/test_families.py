@@ -13,7 +13,7 @@ from support.passes import Sequence, logits_of, path_to
 from support.scripted import GREEDY, Scripted, plain
 
 from tokenleap import Engine, load_model
-from tokenleap.models.runner import NORMED, SequenceInput
+from tokenleap.models.runner import NORMED, ModelRunner, SequenceInput
 
 TEXT = tiny.some_tokens(70)
 SNAPSHOTTED = ["mistral", "qwen3_5", "gemma4", "lfm2"]
@@ -143,3 +143,22 @@ def test_a_second_turn_reuses_the_first_although_the_template_rewrites_its_end(t
     result = engine.generate(second, max_tokens=20, sampling=GREEDY)
     assert result.stats.cached_tokens >= len(model.template.encode(first, add_generation_prompt=False))
     assert result.tokens == plain(model, second, 20).tokens
+
+
+@pytest.mark.parametrize(("experts", "chunks"), [(6, [64] * 4 + [44]), (20, [160, 140]), (64, [256, 44])])
+@pytest.mark.parametrize("quant", ["q4_0", "none"])
+def test_sparser_experts_get_longer_prefill_chunks_and_the_same_bits(tmp_path, monkeypatch, experts, chunks, quant):
+    model = families.build("qwen3_moe", num_experts=experts, max_position_embeddings=512)
+    target, prompt = load_model(tiny.save_model(tmp_path, model), quant=quant), tiny.some_tokens(300)
+    passes, run = [], ModelRunner.run
+
+    def noted(runner, inputs):
+        output = run(runner, inputs)
+        passes.append((len(inputs[0].tokens), output.logits.copy()))
+        return output
+
+    monkeypatch.setattr(ModelRunner, "run", noted)
+    for batch in (None, 1):
+        Engine(target, "none", batch=batch).generate(prompt, max_tokens=1)
+    assert [rows for rows, _ in passes] == chunks + [1] * 300
+    assert_array_equal(passes[len(chunks) - 1][1], passes[-1][1])

@@ -1,6 +1,7 @@
 """Every instruction set's operations against numpy and the `gguf` package."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -12,7 +13,7 @@ from tokenleap.backends import backend_for
 from tokenleap.backends.blocks import BLOCK_SLOTS
 from tokenleap.backends.cache import CacheLayout
 from tokenleap.backends.cache_specs import AttentionSpec
-from tokenleap.backends.cpu import CpuBackend, _native
+from tokenleap.backends.cpu import CpuBackend, _native, program
 from tokenleap.backends.interface import AttentionMask, Precision
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 
@@ -36,8 +37,8 @@ def load(path, raw, kind, shape, quant="none"):
 
 
 def run(runtime, function, segments=(), **inputs):
-    program = runtime.compile(lambda ops, context, **values: {"out": function(ops, **values)})
-    return program(segments, **inputs)["out"].copy()
+    compiled = runtime.compile(lambda ops, context, **values: {"out": function(ops, **values)})
+    return compiled(segments, **inputs)["out"].copy()
 
 
 def rounded_to_8_bits(x, group=32):
@@ -90,8 +91,9 @@ def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, ki
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "Q4_K", "Q6_K"])
 @pytest.mark.parametrize("outputs", [500, 770, 1283])
-def test_a_matrix_that_is_read_in_several_streams_gives_the_same_bits(runtime, tmp_path, kind, outputs):
+def test_a_matrix_that_is_read_in_several_streams_gives_the_same_bits(runtime, tmp_path, monkeypatch, kind, outputs):
     """These sizes make two to four streams for a few rows, the last of them short. Eight rows always take one."""
+    monkeypatch.setattr(program, "StreamChoice", lambda: SimpleNamespace(settled=True, several=True))
     raw, x = np.resize(encode(normal(53, 2048), kind), (outputs, encode(normal(1, 2048), kind).size)), normal(8, 2048)
     matrix = load(tmp_path / "w", raw, kind, (outputs, 2048))
     whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)

@@ -22,6 +22,8 @@ SAMPLINGS = [
     Sampling(temperature=1, top_k=0, top_p=0.7),
     Sampling(temperature=0.6, top_k=5, top_p=1),
     Sampling(temperature=2, top_k=100, top_p=0.9, min_p=0.2),
+    Sampling(temperature=1.2, top_k=0, top_p=1, min_p=0.05),
+    Sampling(temperature=1.2, top_k=0, top_p=0.9, min_p=0.05),
 ]
 
 
@@ -103,3 +105,16 @@ def test_the_reported_seed_repeats_an_unseeded_answer(target):
 def test_published_settings_overlay_the_defaults(tmp_path, published, expected):
     tiny.edit_config(tiny.save_model(tmp_path, tiny.llama()), "generation_config.json", **published)
     assert Engine(load_model(tmp_path)).sampling == expected
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_without_a_filter_every_token_gets_the_noise_of_its_id(threads):
+    logits = np.random.default_rng(1).normal(size=(1, 2900)).astype(np.float32)
+    rule = Sampler(Sampling(temperature=1.5, top_k=0, top_p=1, seed=3), 0).sampling_rule([], [])
+    z = np.uint64(rule.key) + np.uint64(0x9E3779B97F4A7C15) * np.arange(1, 2901, dtype=np.uint64)  # SplitMix64
+    z = (z ^ z >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> 27) * np.uint64(0x94D049BB133111EB)
+    noise = -np.log(-np.log((((z ^ z >> 31) >> 12) + 0.5) * 2.0**-52))
+    expected = torch.tensor(logits[0] + 1.5 * noise).softmax(0).numpy()
+    shares = dict(CpuBackend().runtime(threads).rank(logits, 0, rule, 2900))
+    np.testing.assert_allclose([shares[token] for token in range(2900)], expected, rtol=1e-4)

@@ -12,7 +12,7 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   // From the intrinsic, GCC makes a separate broadcast and copies the sum.
   asm("vpdpbusd %2%{1to16%}, %1, %0"
       : "+v"(dots.v)
-      : "v"(weights.v), "m"(*reinterpret_cast<const int8_t(*)[4]>(codes + 4 * step)));
+      : "v"(weights.v), "m"(*reinterpret_cast<const int8_t (*)[4]>(codes + 4 * step)));
   return dots;
 }
 

@@ -1,6 +1,5 @@
 """Drafts by copying: finds where the end of the text occurred before, and proposes what came next."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -77,10 +76,10 @@ class LookupDrafter(Drafter):
             return
         # A match that runs off the end of the text goes on into the draft, which is how a repetition continues.
         following = [corpus.item(at) if at < len(corpus) else path[at - len(corpus)] for at in sources]
-        for token, votes in Counter(following).most_common(tree.width):
+        for token in sorted(dict.fromkeys(following), key=following.count, reverse=True)[: tree.width]:
             if token == _GAP:
                 continue
-            child = tree.add_proposal(self.name, node, token, _confidence(length, votes, len(sources)))
+            child = tree.add_proposal(self.name, node, token, _confidence(length, following.count(token), len(sources)))
             if child is not None:
                 onward = [at + 1 for at, found in zip(sources, following, strict=True) if found == token]
                 self._copy(tree, corpus, child, length + 1, onward, [*path, token])

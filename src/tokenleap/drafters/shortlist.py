@@ -1,5 +1,7 @@
 """Cuts a small model's head, which is a large part of its pass, to the tokens that the text is likely to go on with."""
 
+import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,16 +21,21 @@ class Shortlist:
 
     def __init__(self, model: Model) -> None:
         size = model.network.vocab_size
-        self._num_runs = -(-size // _RUN)
-        self._common = np.arange(self._num_runs) * _RUN < max(size // 3, _MIN_COMMON)
-        added = model.tokenizer.core.get_added_tokens_decoder()
-        self._common[[token // _RUN for token in added if token < size]] = True
+        self._first_rare = max(size // 3, _MIN_COMMON)
+        self._common = array("f", [0 if start < self._first_rare else -math.inf for start in range(0, size, _RUN)])
+        for token in model.tokenizer.core.get_added_tokens_decoder():
+            if token < size:
+                self._common[token // _RUN] = 0
 
     def mask(self, trees: Sequence[TokenTree]) -> Floats:
         """For `Ops.linear_where`. Text that is mostly in another language than the tokenizer's gets the whole head."""
-        kept = self._common.copy()
+        common, first_rare, last = self._common, self._first_rare, len(self._common) - 1
+        mask = common[:]  # between two passes, numpy's calls would take several times as long
         for tree in trees:
-            runs = np.minimum(np.array(tree.token_ids[-_RECENT:] + tree.tokens) // _RUN, self._num_runs - 1)
-            kept[runs] = True
-            kept |= 1 - self._common[runs].mean() > _MAX_UNCOMMON
-        return np.where(kept, np.float32(0), np.float32(-np.inf))[None]
+            recent = tree.token_ids[-_RECENT:] + tree.tokens
+            rare = [run for token in recent if token >= first_rare and common[run := min(token // _RUN, last)]]
+            if len(rare) > _MAX_UNCOMMON * len(recent):
+                return np.zeros((1, len(mask)), np.float32)
+            for run in rare:
+                mask[run] = 0
+        return np.ndarray((1, len(mask)), np.float32, mask)

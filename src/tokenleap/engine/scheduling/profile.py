@@ -57,7 +57,7 @@ class Profile:
         self.target_costs = Costs()
         self.drafters = {name: DrafterProfile() for name in drafters}
         if path:
-            with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            with suppress(OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, RecursionError):
                 self._read(path)  # it is a cache: what is missing or damaged is measured again
 
     def save(self) -> None:

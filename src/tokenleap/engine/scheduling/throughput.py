@@ -24,7 +24,7 @@ class ThroughputEstimate(NamedTuple):
 
     @classmethod
     def of(cls, curve: CostCurve, certain_tokens: int) -> "ThroughputEstimate":
-        return cls(certain_tokens, curve.table[certain_tokens:] or [curve.seconds(certain_tokens)])
+        return cls(certain_tokens, curve.seconds_from(certain_tokens))
 
     @property
     def plain_throughput(self) -> float:

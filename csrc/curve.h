@@ -1,0 +1,46 @@
+// The linear algebra of the scheduler's cost curves; engine/scheduling/costs.py says what they mean. It runs between
+// passes, which empty the processor's caches, and there each call to numpy takes tens of microseconds.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace tokenleap {
+
+// A Kalman filter over a function's values at some knots. Between them the function is linear in the logarithm of its
+// argument, and beyond them it is constant.
+class CurveFilter {
+ public:
+  // `shape` is a covariance, [knot][knot]. The filter's own is zero at first.
+  CurveFilter(std::vector<int> knots, std::vector<double> shape, std::vector<double> mean);
+
+  const std::vector<double>& mean() const { return mean_; }
+  double expected(int x) const { return place(x).in(mean_.data()); }
+  double variance(int x) const { return covariance(place(x), place(x)); }
+  double variance_between(int x, int y) const;  // of the difference
+
+  void widen(double level, double shape);          // adds level + shape * `shape` to the covariance
+  void update(int x, double error, double noise);  // for a value at x that is `error` above the expected one
+
+  // Sets the optimistic curve. Each knot but the first is lowered by the standard deviation of its difference from x,
+  // less `slack` and by `most` at most. It is then raised, if the curve would rise by less than `slope`.
+  void hope(int x, double slack, double most, double slope);
+  double hoped_exp(int x) const;  // exp of that curve
+
+ private:
+  struct Place {
+    double in(const double* by_knot) const { return by_knot[below] + share * (by_knot[below + 1] - by_knot[below]); }
+
+    size_t below;  // a knot
+    double share;  // of the way from it to the next
+  };
+
+  Place place(int x) const;
+  double covariance(size_t knot, Place at) const { return at.in(&covariance_[knot * knots_.size()]); }
+  double covariance(Place a, Place b) const;
+
+  std::vector<int> knots_;
+  std::vector<double> logs_, shape_, mean_, covariance_, hopes_;
+};
+
+}  // namespace tokenleap
