@@ -3,8 +3,8 @@
     python benchmarks/many_cores.py MODEL.gguf [--threads 16 64] [--depth 4096] [--bandwidth 200]
 
 The real pass is cut into tasks as for that many threads, and one thread runs and times each task. A job then takes as
-long as its tasks do when each goes to the thread that is free first, plus a barrier. A pass takes its jobs and what ran
-outside them, and at least the time that reading its bytes does. With slow cores, half the threads are half as fast.
+long as its tasks do when each goes to the thread that is free first, plus a barrier. A pass takes what ran outside its
+jobs, plus the jobs or the reading of its bytes, whichever is longer. With slow cores, half of them are half as fast.
 """
 
 import argparse
@@ -55,12 +55,14 @@ def main():
         cache = runner.new_cache(options.depth + 64)
         cache.extend([0] * options.depth, range(-1, options.depth - 1))  # only its size matters here
         cache.keep(range(options.depth))
+        for _ in range(16):  # in which the backend settles how it reads weights
+            traced(runner, runtime, cache, 1, 1)
         for rows, scored in ((1, 1), (8, 8), (64, 0)):
             jobs, serial = min(
                 (traced(runner, runtime, cache, rows, scored) for _ in range(2)), key=lambda each: each[1]
             )
             times = [
-                max(serial + sum(job_seconds(job, speeds) for job in jobs), floor)
+                serial + max(sum(job_seconds(job, speeds) for job in jobs), floor)
                 for speeds in ([1] * threads, [1, 0.5] * (threads // 2))
             ]
             long_jobs = [len(job) for job in jobs if sum(job) > 2e-4]

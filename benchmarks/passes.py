@@ -15,7 +15,7 @@ from statistics import median
 from tokenleap import TokenleapError, load_model
 from tokenleap.backends.cpu.machine import usable_cores
 from tokenleap.bench.rows import time_rows
-from tokenleap.models.loading import Model
+from tokenleap.models.loading import Model, default_prefill_chunk
 from tokenleap.models.runner import ModelRunner, SequenceInput
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
@@ -27,15 +27,15 @@ Times = dict[tuple[str, int], float]
 
 
 def our_prefill(model: Model, threads: int) -> float:
-    runner, chunk = ModelRunner(model.network, model.backend.runtime(threads)), model.backend.prefill_chunk
+    runner, chunk = ModelRunner(model.network, model.backend.runtime(threads)), default_prefill_chunk(model)
     cache = runner.new_cache(PROMPT)
     runner.run([SequenceInput.chain(cache, [0] * chunk, 1)])  # records the plan
     cache.keep([])
     start = time.perf_counter()
     for first in range(0, PROMPT, chunk):
-        tokens = [i * 7919 % model.network.vocab_size for i in range(first, first + chunk)]
-        runner.run([SequenceInput.chain(cache, tokens, int(first + chunk == PROMPT))])
-        cache.keep(range(chunk))
+        tokens = [i * 7919 % model.network.vocab_size for i in range(first, min(first + chunk, PROMPT))]
+        runner.run([SequenceInput.chain(cache, tokens, int(first + chunk >= PROMPT))])
+        cache.keep(range(len(tokens)))
     return time.perf_counter() - start
 
 

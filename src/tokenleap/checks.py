@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenleap.errors import OptionError
 
+DEVICES = "cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu"  # as help and errors list them
+
 
 def shown(value: object) -> str:
     """For an error's message."""

@@ -4,15 +4,14 @@ import re
 from importlib.util import find_spec
 
 from tokenleap.backends.interface import Backend
+from tokenleap.checks import DEVICES
 from tokenleap.errors import OptionError
 
 
 def check_device(option: str, device: object) -> str:
     if isinstance(device, str) and re.fullmatch(r"(torch-|triton-)?cpu|mps|(torch-)?cuda(:[0-9]{1,3})?", device):
         return device
-    raise OptionError(
-        f"{option} must be cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu, not {device!r:.80}"
-    )
+    raise OptionError(f"{option} must be {DEVICES}, not {device!r:.80}")
 
 
 def backend_for(device: str) -> Backend:

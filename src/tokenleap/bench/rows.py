@@ -14,6 +14,7 @@ from tokenleap.reporting import progress
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
 _ROUNDS = 9
 _PREFILL_CHUNK = 64
+_WARM_UP = 16  # passes of one row, in which the CPU backend settles how it reads weights
 
 
 def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> dict[str, Any]:
@@ -35,15 +36,21 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
             cache.keep(range(count))
             advance(count)
 
+    def timed(rows: int) -> float:
+        start = time.perf_counter()
+        runtime.to_numpy(runner.run([SequenceInput.chain(cache, tokens(rows), rows)]).logits[:1])
+        elapsed = time.perf_counter() - start
+        cache.keep([])
+        return elapsed
+
     seconds: dict[int, list[float]] = {rows: [] for rows in ROW_COUNTS}
     measure, bandwidths = runtime.bandwidth_meter(), []
     with progress("timing passes", _ROUNDS) as advance:
+        for _ in range(_WARM_UP):
+            timed(1)
         for _ in range(_ROUNDS):
             for rows in ROW_COUNTS[::-1]:
-                start = time.perf_counter()
-                runtime.to_numpy(runner.run([SequenceInput.chain(cache, tokens(rows), rows)]).logits[:1])
-                seconds[rows].append(time.perf_counter() - start)
-                cache.keep([])
+                seconds[rows].append(timed(rows))
             bandwidths.append(measure())
             advance(1)
 

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
+from tokenleap.checks import DEVICES
+
 
 def draft_daemon(
     draft: Annotated[str, Argument(metavar="DRAFT", help="A DFlash or DSpark draft: a repo, a folder or a file.")],
@@ -14,9 +16,7 @@ def draft_daemon(
     shared_payload_fd: Annotated[int | None, Option(help="The memory that the _shared commands read.")] = None,
     shared_payload_bytes: Annotated[int | None, Option(help="Its size, without the 16-byte header.")] = None,
     draft_gpu: Annotated[int | None, Option(help="The CUDA GPU to use, unless --device is given.")] = None,
-    device: Annotated[
-        str | None, Option(help="cpu (default), cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu.")
-    ] = None,
+    device: Annotated[str | None, Option(help=f"{DEVICES}. Default: cpu.")] = None,
     quant: Annotated[str, Option(help="For unquantised weights: q8_0, q4_0 or none.")] = "q8_0",
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="Default: the physical cores that this process may use.")

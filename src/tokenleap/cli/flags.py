@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tokenleap.checks import DEVICES
 from tokenleap.errors import OptionError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ ThinkFlag = Annotated[
 PersistCacheFlag = Annotated[
     bool, Option("--persist-cache", help="Keep the prefix cache on disk, so that a prompt is read only once.")
 ]
-DeviceFlag = Annotated[str, Option(help="cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu.")]
+DeviceFlag = Annotated[str, Option(help=f"{DEVICES}.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
