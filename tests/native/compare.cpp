@@ -46,10 +46,10 @@ Floats normal(size_t count, float deviation = 1.f) {
 }
 
 // All zeros are no evidence, and fail.
-void expect(const std::string& what, const Floats& got, const Floats& expected) {
+void expect(const std::string& what, const Floats& got, const Floats& expected, bool hashed = true) {
   float peak = 0.f;
   for (float value : expected) peak = std::max(peak, std::fabs(value));
-  for (float value : got) add_to_hash(value);
+  for (size_t i = 0; hashed && i < got.size(); ++i) add_to_hash(got[i]);
   const bool good = peak > 0.f && std::isfinite(peak) && got == expected;
   ++checks, failures += !good;
   if (!good) std::printf("%s: %s is wrong\n", tested.name, what.c_str());
@@ -84,13 +84,19 @@ void check_products(const FormatInfo& info) {
   Floats x = normal(kMaxPanelRows * kInputs);
   std::fill_n(x.begin(), kGroup, 1.f);  // the largest integer sums
   for (int i = 0; i < kGroup; ++i) x[kGroup + i] = i % 2 ? -1.f : 1.f;
-  const auto multiply = [&](const Kernels& kernels, int first, int rows, float* out) {
+  const std::vector<uint8_t> zeros(tile.size());
+  // Of three streams, the second reads zeros.
+  const auto multiply = [&](const Kernels& kernels, int first, int rows, float* out, int streams = 1) {
     const FormatKernels& format = kernels.formats[int(info.format)];
     std::vector<QuantizedGroup> activations(rows * kInputs / kGroup);
     for (int row = 0; format.quantize_row && row < rows; ++row) {
       format.quantize_row(&x[(first + row) * kInputs], kInputs, &activations[row], rows);
     }
-    format.multiply({{tile.data()}, {out}, 1, kInputs, rows, activations.data(), &x[first * kInputs], kInputs, kTile});
+    TileProduct product{{}, {}, streams, kInputs, rows, activations.data(), &x[first * kInputs], kInputs, kTile};
+    for (int s = 0; s < streams; ++s) {
+      product.tiles[s] = (s == 1 ? zeros : tile).data(), product.outs[s] = out + s * rows * kTile;
+    }
+    format.multiply(product);
   };
   const std::string name = info.name;
   compare(name + " product", kMaxPanelRows * kTile,
@@ -104,6 +110,12 @@ void check_products(const FormatInfo& info) {
     Floats together(rows * kTile);
     multiply(tested, kMaxPanelRows - rows, rows, together.data());
     expect(name + " in " + std::to_string(rows) + " rows", together, {alone.end() - rows * kTile, alone.end()});
+  }
+  for (int rows = 1; rows <= tested.formats[int(info.format)].stream_rows; ++rows) {
+    Floats got(3 * rows * kTile, 1.f), expected(got.size());
+    for (int s : {0, 2}) std::copy_n(alone.begin(), rows * kTile, &expected[s * rows * kTile]);
+    multiply(tested, 0, rows, got.data(), 3);
+    expect(name + " in three streams of " + std::to_string(rows) + " rows", got, expected, false);
   }
 }
 

@@ -12,7 +12,7 @@ _MARGIN = 0.98  # one stream wins a tie
 class StreamChoice:
     """Passes of equally many rows take turns, so that the machine's load weighs on both ways alike.
 
-    The instruction set does not tell: with the same kernels, several streams can be a half faster or a third slower.
+    The instruction set does not tell: with the same kernels, several streams win on some cores and lose on others.
     Both ways give the same bits.
     """
 
