@@ -104,7 +104,7 @@ def test_a_signal_is_handled_in_the_middle_of_a_long_pass(smollm_folder):
     expected = engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY)
 
     def interrupt(number, frame):
-        if frame.f_code is CpuProgram.__call__.__code__ and frame.f_locals.get("step"):  # its plan has steps left
+        if frame.f_code is CpuProgram._run.__code__ and frame.f_locals.get("step"):  # its plan has steps left
             raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGALRM, interrupt)
