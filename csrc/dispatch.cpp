@@ -44,4 +44,12 @@ std::vector<const Kernels*> usable_kernels() {
   return usable;
 }
 
+bool slow_broadcasts() {
+#if defined(TOKENLEAP_X86)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 }  // namespace tokenleap

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "dispatch.h"
 #include "kernels.h"
 #include "pool.h"
 
@@ -84,6 +85,7 @@ struct Executor {
   Executor(const Kernels& kernels, int threads) : kernels(kernels), pool(threads), scratch(threads) {}
 
   const Kernels& kernels;
+  bool two_tiles = slow_broadcasts();  // whether products of many rows take two tiles at once, where the kernels can
   Pool pool;
   std::vector<Buffer> scratch;  // one per thread
   Buffer activations;

@@ -24,7 +24,7 @@ constexpr int kStreams = 4;
 struct TileProduct {
   const void* tiles[kStreams];
   float* outs[kStreams];  // for each tile, kTile values per row
-  int streams;            // how many tiles: 1, unless there are at most `stream_rows` rows
+  int streams;            // how many tiles: 1, unless `stream_rows` or `two_tiles` allows more
   int inputs;
   int rows;
   const QuantizedGroup* activations;  // [group][row], for quantised formats
@@ -39,6 +39,7 @@ struct FormatKernels {
   void (*multiply)(const TileProduct&);
   void (*read_row)(const void* tile, int lane, int inputs, float* out);  // dequantises one output's weights
   int stream_rows;  // the maximum row count that `multiply` takes several tiles for
+  bool two_tiles;   // whether it takes two tiles for any row count
 };
 
 // A query attends to the slots [first, dense), where slot and position are equal, and then to the slots in `branch`

@@ -104,6 +104,18 @@ def test_a_matrix_that_is_read_in_several_streams_gives_the_same_bits(runtime, t
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in FLOAT_FORMATS])
+def test_a_wide_matrix_gives_many_rows_the_bits_of_each_alone(runtime, tmp_path, kind):
+    """It is wide enough for the processors that take two tiles at once, and its last tile has no partner."""
+    raw, x = encode(normal(300, 256), kind), normal(70, 256, seed=1)
+    matrix = load(tmp_path / "w", raw, kind, (300, 256))
+    alone = np.concatenate([run(runtime, lambda ops, x: ops.linear(x, matrix), x=row[None]) for row in x])
+    expected = as_multiplied(x, kind) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
+    np.testing.assert_allclose(alone, expected, atol=2e-4)
+    for count in 9, 33, 35, 70:
+        np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[:count]), alone[:count])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in FLOAT_FORMATS])
 @pytest.mark.parametrize("fill", [0x00, 0xFF, 0x80, 0x7F])
 def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, fill):
     raw = encode(normal(16, 256), kind)

@@ -16,6 +16,18 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   return dots;
 }
 
+// Weights that meet a row's codes in a register, so that the compiler broadcasts them once for two tiles.
+#define TWO_TILES
+struct TileBytes {
+  Bytes bytes;
+};
+ALWAYS_INLINE Dots dot_add(Dots dots, TileBytes weights, const int8_t* codes, int step) {
+  int32_t four;
+  __builtin_memcpy(&four, codes + 4 * step, sizeof four);
+  asm("vpdpbusd %2, %1, %0" : "+v"(dots.v) : "v"(weights.bytes.v), "v"(_mm512_set1_epi32(four)));
+  return dots;
+}
+
 #include "../kernels/table.h"
 
 }  // namespace

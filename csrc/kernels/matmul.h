@@ -13,6 +13,14 @@ template <class CodesAt>
 void dot_two_rows(const CodesAt&, const QuantizedGroup*, int, int, Dots*);
 #endif
 
+// A set with the registers for two tiles' weights defines TileBytes, a `dot_add` for it, and TWO_TILES.
+#ifdef TWO_TILES
+constexpr bool kTwoTiles = true;
+#else
+constexpr bool kTwoTiles = false;
+using TileBytes = Bytes;
+#endif
+
 // dots[r] = the sum over the steps [First, End) of (weight code - G::kOffset) * (row r's code), for 16 outputs.
 // To subtract the offset, the sum starts from -G::kOffset * (the sum of the row's codes).
 template <class G, int R, bool Paired, int Sum, int First, int End, class CodesAt>
@@ -23,7 +31,7 @@ ALWAYS_INLINE void dot_steps(const CodesAt& codes, const QuantizedGroup* rows, D
     UNROLL for (int r = 0; r < R; r += 2) dot_two_rows(codes, rows + r, First, End - First, dots + r);
   } else {
     UNROLL for (int step = First; step < End; ++step) {
-      const Bytes weights = codes(step);
+      const auto weights = codes(step);
       UNROLL for (int r = 0; r < R; ++r) dots[r] = dot_add(dots[r], weights, rows[r].codes, step);
     }
   }
@@ -173,8 +181,39 @@ NEVER_INLINE void multiply_many(const TileProduct& p) {
   for (int r = 0; r < count; ++r) store(p.outs[0] + r * p.out_stride, sums[r]);
 }
 
+// For two tiles, which share each broadcast of a row's activations.
+template <class Block>
+NEVER_INLINE void multiply_two_tiles(const TileProduct& p) {
+  using G = Group<Block>;
+  Floats sums[kMaxPanelRows][2], scales[2][G::kParts], bases[2][2] = {};
+  TileBytes unpacked[2][8];
+  const int count = p.rows;
+  for (int r = 0; r < count; ++r) sums[r][0] = sums[r][1] = splat(0.f);
+  const QuantizedGroup* rows = p.activations;
+  for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += count) {
+    unrolled<2>([&](auto t) LAMBDA_INLINE {
+      const G group = next_group<Block, kMaxPanelRows>(p.tiles[t], g, bases[t]);
+      const auto& packed = group.packed();
+      UNROLL for (int step = 0; step < 8; ++step) unpacked[t][step] = {G::codes(packed, step)};
+      UNROLL for (int part = 0; part < G::kParts; ++part) scales[t][part] = group.scale(part);
+    });
+    for (int r = 0; r < count; ++r) {
+      Floats both[2] = {sums[r][0], sums[r][1]};  // a store between the tiles would force the broadcasts to be repeated
+      unrolled<2>([&](auto t) LAMBDA_INLINE {
+        add_group<G, 1>([&](int step) LAMBDA_INLINE { return unpacked[t][step]; },
+                        [&](int part) LAMBDA_INLINE { return scales[t][part]; }, bases[t], rows + r, both + t);
+      });
+      sums[r][0] = both[0], sums[r][1] = both[1];
+    }
+  }
+  for (int r = 0; r < count; ++r) unrolled<2>([&](auto t) { store(p.outs[t] + r * p.out_stride, sums[r][t]); });
+}
+
 template <class Block>
 void multiply_quantized(const TileProduct& p) {
+  if constexpr (kTwoTiles) {
+    if (p.streams == 2 && p.rows > kStreamRows<Block>) return multiply_two_tiles<Block>(p);
+  }
   if (p.streams > 1)
     return with_constant<kStreamRows<Block>>(p.rows, [&](auto rows) { multiply_few<Block, rows, true>(p); });
   if (p.rows <= kMaxRegisterRows)

@@ -14,9 +14,9 @@
 template <class Block>
 constexpr FormatKernels format_kernels() {
   if constexpr (Block::kInputs == 1) {
-    return {nullptr, multiply_floats<Block>, read_float_row<Block>, 0};
+    return {nullptr, multiply_floats<Block>, read_float_row<Block>, 0, false};
   } else {
-    return {quantize_row<Block>, multiply_quantized<Block>, read_quantized_row<Block>, kStreamRows<Block>};
+    return {quantize_row<Block>, multiply_quantized<Block>, read_quantized_row<Block>, kStreamRows<Block>, kTwoTiles};
   }
 }
 

@@ -10,6 +10,7 @@ constexpr int kMinTasksPerThread = 4;         // so that all threads end at abou
 constexpr size_t kMinStreamBytes = 80 << 10;  // shorter streams do not reach full speed
 constexpr size_t kSlabBytes = 192 << 10;      // of weights, which stay in L2 while all the panels use them
 constexpr int kQuantizeTaskValues = 4096;
+constexpr int kMinTwoTileRows = 9;  // fewer keep their sums in registers, which is as fast
 
 struct Panel {  // consecutive rows that are multiplied together
   int first;
@@ -49,13 +50,14 @@ void quantize_copies(Frame& frame, const FormatKernels& kernels, const Register&
 }
 
 // How one product is cut into tasks. With several streams, a task multiplies one tile from each, and the next task the
-// tiles after those. Otherwise it is one tile by one panel, and all the panels use a slab of tiles before the next.
+// tiles after those. With many rows it is one or two tiles by one panel, and all the panels use a slab of tiles before
+// the next.
 struct Cut {
   size_t tile_bytes;
   int tiles;
   int panels;
   int distance;  // between a task's tiles
-  int slab;      // in tiles
+  int slab;      // in tiles of each stream
 };
 
 }  // namespace
@@ -98,16 +100,20 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
 
   const size_t most_streams =
       std::min(total_tiles / kMinTasksPerThread, total_bytes / kMinStreamBytes) / executor.pool.threads();
+  const bool two_tiles =
+      kernels.two_tiles && executor.two_tiles && total_tiles / kMinTasksPerThread / executor.pool.threads() >= 2;
   std::vector<Cut> cuts;
   std::vector<int> starts = {0};  // of each product's tasks
   for (const MatmulWork& each : work) {
     const size_t bytes = each.matrix->shape.tile_bytes();
     const int tiles = each.num_tiles(), rows = each.end - each.first;
     const size_t own = std::min(most_streams, tiles * bytes / kMinStreamBytes);
-    const int streams = frame.streams && rows <= kernels.stream_rows ? int(std::clamp<size_t>(own, 1, kStreams)) : 1;
+    int streams = two_tiles && rows >= kMinTwoTileRows ? 2 : 1;
+    if (frame.streams && rows <= kernels.stream_rows) streams = int(std::clamp<size_t>(own, 1, kStreams));
     // An odd distance keeps the streams out of each other's cache sets and memory banks.
     const int distance = streams > 1 ? std::min((tiles + streams - 1) / streams | 1, tiles) : tiles;
-    cuts.push_back({bytes, tiles, (rows + max_rows - 1) / max_rows, distance, std::max(int(kSlabBytes / bytes), 1)});
+    const int slab = std::max(int(kSlabBytes / bytes) / streams, 1);
+    cuts.push_back({bytes, tiles, (rows + max_rows - 1) / max_rows, distance, slab});
     starts.push_back(starts.back() + distance * cuts.back().panels);
   }
   executor.pool.run(starts.back(), [&](int task, int) {

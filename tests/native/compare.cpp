@@ -219,6 +219,31 @@ void check_logits(const FormatInfo& info) {
   });
 }
 
+// An odd tile count leaves one tile alone, and the row counts leave last panels of 9, 1, 3 and 6.
+void check_two_tiles(const FormatInfo& info, int outputs) {
+  constexpr int kInputs = 2048;
+  const MatrixShape shape(info.name, outputs, kInputs);
+  const std::vector<uint8_t> weights = random_matrix(shape);
+  for (int rows : {9, kMaxPanelRows + 1, kMaxPanelRows + 3, 2 * kMaxPanelRows + 6}) {
+    const Floats x = normal(rows * kInputs);
+    const auto product = [&](bool two_tiles) {
+      std::vector<Register> registers(2);
+      registers[0].resize(rows, kInputs);
+      for (int row = 0; row < rows; ++row) std::copy_n(&x[row * kInputs], kInputs, registers[0].row(row));
+      const std::vector<Segment> segments;
+      Executor executor(tested, 2);
+      executor.two_tiles = two_tiles;
+      Frame frame{executor, registers, segments};
+      ops::linear(frame, 0, {Matrix{shape, weights.data()}}, {1});
+      Floats out(rows * outputs);
+      for (int row = 0; row < rows; ++row) std::copy_n(registers[1].row(row), outputs, &out[row * outputs]);
+      return out;
+    };
+    const Floats got = product(true);
+    expect(std::string(info.name) + " in two tiles of " + std::to_string(rows) + " rows", got, product(false), false);
+  }
+}
+
 void check_elementary() {
   const auto near = [](const char* name, double got, double expected, double size) {
     add_to_hash(got);
@@ -261,6 +286,10 @@ int main() {
   check_rowwise();
   check_elementary();
   check_sampler();
+  // Last, since only some sets run it, and it draws from the generator.
+  for (const FormatInfo& info : formats()) {
+    if (tested.formats[int(info.format)].two_tiles) check_two_tiles(info, 300), check_two_tiles(info, 320);
+  }
 #ifdef TOKENLEAP_ARM
   if (usable_kernels()[0] != &tested) ++failures, std::printf("%s is not the choice at run time\n", tested.name);
 #endif
