@@ -61,6 +61,11 @@ def test_the_comparison_notices_one_wrong_row(row, device):
         assert_close(wrong, expected, device)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_reference_has_the_same_weights_in_every_run(family):
+    torch.testing.assert_close(families.build(family).state_dict(), families.build(family).state_dict(), rtol=0, atol=0)
+
+
 def test_a_near_tie_between_experts_fails_the_reference_on_every_processor():
     model = families.build("qwen3_moe")
     router = model.model.layers[0].mlp.gate.weight

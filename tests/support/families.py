@@ -216,7 +216,7 @@ def well_conditioned(model):
             if name.endswith("router.scale"):
                 tensor *= 8  # Gemma divides it by sqrt(hidden), which would leave all experts nearly tied
             if name.endswith("A_log"):
-                # transformers draws these unseeded, and so large that the delta rule's state is lost within a token.
+                # Around zero, the delta rule's state would be lost within a few tokens.
                 tensor.copy_(torch.linspace(-4, 0, len(tensor)))
     return model
 

@@ -43,7 +43,10 @@ def tokenizer(merges=MERGES):
 
 
 def randomised(model, seed=0):
-    """Default initial values, such as norms of one and biases of zero, would hide mistakes."""
+    """Default initial values, such as norms of one and biases of zero, would hide mistakes.
+
+    The weights depend on `seed` alone: the vectors that a model draws for itself, such as sinks, are drawn again.
+    """
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
@@ -51,7 +54,8 @@ def randomised(model, seed=0):
                 continue
             noise = torch.randn(tensor.shape, generator=generator)
             if tensor.ndim <= 1:
-                tensor.copy_(tensor + 0.2 * noise)
+                is_constant = len(tensor.unique()) == 1
+                tensor.copy_((tensor if is_constant else 0) + 0.2 * noise)
             else:
                 tensor.copy_(noise * (0.3 if "embed" in name or "lm_head" in name else tensor.shape[-1] ** -0.5))
     return model.eval()
