@@ -143,7 +143,9 @@ def main():
     small = {"vocabulary": 320, "layers": 2, "width": 256, "hidden": 256, "heads": 2, "kv_heads": 1}
     for name in options.model or ["Qwen3-8B", "Qwen3-30B-A3B-cut"]:
         with tempfile.TemporaryDirectory() as folder:
-            shape = replace(full_size.OTHER_SHAPES[name], **small if options.small else {})
+            shape = full_size.OTHER_SHAPES[name]
+            if options.small:
+                shape = replace(shape, **small, experts=min(shape.experts, 8))
             report(Path(folder), name, shape, options.device)
 
 
