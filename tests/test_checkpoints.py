@@ -193,6 +193,14 @@ class TestPackedCache:
         assert len(packed_cache.entries()) == 1
         np.testing.assert_array_equal(packed_cache.read("new-digest", data.size), data)
 
+    @pytest.mark.parametrize("other", ["a", "z"])
+    def test_a_damaged_entry_under_another_name_hides_no_sound_one(self, other):
+        data = np.arange(64, dtype=np.uint8)
+        packed_cache.write("model-digest", data)
+        (packed_cache.folder() / f"{other}-digest.packed").write_bytes(bytes(reversed(range(72))))
+        for name in ("model", other, "third"):
+            np.testing.assert_array_equal(packed_cache.read(f"{name}-digest", data.size), data)
+
     @pytest.mark.parametrize("huge", [False, True])
     def test_a_large_entry_is_checked_whether_mapped_or_copied_and_outlives_its_file(self, monkeypatch, huge):
         monkeypatch.setattr(packed_cache, "_make_huge", lambda *args: huge)

@@ -81,9 +81,9 @@ def test_a_config_value_that_is_not_supported_is_refused_by_name(tmp_path, famil
 
 def test_a_config_is_refused_before_any_weights_are_downloaded():
     config = families.reference("granite 4.0").config.to_dict()
-    check_target(Config(config, "config.json"))
+    check_target(Config(config, "config.json"), ["tokenizer.json"])
     with pytest.raises(TokenleapError, match="Mamba layers"):
-        check_target(Config(config | {"layer_types": ["mamba"] * 3}, "config.json"))
+        check_target(Config(config | {"layer_types": ["mamba"] * 3}, "config.json"), ["tokenizer.json"])
 
 
 def test_tensors_of_the_right_size_in_a_strange_form(tmp_path):

@@ -1,9 +1,12 @@
 """`pull`, `list` and `rm`."""
 
+import hashlib
 import json
+import re
 import shutil
 
 import pytest
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from support import families, tiny
 from support.gguf_files import convert_llama
 from support.heads import Head
@@ -11,6 +14,7 @@ from support.hub import Hub
 
 from tokenleap import Engine, TokenleapError, cli, load_model
 from tokenleap.backends.cpu import packed_cache
+from tokenleap.checkpoints.downloads import downloads
 from tokenleap.cli import piped
 
 
@@ -43,7 +47,7 @@ def test_pull_fetches_the_draft_too_and_list_names_it(hub, command):
     hub.online = False
     assert listed(command) == {"owner/repo:Q4_0": ("mtp-m-Q8_0.gguf", (hub.repo / "m-Q4_0.gguf").stat().st_size)}
     assert "mtp" in Engine.load("owner/repo:Q4_0", threads=1).generate([1], max_tokens=2).stats.by_drafter
-    assert command("list").split()[:5] == ["NAME", "DRAFT", "SIZE", "owner/repo:Q4_0", "mtp-m-Q8_0.gguf"]
+    assert command("list").split()[:6] == ["NAME", "DRAFT", "SIZE", "PACKED", "owner/repo:Q4_0", "mtp-m-Q8_0.gguf"]
 
 
 def test_rm_asks_first_and_takes_only_that_model_and_its_packed_weights(hub, command, monkeypatch):
@@ -65,6 +69,119 @@ def test_rm_asks_first_and_takes_only_that_model_and_its_packed_weights(hub, com
         command("rm", names[1], "-y")
     command("rm", names[0], "-y")
     assert (listed(command), packed_cache.entries(), hub.cache.exists()) == ({}, [], False)
+
+
+def store(hub, files, repo="owner/repo", commit="1" * 40, shared=False):
+    """Lays files out as the hub's client does: a snapshot of links to blobs, which may be links to the shared store."""
+    folder = hub.cache.with_name(f"models--{repo.replace('/', '--')}")
+    for name, data in files.items():
+        digest = hashlib.sha256(data).hexdigest()
+        blob, link = folder / "blobs" / digest, folder / "snapshots" / commit / name
+        for path in (blob, link):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        blob.write_bytes(data)
+        link.symlink_to("../" * (2 + name.count("/")) + f"blobs/{digest}")
+        if shared:
+            options = {"xet_hash": digest, "cache_dir": folder.parent, "expected_size": len(data)}
+            assert publish_blob_to_shared_store(blob_path=str(blob), **options)
+    return folder / "snapshots" / commit
+
+
+def weighty(*names):
+    """Each file has a megabyte of its own."""
+    return {name: name.encode().ljust(10**6) for name in names}
+
+
+def held(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink()) // 10**6
+
+
+FILES = ["README.md", "a-Q8_0.gguf", "b-Q8_0.gguf", "config.json", "consolidated.safetensors", "model.safetensors"]
+SPLIT = ["q/a-Q4_0-00001-of-00002.gguf", "q/a-Q4_0-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("name", "gone"),
+    [
+        *((f"owner/repo:{file}", [file]) for file in FILES),
+        ("hf.co/owner/repo/config.json", ["config.json"]),
+        ("owner/repo:readme.md", ["README.md"]),
+        ("owner/repo:q4_0", SPLIT),
+        (f"owner/repo:{SPLIT[1]}", SPLIT),
+    ],
+)
+def test_rm_of_one_file_lists_it_and_takes_nothing_else(hub, command, capsys, name, gone):
+    snapshot = store(hub, weighty(*FILES, *SPLIT))
+    with pytest.raises(TokenleapError, match=f"frees {len(gone)}.0 MB"):
+        command("rm", name)
+    assert re.findall(r"1\.0 MB  snapshots/1+/(.*)", capsys.readouterr().err) == gone
+    command("rm", name, "-y")
+    kept = sorted({*FILES, *SPLIT} - {*gone})
+    assert (held(snapshot), megabytes(hub.cache)) == (kept, len(kept))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/repo:latest", "rm owner/repo deletes the whole repo"),
+        ("owner/repo:other.safetensors", "not among the downloads"),
+        ("owner/repo:Q8_0", "name one: owner/repo:a-Q8_0.gguf or owner/repo:b-Q8_0.gguf"),
+        ("owner/repo@main", "leave the revision out"),
+        ("repo", "type owner/repo$"),
+    ],
+)
+def test_rm_refuses_a_name_that_is_not_exactly_one_download(hub, command, name, message):
+    snapshot = store(hub, weighty(*FILES))
+    with pytest.raises(TokenleapError, match=message):
+        command("rm", name, "-y")
+    assert held(snapshot) == FILES
+
+
+def test_rm_frees_the_shared_blobs_that_no_other_repo_needs(hub, command):
+    store(hub, weighty("a.gguf", "b.gguf", "c.gguf"), shared=True)
+    fork = store(hub, weighty("a.gguf"), repo="fork/repo", shared=True)  # A copy of a repo has the same commits.
+    assert command("rm", "owner/repo:c.gguf", "-y").endswith(": 1.0 MB\n")
+    assert command("rm", "owner/repo", "-y").endswith(": 1.0 MB\n")
+    assert (megabytes(hub.cache.parent), held(fork), hub.cache.exists()) == (1, ["a.gguf"], False)
+
+
+def test_rm_of_a_repo_whose_folder_is_a_link_frees_the_other_disk(hub, command, tmp_path):
+    store(hub, weighty("a.gguf", "b.gguf"))
+    (hub.cache / "blobs/c.incomplete").write_bytes(bytes(10**6))
+    hub.cache.symlink_to(moved := hub.cache.rename(tmp_path / "other disk"))
+    assert command("rm", "owner/repo", "-y").endswith(": 3.0 MB\n")
+    assert (megabytes(moved), hub.cache.is_symlink()) == (0, False)
+
+
+@pytest.mark.parametrize("name", ["owner/repo", "owner/repo:mine.gguf"])
+def test_rm_leaves_a_file_that_was_linked_in_from_outside_the_cache(hub, command, tmp_path, name):
+    (own := tmp_path / "mine.gguf").write_bytes(bytes(10**6))
+    (link := store(hub, {"README.md": b"x"}) / "mine.gguf").symlink_to(own)
+    assert command("rm", name, "-y").endswith(": 0.0 MB\n")
+    assert (own.exists(), link.is_symlink()) == (True, False)
+
+
+def test_a_damaged_download_is_named_and_can_be_deleted(hub, command, caplog):
+    (store(hub, weighty("a.gguf", "b.gguf")) / "a.gguf").resolve().unlink()
+    assert (downloads(), "damaged download" in caplog.text) == ([], True)
+    assert command("rm", "owner/repo", "-y").endswith(": 1.0 MB\n")
+    assert not hub.cache.exists()
+
+
+def test_list_counts_packed_copies_and_gives_names_that_rm_takes(hub, command):
+    shutil.copy(hub.repo / "m-Q8_0.gguf", hub.repo / "other-Q8_0.gguf")
+    for quant in ("q8_0", "q4_0"):
+        load_model("owner/repo", quant=quant)
+    packed = sum(path.stat().st_size for path in packed_cache.folder().iterdir())
+    names = ["owner/repo:m-Q8_0.gguf", "owner/repo:other-Q8_0.gguf"]
+    for name in names:
+        command("pull", name)
+    rows = json.loads(command("list", "--json"))["models"]
+    assert {row["name"]: row["packed_bytes"] for row in rows} == {"owner/repo": packed} | dict.fromkeys(names, 0)
 
 
 def test_one_file_reached_by_two_paths_is_packed_once_and_read_only(hub, tmp_path):

@@ -15,9 +15,9 @@ from support.hub import Hub
 from support.passes import logits_of
 
 from tokenleap import CheckpointError, Engine, load_model
-from tokenleap.checkpoints import hub_names
 from tokenleap.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tokenleap.checkpoints.config import Config
+from tokenleap.checkpoints.hub import parse_name, snapshot_holding
 from tokenleap.drafters import pairs
 
 
@@ -56,7 +56,8 @@ def opened(name):
     ],
 )
 def test_what_a_name_means(text, expected):
-    assert hub_names.parse(text) == expected
+    name = parse_name(text)
+    assert (name and (name.repo, name.revision, name.gguf_choice)) == expected
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_the_file_is_announced_with_its_size_and_fetched_once(quants, name, quan
     with caplog.at_level(logging.INFO, "tokenleap"):
         assert opened(name) == opened(name) == quant
     size = (quants.repo / f"m-{quant}.gguf").stat().st_size
-    assert caplog.messages == [f"downloading m-{quant}.gguf from owner/repo ({size / 1e6:.3g} MB)"]
+    assert caplog.messages == [f"downloading m-{quant}.gguf from owner/repo ({size / 1e6:.1f} MB)"]
     assert quants.calls == ["list", f"m-{quant}.gguf"]
 
 
@@ -139,7 +140,7 @@ def pull(hub, llama_folder, tmp_path, monkeypatch):
     (store / "blobs").mkdir(parents=True)
     monkeypatch.setenv("OLLAMA_MODELS", str(store))
 
-    def pull(place, kinds=("model", "template")):
+    def pull(place, kinds=("model", "license")):
         digest = f"{len(list((store / 'blobs').iterdir())):064x}"
         convert_llama(llama_folder, store / "blobs" / f"sha256-{digest}", **{"general.name": place})
         layers = [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"} for kind in kinds]
@@ -164,7 +165,7 @@ def test_a_model_that_ollama_has_pulled(pull, hub):
 
 @pytest.mark.parametrize(
     ("name", "kinds", "message"),
-    [("a:c", ["model"], "no such file.*ollama"), ("a:b", ["model", "adapter"], "LoRA"), ("a:b", [], "no GGUF file")],
+    [("c:b", ["model"], "no such file.*ollama"), ("a:b", ["model", "adapter"], "LoRA"), ("a:b", [], "no GGUF file")],
 )
 def test_what_ollama_has_not_got_as_one_file(pull, name, kinds, message):
     pull("registry.ollama.ai/library/a/b", kinds)
@@ -216,3 +217,59 @@ def test_auto_names_a_base_models_draft_and_one_that_never_saw_thinking(target, 
             for _ in range(2):
                 assert len(Engine(named, threads=1).generate([1], max_tokens=2).stats.by_drafter) == drafters
         assert caplog.text.count(note) == 1
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_a_quant_of_a_repo_of_safetensors_says_what_to_type(hub, llama_folder, online):
+    shutil.copytree(llama_folder, hub.repo, dirs_exist_ok=True)
+    if not online:
+        load_model("owner/repo")
+    hub.online = online
+    with pytest.raises(CheckpointError, match=r"has safetensors, and :Q4_K_M .* type owner/repo alone \(with --quant"):
+        load_model("owner/repo:Q4_K_M")
+
+
+def test_a_name_without_its_owner_or_its_tag_says_what_to_type(quants, pull):
+    pull("registry.ollama.ai/library/tiny/1b")
+    opened("owner/repo:Q8_0"), opened("owner/repo:F16")
+    hints = {"Repo": "owner/repo:F16 or owner/repo:Q8_0", "repo:q8_0": "owner/repo:Q8_0", "tiny": "tiny:1b"}
+    for name, hint in hints.items():
+        with pytest.raises(CheckpointError, match=f"whole name {name}; type {hint}$"):
+            load_model(name)
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_an_adapter_is_refused_in_a_folder_and_before_a_download(hub, llama_folder, with_base):
+    if with_base:
+        shutil.copytree(llama_folder, hub.repo, dirs_exist_ok=True)
+    (hub.repo / "adapter_config.json").write_text('{"base_model_name_or_path": "maker/base"}')
+    shutil.copy(llama_folder / "model.safetensors", hub.repo / "adapter_model.safetensors")
+    for source in (hub.repo, hub.repo / "adapter_model.safetensors", "owner/repo"):
+        with pytest.raises(CheckpointError, match=r"holds an adapter.*merge_and_unload.*type maker/base"):
+            load_model(source)
+    assert hub.calls == ["list", "adapter_config.json"]
+
+
+def test_an_adapter_that_only_the_repos_listing_shows_is_refused_offline(hub, llama_folder):
+    shutil.copytree(llama_folder, hub.repo, dirs_exist_ok=True)
+    snapshot = snapshot_holding(load_model("owner/repo").checkpoint.path)
+    snapshot.save_listing(snapshot.listing() | {"adapter_config.json": 1})
+    hub.online = False
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        load_model("owner/repo")
+
+
+def test_an_adapter_in_a_gguf_file_is_refused(llama_folder, tmp_path):
+    with pytest.raises(CheckpointError, match="is an adapter"):
+        load_model(convert_llama(llama_folder, tmp_path / "m.gguf", **{"general.type": "adapter"}))
+
+
+def test_a_base_model_whose_template_the_hubs_client_found_absent_starts_without_the_network(hub, llama_folder):
+    shutil.copytree(llama_folder, hub.repo, dirs_exist_ok=True)
+    (hub.repo / "tokenizer_config.json").write_text("{}")
+    for file in hub.repo.glob("*.*"):
+        hub.download("owner/repo", file.name)
+    (absent := hub.cache / ".no_exist" / hub.refs["main"]).mkdir(parents=True)
+    (absent / "chat_template.jinja").touch()
+    hub.calls.clear()
+    assert (load_model("owner/repo").template, hub.calls) == (None, [])

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints import hub, ollama_dialect
+from tokenleap.checkpoints import hub, ollama, ollama_dialect
 from tokenleap.checkpoints.config import Config, read_config
+from tokenleap.checkpoints.downloads import hint_for
 from tokenleap.checkpoints.gguf_choice import choose_gguf, split_parts
 from tokenleap.checkpoints.gguf_file import read_gguf
-from tokenleap.checkpoints.safetensors_files import read_folder
-from tokenleap.checkpoints.snapshots import snapshot_holding
+from tokenleap.checkpoints.presets import Presets
+from tokenleap.checkpoints.safetensors_files import ADAPTER_CONFIG, read_folder, refuse_adapter
 from tokenleap.checks import shown
 from tokenleap.errors import CheckpointError, OptionError
 
@@ -26,6 +27,7 @@ class Checkpoint:
     is_gguf: bool
     config: Config  # config.json, or the GGUF metadata
     tensors: Mapping[str, StoredTensor]
+    presets: Presets = field(default_factory=Presets)
 
     @property
     def architecture(self) -> str:
@@ -34,9 +36,10 @@ class Checkpoint:
     def published_sampling(self) -> Config:
         """The sampling settings that the model's makers recommend, under transformers' names."""
         if not self.is_gguf:
-            return read_config(self.path / "generation_config.json", optional=True)
+            own_file = self.path / "generation_config.json"
+            return read_config(own_file) if own_file.exists() else self.config  # Older models keep them in config.json.
         values = self.config.under("general.sampling.").values
-        renamed = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+        renamed = {"temp": "temperature", **dict.fromkeys(["penalty_repeat", "repeat_penalty"], "repetition_penalty")}
         return Config({renamed.get(key, key): value for key, value in values.items()}, str(self.path))
 
 
@@ -46,25 +49,45 @@ def open_checkpoint(source: Source, vet: hub.Vet = None) -> Checkpoint:
         raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {shown(source)}")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        name = _local_name(path)
-    elif isinstance(source, str):
-        path, name = hub.fetch(source, vet), source
-    else:
+        return _open(path, _local_name(path))
+    if not isinstance(source, str):
         raise CheckpointError(f"no such file or folder: {path}")
+    if found := hub.cached(source, vet):
+        return _open(found, source)
+    if pulled := ollama.find(source):
+        return _with_modelfile(_open(pulled.file, source), pulled.modelfile())
+    if hub.parse_name(source):
+        return _open(hub.fetch(source, vet), source)
+    raise CheckpointError(
+        hint_for(source)
+        or f"no such file or folder: {source} (a hub model is written owner/repo or owner/repo:QUANT, "
+        "and one that ollama has pulled name:tag)"
+    )
 
-    if path.suffix == ".safetensors" or path.name == "config.json":
+
+def _open(path: Path, name: str) -> Checkpoint:
+    if path.suffix == ".safetensors" or path.name in ("config.json", ADAPTER_CONFIG):
         path = path.parent
     if path.is_dir():
+        if (path / ADAPTER_CONFIG).exists():
+            refuse_adapter(name, path)
         gguf_files, has_config = [file.name for file in path.glob("*.gguf")], (path / "config.json").exists()
         if has_config and (not gguf_files or any(path.glob("*.safetensors"))):
             return Checkpoint(path, name, False, read_config(path / "config.json"), read_folder(path))
         path /= choose_gguf(gguf_files, None, str(path))
     parts = [read_gguf(part) for part in split_parts(path)]
+    if parts[0][0].get("general.type") == "adapter":
+        raise CheckpointError(f"{name} is an adapter, which cannot be applied; merge it with llama-export-lora")
     tensors = {key: tensor for _, tensors in parts for key, tensor in tensors.items()}
     return Checkpoint(path, name, True, *ollama_dialect.translated(parts[0][0], tensors))
 
 
+def _with_modelfile(checkpoint: Checkpoint, modelfile: ollama.Modelfile) -> Checkpoint:
+    values = {f"general.sampling.{key}": value for key, value in modelfile.sampling.items()}
+    return replace(checkpoint, config=checkpoint.config.overlaid(values), presets=modelfile.presets)
+
+
 def _local_name(path: Path) -> str:
     path = path.absolute()
-    snapshot = snapshot_holding(path)
+    snapshot = hub.snapshot_holding(path)
     return snapshot.repo if snapshot and snapshot.folder == path else path.name

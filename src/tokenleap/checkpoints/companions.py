@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenleap.checkpoints import hub
 from tokenleap.checkpoints.checkpoint import Checkpoint
+from tokenleap.checkpoints.hub import Snapshot, fetch_file, snapshot_holding
 from tokenleap.checkpoints.model_names import own_names, words_of
-from tokenleap.checkpoints.snapshots import Snapshot, snapshot_holding
 
 _KINDS = ("mtp", "dspark", "dflash", "eagle3")
 
@@ -18,7 +17,7 @@ class Companion(NamedTuple):
 
     def fetch(self) -> Path:
         if self.snapshot and not self.path.exists():
-            return hub.fetch_file(self.snapshot, self.path.relative_to(self.snapshot.folder).as_posix())
+            return fetch_file(self.snapshot, self.path.relative_to(self.snapshot.folder).as_posix())
         return self.path
 
 

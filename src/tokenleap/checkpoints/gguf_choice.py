@@ -28,6 +28,19 @@ def models_among(files: Iterable[str]) -> list[str]:
     return sorted(path.as_posix() for path in [path for path in usable if not _DRAFT.match(path.name)] or usable)
 
 
+def files_named(files: Iterable[str], wanted: str) -> list[str]:
+    """The files with that name, or else the models with that quantisation, in any case of letters.
+
+    A split GGUF file is given by its first part.
+    """
+    files = list(files)
+    named = {
+        split_parts(Path(file))[0].as_posix() for file in files if f"/{file}".lower().endswith(f"/{wanted.lower()}")
+    }
+    ending = re.compile(rf"(^|[-_./]){re.escape(wanted)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
+    return sorted(named) or [model for model in models_among(files) if ending.search(model)]
+
+
 def choose_gguf(files: Iterable[str], choice: str | None, where: str, *, default: str | None = None) -> str:
     """The first part of the model that `choice` names, by its quantisation or its file, in any case of letters.
 
@@ -37,13 +50,8 @@ def choose_gguf(files: Iterable[str], choice: str | None, where: str, *, default
     models, wanted = models_among(files), choice or default
     if choice is None and len(models) == 1:
         return models[0]
-    if wanted and wanted.lower().endswith(".gguf"):
-        fitting = [file for file in files if f"/{file}".lower().endswith(f"/{wanted.lower()}")]
-    else:
-        ending = re.compile(rf"(^|[-_./]){re.escape(wanted or '')}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-        fitting = [model for model in models if wanted and ending.search(model)]
-    if fitting:
-        return split_parts(Path(min(fitting, key=len)))[0].as_posix()
+    if wanted and (fitting := files_named((file for file in files if file.endswith(".gguf")), wanted)):
+        return min(fitting, key=len)
     if not models:
         raise CheckpointError(f"{where} holds no model: it has neither config.json with safetensors nor a GGUF file")
     problem = f"no {choice} file" if choice else "several GGUF files"

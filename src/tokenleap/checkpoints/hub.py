@@ -1,80 +1,172 @@
-"""Turns a model's name into local files. Files that are already downloaded are used without a network request."""
+"""Turns the name of a model on the hub into local files. What is already downloaded is used without the network."""
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote
 
-from tokenleap.checkpoints import hub_names, ollama
 from tokenleap.checkpoints.config import Config, read_config
 from tokenleap.checkpoints.gguf_choice import DEFAULT_QUANT, choose_gguf, models_among, split_parts
-from tokenleap.checkpoints.hub_names import HubName
-from tokenleap.checkpoints.safetensors_files import INDEX, weight_files
-from tokenleap.checkpoints.snapshots import Snapshot, snapshot_at, snapshots_of
+from tokenleap.checkpoints.safetensors_files import ADAPTER_CONFIG, INDEX, SINGLE, refuse_adapter, weight_files
 from tokenleap.errors import CheckpointError, first_line
-from tokenleap.reporting import log
+from tokenleap.files import cache_folder, replacing
+from tokenleap.reporting import format_bytes, log
 
-Vet: TypeAlias = Callable[[Config], bool] | None
+# A vet gets a safetensors model's config and the names of its repo's files. It may raise, to spare the download.
+Vet: TypeAlias = Callable[[Config, Collection[str]], None] | None
+
+_HOST = re.compile(r"hf://|(https?://)?(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
+_REPO, _REVISION, _PATH = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)", r"\w[\w./-]*", r"\w[\w.+ /-]*"
+_SHORT = re.compile(rf"{_REPO}(@(?P<early>{_REVISION}))?(:(?P<part>{_PATH}))?(@(?P<revision>{_REVISION}))?")
+_URL = re.compile(rf"{_REPO}(/(tree|blob|resolve)/(?P<revision>refs/pr/\d+|\w[\w.-]*))?(/(?P<part>{_PATH}))?")
+_MAX_NAME_LENGTH = 500
+_LISTING_VERSION = 1
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
-_CONFIG_FILES = ["config.json", "generation_config.json", "tokenizer*.json", *_TEMPLATE_FILES, INDEX]
-_CONFIG_FILES.append("mask_embedding.pt")  # never opened: a draft that has it is refused
+_OLDER_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+_CONFIG_FILES = [
+    *("config.json", "generation_config.json", INDEX, "tokenizer*.json", *_OLDER_TOKEN_FILES),
+    *(*_TEMPLATE_FILES, "additional_chat_templates/tool_use.jinja"),
+    "mask_embedding.pt",  # It is never opened: a draft that has it is refused.
+]
+_TIMEOUT_SECONDS, _OPTIONAL_TIMEOUT_SECONDS = 20, 3
+
+
+class HubName(NamedTuple):
+    repo: str
+    revision: str | None = None  # a branch, a tag or a commit
+    part: str | None = None  # what was typed after the repo: a quantisation, a file's name or `latest`
+
+    @property
+    def gguf_choice(self) -> str | None:
+        """A quantisation or a GGUF file. For loading, any other part stands for the repo's model."""
+        is_whole = self.part == "latest" or (self.part or "").endswith((".safetensors", ".json", ".md"))
+        return None if is_whole else self.part
+
+
+class Snapshot(NamedTuple):
+    """What is on disk of one commit of a repo."""
+
+    repo: str
+    folder: Path  # named after the commit
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def gguf_files(self) -> list[str]:
+        """Those that are downloaded."""
+        return [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*.gguf") if file.exists()]
+
+    def listing(self) -> dict[str, int] | None:
+        """The size of each of the commit's files, if we or the hub's client kept them."""
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(self._listing_path.read_bytes())
+            if stored["version"] == _LISTING_VERSION:
+                return dict(stored["files"])
+        with suppress(CachedRepoTreeNotFoundError, OSError, ValueError):
+            files = get_cached_repo_tree(self.repo, revision=self.commit, cache_dir=self.folder.parents[2])
+            return {file.path: file.size for file in files}
+        return None
+
+    def save_listing(self, sizes: dict[str, int]) -> None:
+        with suppress(OSError), replacing(self._listing_path) as file:
+            file.write(json.dumps({"version": _LISTING_VERSION, "files": sizes}).encode())
+
+    @property
+    def _listing_path(self) -> Path:
+        return cache_folder() / "listings" / f"{self.repo.replace('/', '--')}--{self.commit}.json"
+
+
+def without_host(text: str) -> str:
+    return text[host.end() :] if (host := _HOST.match(text)) else text
+
+
+def parse_name(text: str) -> HubName | None:
+    """Reads the forms that people type and paste. Without a host, `folder/file.gguf` is a local path, and no name."""
+    rest = without_host(text)
+    if is_url := rest != text:
+        rest = unquote(re.split("[?#]", rest)[0]).rstrip("/")
+    if len(rest) > _MAX_NAME_LENGTH or ".." in rest:
+        return None
+    match = _SHORT.fullmatch(rest) or (_URL.fullmatch(rest) if is_url else None)
+    if not match or match["repo"].lower().endswith(".gguf"):
+        return None
+    return HubName(match["repo"], match["revision"] or match.groupdict().get("early"), match["part"])
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def repo_folder(repo: str) -> Path:
+    return hub_cache() / f"models--{repo.replace('/', '--')}"
+
+
+def snapshot_holding(path: Path) -> Snapshot | None:
+    for folder in (path, *path.parents):
+        if folder.parent.name == "snapshots" and (name := folder.parent.parent.name).startswith("models--"):
+            return Snapshot(name.removeprefix("models--").replace("--", "/"), folder)
+    return None
 
 
 def fetch(text: str, vet: Vet = None) -> Path:
-    """A folder or a GGUF file: from the hub's cache, else from ollama's, else downloaded.
-
-    `vet` gets a safetensors model's config first, and may raise to avoid downloading the weights. It returns whether
-    that model needs a tokenizer.
-    """
-    name = hub_names.parse(text)
-    with _fetch_errors(text):
-        if found := (name and _cached(name, vet)) or ollama.find(text):
-            return found
-        if name:
-            return _download(name, vet)
-    raise CheckpointError(
-        f"no such file or folder: {text} (a hub model is written owner/repo or owner/repo:QUANT, "
-        "and one that ollama has pulled name:tag)"
-    )
+    """A folder or a GGUF file, from the hub's cache or else downloaded."""
+    if (name := parse_name(text)) is None:
+        raise CheckpointError(f"{text} is not the name of a model on the hub; write owner/repo or owner/repo:QUANT")
+    return cached(text, vet) or _download(name, vet)
 
 
 def fetch_file(snapshot: Snapshot, file: str) -> Path:
-    """From the snapshot's own commit."""
-    name = HubName(snapshot.repo, snapshot.commit)
-    with _fetch_errors(f"{snapshot.repo}/{file}"):
-        _announce(f"{file} from {snapshot.repo}", snapshot, [file], snapshot.listing() or {})
-        return _download_files(name, [file]) / file
+    """The file comes from the snapshot's own commit."""
+    _announce(f"{file} from {snapshot.repo}", snapshot, [file], snapshot.listing() or {})
+    return _download_files(HubName(snapshot.repo, snapshot.commit), [file]) / file
 
 
-@contextmanager
-def _fetch_errors(name: str) -> Iterator[None]:
-    """Turns any failure of the hub's client into a one-line `CheckpointError`."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:  # the client raises its HTTP library's errors, and that library varies by release
-        raise CheckpointError(
-            f"{name} is not a local path, and fetching it from the hub failed ({first_line(error)}); "
-            "check the name, the network and, for a gated model, `hf auth login`"
-        ) from None
-
-
-def _cached(name: HubName, vet: Vet) -> Path | None:
-    snapshots = snapshots_of(name.repo, name.revision)
-    with_weights = [snapshot for snapshot in snapshots if name.choice is None and _has_weights(snapshot.folder)]
-    if not with_weights:
+def cached(text: str, vet: Vet = None) -> Path | None:
+    """The model, if its weights are downloaded. Small files that another program left out are fetched, if online."""
+    if (name := parse_name(text)) is None:
+        return None
+    snapshots = _snapshots_of(name)
+    snapshot = None if name.gguf_choice else next((each for each in snapshots if _has_weights(each.folder)), None)
+    if snapshot is None:
         return _cached_gguf(name, snapshots)
-    snapshot = with_weights[0]
     if _lacks_files(snapshot):
+        is_usable = not vet or (snapshot.folder / "tokenizer.json").exists()
+        timeout = _OPTIONAL_TIMEOUT_SECONDS if is_usable else _TIMEOUT_SECONDS
         try:
-            with _fetch_errors(name.repo):
-                return _download(name._replace(revision=snapshot.commit), vet)
-        except CheckpointError:  # offline, what is there may do
-            if vet and not (snapshot.folder / "tokenizer.json").exists():
+            return _download(name._replace(revision=snapshot.commit), vet, timeout)
+        except _UnreachableError:
+            if not is_usable:
                 raise
+    if ADAPTER_CONFIG in (snapshot.listing() or ()):
+        refuse_adapter(name.repo, snapshot.folder)
     return snapshot.folder
+
+
+def _snapshots_of(name: HubName) -> list[Snapshot]:
+    """The revision's. With none, the main branch's, and then, newest first, those that no other branch or tag names."""
+    root = repo_folder(name.repo)
+    with suppress(OSError, ValueError):
+        refs = {
+            path.relative_to(root / "refs").as_posix(): path.read_text().strip()
+            for path in (root / "refs").rglob("*")
+            if path.is_file()
+        }
+        folders = sorted((root / "snapshots").iterdir(), key=lambda folder: -folder.stat().st_mtime)
+        commits = [refs.get(name.revision or "main", name.revision)]
+        if name.revision is None and "main" in refs:
+            commits += [folder.name for folder in folders if folder.name not in refs.values()]
+        return [Snapshot(name.repo, folder) for commit in commits for folder in folders if folder.name == commit]
+    return []
 
 
 def _has_weights(folder: Path) -> bool:
@@ -87,68 +179,107 @@ def _has_weights(folder: Path) -> bool:
 def _lacks_files(snapshot: Snapshot) -> bool:
     """Another program may have fetched only the files that it reads."""
     folder = snapshot.folder
+    tokenizer = read_config(folder / "tokenizer_config.json", optional=True)
     if (listing := snapshot.listing()) is not None:
-        return not all((folder / file).exists() for file in _config_files(listing))
+        unread = _OLDER_TOKEN_FILES if "added_tokens_decoder" in tokenizer else ()
+        return not all(file in unread or (folder / file).exists() for file in _config_files(listing))
     architectures = str(read_config(folder / "config.json").get("architectures"))
     if any(word in architectures for word in ("Draft", "Spark", "Eagle")):
-        return False  # a draft has no tokenizer
-    has_template = "chat_template" in read_config(folder / "tokenizer_config.json", optional=True) or any(
-        (folder / file).exists() for file in _TEMPLATE_FILES
-    )
-    return not has_template or not all((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json"))
+        return False  # A draft has no tokenizer.
+    # The hub's client notes each file that it asked for in vain, as transformers does for a base model's template.
+    absent = folder.parents[1] / ".no_exist" / snapshot.commit
+    templates = [*(folder / file for file in _TEMPLATE_FILES), absent / _TEMPLATE_FILES[0]]
+    is_settled = "chat_template" in tokenizer or any(path.exists() for path in templates)
+    return not is_settled or not all((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json"))
 
 
 def _cached_gguf(name: HubName, snapshots: list[Snapshot]) -> Path | None:
     """With no choice, the default quantisation if it is there, or else the only one that is."""
     on_disk = [file for snapshot in snapshots for file in snapshot.gguf_files()]
-    if not (name.choice or "").lower().endswith(".gguf"):  # a draft is not to be taken for its repo's model
+    if not (name.gguf_choice or "").lower().endswith(".gguf"):  # A draft is not to be taken for its repo's model.
         models = models_among([*on_disk, *(file for snapshot in snapshots for file in snapshot.listing() or ())])
         on_disk = [file for file in on_disk if file in models]
     with suppress(CheckpointError):
-        file = choose_gguf(on_disk, name.choice, name.repo, default=DEFAULT_QUANT)
+        file = choose_gguf(on_disk, name.gguf_choice, name.repo, default=DEFAULT_QUANT)
         paths = (snapshot.folder / file for snapshot in snapshots)
         return next((path for path in paths if all(part.exists() for part in split_parts(path))), None)
     return None
 
 
-def _download(name: HubName, vet: Vet) -> Path:
+def _download(name: HubName, vet: Vet, timeout: float = _TIMEOUT_SECONDS) -> Path:
     from huggingface_hub import HfApi
 
-    info = HfApi().model_info(name.repo, revision=name.revision, timeout=20, files_metadata=True)
+    try:
+        with _reaching(name.repo):
+            info = HfApi().model_info(name.repo, revision=name.revision, timeout=timeout, files_metadata=True)
+    except _UnreachableError:
+        for known in _snapshots_of(name):
+            _check_has_gguf(name, known.listing() or [path.name for path in known.folder.iterdir()], "on disk ")
+        raise
     sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
-    snapshot = snapshot_at(name.repo, str(info.sha))
-    snapshot.save_listing(sizes)  # later starts then need no request
+    snapshot = Snapshot(name.repo, repo_folder(name.repo) / "snapshots" / str(info.sha))
+    snapshot.save_listing(sizes)  # Later starts then need no request.
     weights = [file for file in sizes if file.endswith(".safetensors") and "/" not in file]
-    if name.choice is None and weights and "config.json" in sizes:
+    if not name.gguf_choice and ADAPTER_CONFIG in sizes and (weights or not models_among(sizes)):
+        refuse_adapter(name.repo, _download_files(name, [ADAPTER_CONFIG]))
+    if not name.gguf_choice and weights and "config.json" in sizes:
         folder = _download_files(name, _config_files(sizes))
-        if vet and vet(read_config(folder / "config.json")) and "tokenizer.json" not in sizes:
-            raise CheckpointError(f"{name.repo} has no tokenizer.json; use a GGUF file of the model")
-        if INDEX in sizes:
+        if vet:
+            vet(read_config(folder / "config.json"), sizes)
+        if SINGLE in weights:
+            weights = [SINGLE]
+        elif INDEX in sizes:
             weights = [path.name for path in weight_files(folder)]
-        elif "model.safetensors" in weights:
-            weights = ["model.safetensors"]
         _announce(name.repo, snapshot, weights, sizes)
         return _download_files(name, weights)
-    first = choose_gguf(sizes, name.choice, name.repo, default=DEFAULT_QUANT)
+    _check_has_gguf(name, sizes)
+    first = choose_gguf(sizes, name.gguf_choice, name.repo, default=DEFAULT_QUANT)
     parts = [part.as_posix() for part in split_parts(Path(first))]
     _announce(f"{first} from {name.repo}", snapshot, parts, sizes)
     return _download_files(name, parts) / first
 
 
-def _config_files(listing: Mapping[str, int]) -> list[str]:
-    return [file for file in listing if "/" not in file and any(fnmatchcase(file, each) for each in _CONFIG_FILES)]
+def _check_has_gguf(name: HubName, files: Collection[str], where: str = "") -> None:
+    if name.gguf_choice and not models_among(files) and any(file.endswith(".safetensors") for file in files):
+        raise CheckpointError(
+            f"{name.repo} {where}has safetensors, and :{name.part} chooses among GGUF files; type {name.repo} alone "
+            "(with --quant q4_0 for 4 bits), or name a repo of GGUF files"
+        )
+
+
+def _config_files(listing: Iterable[str]) -> list[str]:
+    return [
+        file
+        for file in listing
+        if any(fnmatchcase(file, pattern) and file.count("/") == pattern.count("/") for pattern in _CONFIG_FILES)
+    ]
 
 
 def _announce(what: str, snapshot: Snapshot, files: list[str], sizes: Mapping[str, int]) -> None:
     if missing := [file for file in files if not (snapshot.folder / file).exists()]:
         size = sum(sizes.get(file, 0) for file in missing)
-        amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB" if size else "size unknown"
-        log.info("downloading %s (%s)", what, amount)
+        log.info("downloading %s (%s)", what, format_bytes(size) if size else "size unknown")
 
 
 def _download_files(name: HubName, files: list[str]) -> Path:
     """Returns the snapshot's folder. Files are fetched one at a time, because Ctrl-C would wait for other threads."""
     from huggingface_hub import hf_hub_download
 
-    paths = [Path(hf_hub_download(name.repo, file, revision=name.revision)) for file in files]
+    with _reaching(name.repo):
+        paths = [Path(hf_hub_download(name.repo, file, revision=name.revision)) for file in files]
     return paths[-1].parents[files[-1].count("/")]
+
+
+class _UnreachableError(CheckpointError):
+    """The hub's client failed."""
+
+
+@contextmanager
+def _reaching(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.
+        raise _UnreachableError(
+            f"{repo} is not a local path, and fetching it from the hub failed ({first_line(error)}); "
+            "check the name, the network and, for a gated model, `hf auth login`"
+        ) from None

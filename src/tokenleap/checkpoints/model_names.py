@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.snapshots import snapshot_holding
+from tokenleap.checkpoints.hub import snapshot_holding
 
 _FORMAT = r"gguf|hf|ud|i1|imatrix|qat|unquantized|latest|[it]?q\d\w*|b?fp?16|fp?32|fp8|mxfp4\w*|\d{5}-of-\d{5}"
 _SUFFIX = re.compile(rf"(^|[-_.: ])({_FORMAT})$")
@@ -27,18 +27,28 @@ def own_names(checkpoint: Checkpoint) -> list[str]:
     return _texts([*names, "-".join(map(str, parts))])
 
 
-def relation(checkpoint: Checkpoint, published: str) -> Literal["same", "derived"] | None:
-    """It is the same if one of its names is that name, and none says more. Converters keep a base model's name."""
-    wanted = words_of(published)
-    # Quantisers put the publisher in front, as in Qwen_Qwen3-4B.
-    forms = [(words_of(name), words_of(name.rpartition("/")[2].partition("_")[2])) for name in own_names(checkpoint)]
-    matches = [
-        wanted in (whole, unprefixed, whole.removeprefix(" meta")) for whole, unprefixed in forms if wanted in whole
-    ]
-    if matches:
-        return "same" if all(matches) else "derived"
-    origins = _texts(map(checkpoint.config.get, ("_name_or_path", "general.base_model.0.name")))
-    return "derived" if wanted in map(words_of, origins) else None
+class Lineage:
+    """A checkpoint's names, ready to be compared with many published ones."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # Quantisers put the publisher in front, as in Qwen_Qwen3-4B.
+        self._forms = [
+            (words_of(name), words_of(name.rpartition("/")[2].partition("_")[2])) for name in own_names(checkpoint)
+        ]
+        origins = _texts(map(checkpoint.config.get, ("_name_or_path", "general.base_model.0.name")))
+        self._origins = [words_of(name) for name in origins]
+
+    def relation(self, published: str) -> Literal["same", "derived"] | None:
+        """It is the same if one of its names is that name, and none says more. Converters keep a base model's name."""
+        wanted = words_of(published)
+        matches = [
+            wanted in (whole, unprefixed, whole.removeprefix(" meta"))
+            for whole, unprefixed in self._forms
+            if wanted in whole
+        ]
+        if matches:
+            return "same" if all(matches) else "derived"
+        return "derived" if wanted in self._origins else None
 
 
 def _texts(values: Iterable[object]) -> list[str]:

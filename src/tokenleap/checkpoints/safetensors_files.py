@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import NoReturn
 
 from safetensors import SafetensorError, safe_open
 
@@ -9,19 +10,29 @@ from tokenleap.backends.stored import StoredTensor
 from tokenleap.checkpoints.config import check_not_lfs_pointer, read_config
 from tokenleap.errors import CheckpointError, first_line
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX, ADAPTER_CONFIG = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights. Those named by an index may be missing."""
+    if (folder / SINGLE).exists():  # As in transformers, it wins over an index that an earlier save left.
+        return [folder / SINGLE]
     if not (folder / INDEX).exists():
-        single = folder / "model.safetensors"
-        return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+        return sorted(folder.glob("*.safetensors"))
     index = read_config(folder / INDEX)
     names = list(index.section("weight_map").values.values())
     if not all(isinstance(name, str) and Path(name).name == name for name in names):
         index.refuse("weight_map", "expected names of files in the same folder")
     return [folder / name for name in sorted(set(names))]
+
+
+def refuse_adapter(name: str, folder: Path) -> NoReturn:
+    """transformers applies an adapter that lies beside a model, so the model alone would give other answers."""
+    base = read_config(folder / ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
+    raise CheckpointError(
+        f"{name} holds an adapter ({ADAPTER_CONFIG}), which cannot be applied; merge it with PEFT's merge_and_unload() "
+        "and save that in a new folder" + (f", or type {base!s:.200} for its base model alone" if base else "")
+    )
 
 
 def read_folder(folder: Path) -> dict[str, StoredTensor]:

@@ -97,10 +97,11 @@ def _target_facts(checkpoint: "Checkpoint") -> dict[str, Any]:
     from tokenleap.engine.sampling import published_sampling
     from tokenleap.models.loading import outline
 
-    network = outline(checkpoint)
+    built = outline(checkpoint)
+    network = built.network
     tokenizer, template = load_text(checkpoint)
     sampling = asdict(published_sampling(checkpoint.published_sampling()))
-    drafts = ["universal" if each is UNIVERSAL else each.name for each in choices_unloaded(checkpoint)]
+    drafts = ["universal" if each is UNIVERSAL else each.name for each in choices_unloaded(checkpoint, built)]
     return {
         "kind": "language model",
         "architecture": checkpoint.architecture,

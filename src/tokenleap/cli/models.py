@@ -1,6 +1,7 @@
 """`tokenleap pull`, `list` and `rm`: the models on this machine."""
 
-import shutil
+from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ from tokenleap.errors import CheckpointError, OptionError, TokenleapError
 from tokenleap.reporting import format_bytes, log
 
 if TYPE_CHECKING:
-    from tokenleap.checkpoints.downloads import Download
+    from tokenleap.checkpoints.downloads import Deletion, Download
 
 
 def pull(model: ModelArgument) -> None:
@@ -22,8 +23,9 @@ def pull(model: ModelArgument) -> None:
     from tokenleap.drafters.pairs import choices_unloaded
     from tokenleap.models.families.registry import check_target, is_draft
 
-    def vet(config: Config) -> bool:
-        return not is_draft(config) and check_target(config)
+    def vet(config: Config, files: Collection[str]) -> None:
+        if not is_draft(config):
+            check_target(config, files)
 
     checkpoint, draft = open_checkpoint(model, vet), None
     for candidate in [] if _is_draft(checkpoint) else choices_unloaded(checkpoint):
@@ -46,40 +48,59 @@ def list_models(json: JsonFlag = False) -> None:
     rows = [row for each in found if (row := _described(each))]
     if json:
         return print_json({"models": rows})
-    print_table([("NAME", "DRAFT", "SIZE"), *((r["name"], r["draft"], format_bytes(r["bytes"])) for r in rows)], left=2)
+    cells = [(r["name"], r["draft"], format_bytes(r["bytes"]), format_bytes(r["packed_bytes"])) for r in rows]
+    print_table([("NAME", "DRAFT", "SIZE", "PACKED"), *cells], left=2)
     if others := len(found) - len(rows):
         log.info("%d more cannot be run, or are incomplete; tokenleap inspect NAME says why", others)
     return None
 
 
 def rm(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub repo, or repo:QUANT for one of its files.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub repo, or repo:QUANT or repo:FILE for one file.")],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Delete a downloaded model, and its packed weights."""
     from tokenleap.backends.cpu import packed_cache
-    from tokenleap.checkpoints import hub_names, ollama
-    from tokenleap.checkpoints.downloads import files_of, size_of
 
-    name = hub_names.parse(model)
+    deletion = _deletion_of(model)
+    packed = {path: status.st_size for path, status in packed_cache.made_from(deletion.sizes)}
+    freed = format_bytes(deletion.freed + sum(packed.values()))
+    listing = printable(_listing(deletion.folder, deletion.sizes) + _listing(packed_cache.folder(), packed))
+    if not yes:
+        typer.echo(listing, err=True, nl=False)
+        question = f"Deleting these files frees {freed}. The Hugging Face cache is one that other programs share."
+        if not piped.is_terminal():
+            raise OptionError(f"{question} Add --yes to delete them")
+        if not typer.confirm(f"{question} Delete them?", err=True):
+            raise typer.Exit(1)
+    deletion.carry_out()
+    for path in packed:
+        path.unlink(missing_ok=True)
+    print(f"{listing if yes else ''}deleted {printable(model)}: {freed}")
+
+
+def _deletion_of(model: str) -> "Deletion":
+    from tokenleap.checkpoints import hub, ollama
+    from tokenleap.checkpoints.downloads import hint_for, plan_deletion
+
+    name = hub.parse_name(model)
     if name and name.revision:
         raise OptionError("rm deletes a model from every revision; leave the revision out")
-    paths = files_of(name) if name else []
-    if not name or not paths:
-        if ollama.find(model):
-            raise OptionError(f"{model} is ollama's; delete it with ollama rm")
-        raise CheckpointError(f"{model} is not among the downloads; tokenleap list shows them")
-    size = format_bytes(size_of(paths))
-    question = f"{printable(model)} ({size}) is in the Hugging Face cache, which other programs share."
-    if not yes and not piped.is_terminal():
-        raise OptionError(f"{question} Add --yes to delete it")
-    if not yes and not typer.confirm(f"{question} Delete it?", err=True):
-        raise typer.Exit(1)
-    packed = packed_cache.made_from([file for path in paths for file in [path, *path.rglob("*")]])
-    freed = size_of([*paths, *packed])
-    for path in [*packed, *paths]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    print(f"deleted {printable(model)}: {format_bytes(freed)}")
+    if name and (deletion := plan_deletion(name)):
+        return deletion
+    if ollama.find(model):
+        raise OptionError(f"{model} is ollama's; delete it with ollama rm")
+    whole = (
+        f", and tokenleap rm {name.repo} deletes the whole repo" if name and hub.repo_folder(name.repo).exists() else ""
+    )
+    raise CheckpointError(hint_for(model) or f"{model} is not among the downloads; tokenleap list shows them{whole}")
+
+
+def _listing(folder: Path, sizes: dict[Path, int]) -> str:
+    """Each file under its folder, which is left out if it has none."""
+    lines = [f"{format_bytes(size):>12}  {path.relative_to(folder)}\n" for path, size in sorted(sizes.items())]
+    target = f" (a link to {folder.readlink()})" if folder.is_symlink() else ""
+    return "".join([f"In {folder}{target}:\n", *lines]) if lines else ""
 
 
 def _is_draft(checkpoint: Any) -> bool:
@@ -93,6 +114,7 @@ def _is_draft(checkpoint: Any) -> bool:
 def _described(download: "Download") -> dict[str, Any] | None:
     from dataclasses import replace
 
+    from tokenleap.backends.cpu import packed_cache
     from tokenleap.checkpoints.checkpoint import open_checkpoint
     from tokenleap.drafters.pairs import choices_unloaded
 
@@ -101,4 +123,10 @@ def _described(download: "Download") -> dict[str, Any] | None:
         choices = ["(it is a draft)"] if _is_draft(checkpoint) else [c.name for c in choices_unloaded(checkpoint)]
     except TokenleapError:
         return None
-    return {"name": download.name, "draft": [*choices, "lookup"][0], "bytes": download.size, "path": str(download.path)}
+    return {
+        "name": download.name,
+        "draft": [*choices, "lookup"][0],
+        "bytes": download.size,
+        "packed_bytes": sum(status.st_size for _, status in packed_cache.made_from(download.weights)),
+        "path": str(download.path),
+    }

@@ -124,7 +124,10 @@ def _start(draft: Draft, ctx: DrafterContext) -> Drafter:
 def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) -> list[Drafter]:
     """The first candidate that works. Only a target's first engine reports on them."""
     target = ctx.target
-    known = known_choices(target.checkpoint, target.bytes_per_pass * or_universal, UNIVERSAL)
+    if or_universal:
+        known = known_choices(target.checkpoint, target.bytes_per_pass, UNIVERSAL)
+    else:
+        known = candidates(target.checkpoint)
     known = with_trained(trained_for(target.network, target.backend), known)
     base = base_models_pair(target.checkpoint) if known in ([], [UNIVERSAL]) else None
     with _finding:

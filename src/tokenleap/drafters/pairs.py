@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tokenleap.backends import backend_for
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source
 from tokenleap.checkpoints.companions import companions
-from tokenleap.checkpoints.model_names import relation
+from tokenleap.checkpoints.model_names import Lineage
 from tokenleap.drafters.trained import TRAINED_QUANT, Trained, trained_for
 from tokenleap.models.drafts.mtp import has_head
-from tokenleap.models.loading import outline_with_size
+from tokenleap.models.loading import Outline, outline
 
 BUNDLED = Path(__file__).with_name("bundled")  # each has its command in its README.md
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,7 +81,7 @@ def candidates(target: Checkpoint) -> list[Candidate]:
     """Best first. What the model's publisher ships with it is sure to fit, and a head makes the cheapest step."""
     found = [Candidate("its own MTP head", None, is_mtp=True)] if has_head(target) else []
     found += [Candidate(each.path.name, each.fetch, each.kind == "mtp") for each in companions(target)]
-    pairs = [pair for pair in PAIRS if relation(target, pair.target) == "same"]
+    pairs = _pairs(target, "same")
     return found + [Candidate(p.name, partial(str, p.draft), False, p.quant, p.without_thinking) for p in pairs]
 
 
@@ -105,13 +105,17 @@ def with_trained(trained: Iterable[Trained], known: list[Candidate]) -> list[Can
     ] + known
 
 
-def choices_unloaded(target: Checkpoint) -> list[Candidate]:
+def choices_unloaded(target: Checkpoint, built: Outline | None = None) -> list[Candidate]:
     """What `auto` would try for a model at the default quantisation, without reading its matrices."""
-    network, bytes_per_pass = outline_with_size(target)
+    network, bytes_per_pass = built or outline(target)
     return with_trained(trained_for(network, backend_for("cpu")), known_choices(target, bytes_per_pass, UNIVERSAL))
 
 
 def base_models_pair(target: Checkpoint) -> Pair | None:
     """For a fine-tune. Its base model's draft may help it or not, so that is not downloaded unasked."""
-    pairs = [pair for pair in PAIRS if relation(target, pair.target) == "derived"]
-    return max(pairs, key=lambda pair: len(pair.target), default=None)
+    return max(_pairs(target, "derived"), key=lambda pair: len(pair.target), default=None)
+
+
+def _pairs(target: Checkpoint, relation: str) -> list[Pair]:
+    lineage = Lineage(target)
+    return [pair for pair in PAIRS if lineage.relation(pair.target) == relation]

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Backend, Precision, Weights
@@ -101,15 +102,15 @@ def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
     )
 
 
-def outline(checkpoint: Checkpoint) -> Network:
-    """Builds the network and checks its shapes without reading its matrices. It can be inspected, but not run."""
-    return _build_network(checkpoint, unread_weights())[0]
+class Outline(NamedTuple):
+    network: Network  # It can be inspected, but not run.
+    bytes_per_pass: int  # at the default quantisation
 
 
-def outline_with_size(checkpoint: Checkpoint) -> tuple[Network, int]:
-    """`outline`, and the bytes that a pass would read at the default quantisation."""
+def outline(checkpoint: Checkpoint) -> Outline:
+    """Builds the network and checks its shapes without reading its matrices."""
     network, params = _build_network(checkpoint, backend_for("cpu").weights(Precision("q8_0", "q8_0")))
-    return network, params.bytes_per_pass
+    return Outline(network, params.bytes_per_pass)
 
 
 def unread_weights() -> Weights:

@@ -38,14 +38,21 @@ def source_mark(source: Path) -> str:
     return digest(bytes(source.resolve()))[:8]
 
 
-def made_from(sources: Iterable[Path]) -> list[Path]:
+def made_from(sources: Iterable[Path]) -> list[cache_files.Entry]:
     marks = set(map(source_mark, sources))
-    return [path for path, _ in entries() if marks & set(path.name.split("-")[-2:-1])]
+    return [(path, status) for path, status in entries() if marks & set(path.name.split("-")[-2:-1])]
 
 
 def read(key: str, size: int) -> NDArray[np.uint8] | None:
     """An entry's bytes: mapped if that can use huge pages, else copied. None if it is missing or damaged."""
-    path = _path(key)
+    for path in _stored_as(key):
+        if (memory := _read_file(path, size)) is not None:
+            cache_files.mark_used(path)
+            return memory
+    return None
+
+
+def _read_file(path: Path, size: int) -> NDArray[np.uint8] | None:
     starts = range(0, size, _CHUNK)
 
     def load_chunk(start: int) -> int:
@@ -72,7 +79,6 @@ def read(key: str, size: int) -> NDArray[np.uint8] | None:
             pool.shutdown(cancel_futures=True)
     except OSError:
         return None
-    cache_files.mark_used(path)
     return memory if intact else None
 
 
@@ -99,9 +105,11 @@ def write(key: str, memory: NDArray[np.uint8]) -> None:
     limit = cache_files.size_cap("TOKENLEAP_CACHE_GB", DEFAULT_LIMIT_GB)
     if memory.size > limit:
         return
-    path = _path(key)
+    path = folder() / (key + _SUFFIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        for damaged in _stored_as(key):
+            damaged.unlink(missing_ok=True)
         cache_files.evict(entries(), limit - memory.size)
         if shutil.disk_usage(path.parent).free < 2 * memory.size:
             raise OSError(0, "the disk is nearly full")
@@ -123,6 +131,7 @@ def _checksum(chunk: NDArray[np.uint8]) -> int:
     return int(chunk.view("<u8").sum())
 
 
-def _path(key: str) -> Path:
+def _stored_as(key: str) -> list[Path]:
     """An entry may have been stored under another of the model's names."""
-    return next(folder().glob(f"*-{key.rpartition('-')[2]}{_SUFFIX}"), folder() / (key + _SUFFIX))
+    *_, wanted = key.split("-")
+    return [path for path in sorted(folder().glob(f"*{wanted}{_SUFFIX}")) if path.stem.split("-")[-1] == wanted]

@@ -1,5 +1,6 @@
 """The target architectures. A new one is a file in this folder and an entry in `FAMILIES`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
@@ -75,7 +76,8 @@ def standardise(family: Family, checkpoint: Checkpoint) -> Checkpoint:
     return standard
 
 
-def check_target(config: Config) -> bool:
-    """Refuses all that can be told from a model's config.json, before its weights are downloaded."""
+def check_target(config: Config, files: Collection[str]) -> None:
+    """Refuses all that can be told from a repo's config.json and list of files, before its weights are downloaded."""
     standardise(family_of(config), Checkpoint(Path(config.origin).parent, "", False, config, {}))
-    return True
+    if "tokenizer.json" not in files:
+        raise CheckpointError(f"{Path(config.origin).parent} has no tokenizer.json; use a GGUF file of the model")

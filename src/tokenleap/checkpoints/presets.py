@@ -1,0 +1,21 @@
+"""What a model's packaging sets for its requests, apart from sampling."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class PresetMessage(NamedTuple):
+    role: str  # system, user or assistant
+    content: str
+
+
+@dataclass(frozen=True)
+class Presets:
+    """A request's own value replaces each of these, apart from `messages`. Only ollama's models have any."""
+
+    system: str = ""  # opens a conversation that does not start with a system message
+    messages: tuple[PresetMessage, ...] = ()  # come after `system`, and before every conversation's own
+    stops: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    context: int | None = None
+    seed: int | None = None
