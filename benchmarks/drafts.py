@@ -17,7 +17,7 @@ from typing import Any
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command does
 
 from tokenleap import Engine, Sampling, TokenleapError, load_model
-from tokenleap.bench.contestants import Answer, Local
+from tokenleap.bench.contestants import Local, TimedAnswer
 from tokenleap.bench.race import race, summarise
 from tokenleap.bench.suite import Case, read_suite
 from tokenleap.checks import check_int
@@ -29,7 +29,7 @@ class Watched(Local):
 
     drafting, steps, warm = 0.0, 0, False
 
-    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> TimedAnswer:
         answer, stats = super().answer(case, sampling, max_tokens), self._engine._generation.stats
         self.drafting += self.warm * sum(own.seconds for own in stats.by_drafter.values())
         self.steps, self.warm = self.steps + self.warm * stats.steps, True

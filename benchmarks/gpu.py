@@ -27,7 +27,7 @@ _WARM_STEPS, _TIMED_STEPS = 4, 12
 
 def accept(engine, count):
     """The target still picks each token, but is then made to agree with the chain's first `count` proposals."""
-    loop, chain = engine._loop, []
+    loop, chain = engine._core._loop, []
     walk, pick = loop._walk, loop._pick
 
     def noting_walk(tree, nodes, *others):

@@ -18,7 +18,6 @@ from typing import Any
 from simulation import GREEDY, MACHINES, TRACES, Clock, PassCost, ScriptedLoop, read_traces, scripted_target
 
 from tokenleap import Engine, load_model
-from tokenleap.api.engine import parts_of
 from tokenleap.bench.suite import read_suite
 from tokenleap.cli.terminal import print_table
 from tokenleap.drafters.lookup import LookupDraft
@@ -112,7 +111,7 @@ def record(model: str) -> None:
     results = Engine(target, "none").generate_batch(
         [c.messages for c in cases], max_tokens=160, sampling=GREEDY, think=False
     )
-    real, lines = parts_of(engine)[1], []
+    real, lines = engine._core._loop, []
     for case, result in zip(cases, results, strict=True):
         prompt, proposals = target.template.encode(case.messages, enable_thinking=False), [[]]
         loop = ScriptedLoop(real.ctx, real.drafters, Clock(), MACHINES["2 cores"][0], "tree", 3)

@@ -16,6 +16,7 @@ from tokenleap.drafters.protocol import Drafter, DrafterContext
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import PassOutput, SequenceInput
@@ -82,7 +83,7 @@ class ScriptedLoop(DecodeLoop):
     ) -> None:
         super().__init__(ctx, drafters, DraftPolicy(schedule, max_draft, ctx.target.network.vocab_size), clock)
         ctx.caches.in_memory = False
-        self.scripts: dict[Request, list[int]] = {}  # each request's prompt and answer
+        self.scripts: dict[RunningRequest, list[int]] = {}  # each request's prompt and answer
 
         def run(inputs: Sequence[SequenceInput]) -> PassOutput:
             for each in inputs:
@@ -92,10 +93,10 @@ class ScriptedLoop(DecodeLoop):
 
         self._runner = SimpleNamespace(run=run)
 
-    def answer(self, texts: Sequence[tuple[list[int], list[int]]], clients: int = 1) -> list[Request]:
+    def answer(self, texts: Sequence[tuple[list[int], list[int]]], clients: int = 1) -> list[RunningRequest]:
         """Runs each prompt to the end of its answer, `clients` at a time, with nothing kept from one to the next."""
         self.scripts = {
-            Request(self.ctx.target.tokenizer, prompt, len(answer), GREEDY, []): prompt + answer
+            RunningRequest(self.ctx.target.tokenizer, Request(prompt, len(answer), GREEDY)): prompt + answer
             for prompt, answer in texts
         }
         batch = Batch(self, clients)
@@ -106,5 +107,5 @@ class ScriptedLoop(DecodeLoop):
                     raise request.error
         return list(self.scripts)
 
-    def _pick(self, logits: object, row: int, request: Request) -> int:
+    def _pick(self, logits: object, row: int, request: RunningRequest) -> int:
         return self.scripts[request][len(request.token_ids)]

@@ -14,6 +14,7 @@ import pydantic
 import pytest
 from scipy.special import log_softmax
 from support import tiny
+from support.batches import started_in
 from support.dialects import (
     CALLS,
     FAMILIES,
@@ -63,7 +64,7 @@ def test_a_function_is_a_tool(padded_target):
     with engine.begin(HI, tools=[weather], sampling=GREEDY) as generation:
         list(generation)
     assert generation.tool_calls[0].arguments == {"city": "7", "days": 7}
-    assert '"description": "Forecasts."' in engine._target.tokenizer.decode(generation._request.token_ids)
+    assert '"description": "Forecasts."' in engine._core.model.tokenizer.decode(generation._reader.request.tokens)
 
 
 def test_a_pydantic_class_is_a_schema(target):
@@ -162,7 +163,7 @@ else:
 
 def test_concurrent_requests_share_passes_and_give_what_each_would_alone(target):
     engine, sizes = AsyncEngine(target, "lookup", parallel=4, threads=1), []
-    loop, all_in = engine._thread._batch._loop, threading.Event()
+    loop, all_in = engine._thread._core._loop, threading.Event()
     step = loop.step
     loop.step = lambda requests: (all_in.wait(60), sizes.append(len(requests)), step(requests))
 
@@ -185,9 +186,8 @@ def test_concurrent_requests_share_passes_and_give_what_each_would_alone(target)
 
 def test_a_request_that_is_left_or_cancelled_makes_room_and_closing_fails_the_rest(target):
     engine = AsyncEngine(target, "none", parallel=1, threads=1)
-    requests, submit = [], engine._thread.submit
-    engine._thread.submit = lambda given: requests.extend(given) or submit(given)
-    loop = engine._thread._batch._loop
+    requests = started_in(engine._thread._core)
+    loop = engine._thread._core._loop
     step = loop.step
     loop.step = lambda running: (threading.Event().wait(0.01), step(running))
 

@@ -107,7 +107,7 @@ def test_a_sampled_chain_is_picked_with_the_targets_noise(exact, tmp_path):
         for node in nodes[1:]:
             path = tokens_to(tree, node)
             rule = tree.request.sampler.sampling_rule(text, path[1:-1])
-            best = dict(engine._loop.ctx.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, rule, 2))
+            best = dict(engine._core._loop.ctx.runtime.rank(scores(path[:-1])[0].numpy()[None], 0, rule, 2))
             assert best.get(path[-1]) == pytest.approx(max(best.values()), rel=ROUNDING)
 
 
@@ -166,7 +166,7 @@ def test_outliers_in_the_captured_states_do_not_blind_a_quantised_draft(target, 
     naive = Naive()
     naive.w["fc.weight"][:, 5::32] *= 1e-5
     draft = load_draft(naive.save(tmp_path, naive.zlab()), quant="q8_0")
-    backbone = Engine(target, draft)._loop.drafters[0]._backbone
+    backbone = Engine(target, draft)._core._loop.drafters[0]._backbone
     features, embeddings = torch.randn(45, 2 * HIDDEN, generator=torch.Generator().manual_seed(0)).split([40, 5])
     features[:, 5::32] *= 1e5
     context = backbone.new_context()

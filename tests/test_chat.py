@@ -1,7 +1,6 @@
 """Prompts, grammars and the output parser, with no server."""
 
 import copy
-import json
 
 import pytest
 from hypothesis import given
@@ -9,15 +8,13 @@ from hypothesis import strategies as st
 from support.dialects import CALLS, FAMILIES, TOOLS, Speaker, before_call, calls_text, reasoning_text, stand_in_template
 
 from tokenleap import Engine, OptionError, PromptError
-from tokenleap.api.engine import parts_of
+from tokenleap.chat.forms import parser_for
 from tokenleap.chat.messages import tool_call_entry
 from tokenleap.chat.preparation import prepare
-from tokenleap.chat.prompt import parser_for
 from tokenleap.chat.requests import AnswerOptions, ChatRequest
 from tokenleap.chat.tool_formats.detection import detect_tool_support
 from tokenleap.chat.tools import Tool, ToolSet
 from tokenleap.checkpoints.reasoning import reasoning_after
-from tokenleap.engine.batch import Batch
 
 
 @pytest.fixture(params=FAMILIES, scope="module")
@@ -28,7 +25,7 @@ def family(request):
 def test_a_forced_call_from_messages_to_parsed_output(target):
     engine = Engine(target, "none", threads=1)
     Speaker(engine).script = "I would rather not."
-    processor, loop = parts_of(engine)
+    core = engine._core
     messages = [
         {"role": "system", "content": [{"type": "text", "text": "Be brief."}]},
         {"role": "user", "content": "Hi"},
@@ -38,18 +35,17 @@ def test_a_forced_call_from_messages_to_parsed_output(target):
     unchanged = copy.deepcopy(messages)
     lamp = Tool("lamp", parameters={"properties": {"on": {"const": True}}, "required": ["on"]})
     options = AnswerOptions(99, {"temperature": 0})
-    prepared = prepare(processor, ChatRequest(messages, options, ToolSet([Tool("now"), lamp], forced="lamp")))
+    prepared = prepare(core.model, ChatRequest(messages, options, ToolSet([Tool("now"), lamp], forced="lamp")))
     assert messages == unchanged
-    (answer,) = prepared.answers(engine.sampling)
+    (answer,) = prepared.answers()
     assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in target.tokenizer.decode(
-        answer.request.token_ids
+        answer.request.tokens
     )
 
-    batch = Batch(loop, 1)
-    batch.waiting.append(answer.request)
-    while batch:
-        batch.step()
-    events = answer.push(answer.request.take_step().text, 0, answer.request.finish_reason)
+    core.add(core.job(prepared.requests))
+    events = []
+    while core.busy:
+        events += [event for _, update in core.step() for event in answer.add(update)]
     assert [(event.kind, event.text) for event in events] == [("start", ""), ("text", '{"on": true}'), ("end", "")]
     assert ([call.name for call in answer.calls], answer.finish_reason) == (["lamp"], "tool_calls")
 
@@ -71,7 +67,7 @@ def test_bad_tools_are_named(make, message):
 
 def test_an_empty_conversation_is_refused(target):
     with pytest.raises(PromptError, match="no messages"):
-        prepare(parts_of(Engine(target, "none", threads=1))[0], ChatRequest([]))
+        prepare(Engine(target, "none", threads=1)._core.model, ChatRequest([]))
 
 
 def split(family, pieces, tools):
@@ -82,7 +78,7 @@ def split(family, pieces, tools):
     reasoning, content = (
         "".join(each.text for each in parsed if each.kind == kind) for kind in ("reasoning", "content")
     )
-    return reasoning, content, [(each.call.name, json.loads(each.call.arguments)) for each in parsed if each.call]
+    return reasoning, content, [(each.call.name, each.call.arguments) for each in parsed if each.call]
 
 
 TRICKY = st.lists(st.sampled_from([*'a7 \n"\\{}[],:<>é', "None", "true", "</tool_call>", "[TOOL_CALLS]"])).map("".join)

@@ -83,9 +83,8 @@ def test_recurrent_and_sliding_layers_take_up_an_answer_too(family, tmp_path):
         assert_same_answers(cluster, single, CHAT, asking(CHAT, "Hi there", **SAMPLED))
 
 
-def test_reasoning_and_the_start_of_a_stop_string_survive_a_loss(padded_target, monkeypatch):
+def test_reasoning_and_the_start_of_a_stop_string_survive_a_loss(padded_target):
     target = with_template(padded_target, FAMILIES["qwen3"], SMOLLM3_LIKE)
-    monkeypatch.setattr("tokenleap.ray.replica.load_text", lambda *arguments: (target.tokenizer, target.template))
     (engine,) = engines(target, 1)
     Speaker(engine).script = reasoning_text(FAMILIES["qwen3"]) + "ENDless café END! and more"
     with in_cluster([engine]) as cluster:
@@ -126,14 +125,14 @@ def test_a_stored_response_outlives_its_replica(cluster, single):
 
 def test_a_replica_whose_engine_stops_hands_over_and_is_not_used_again(target, single):
     broken, sound = engines(target, draft="none")
-    step = broken._loop.step
+    step = broken._core._loop.step
 
     def failing(requests):
         if requests[0].stats.generated == 7:
             raise SystemExit
         step(requests)
 
-    broken._loop.step = failing
+    broken._core._loop.step = failing
     with in_cluster([broken, sound]) as cluster:
         assert_same_answers(cluster, single, CHAT, asking(CHAT, "Hi", **SAMPLED))
         assert cluster.replicas.calls == ["replica 0", "replica 1", "replica 1"]
@@ -146,12 +145,12 @@ def test_a_replica_whose_engine_stops_hands_over_and_is_not_used_again(target, s
 def test_a_request_that_only_loses_replicas_is_given_up(cluster):
     tickets = []
 
-    async def lost(ticket, states):
+    async def lost(ticket, requests, outputs):
         tickets.append(ticket)
         raise ReplicaLostError
         yield
 
-    cluster.worker._generate = lost
+    cluster.replicas.generate = lost
     response = cluster.call(CHAT, {"messages": HI})
     assert (response.status, len(tickets), "in a row were lost" in response.text) == (503, MAX_LOSSES, True)
     assert cluster.metric("answers_total", reason="error") == 1
@@ -163,7 +162,7 @@ def test_a_requests_own_failure_reaches_its_client_and_is_not_repeated(target):
 
     pair = engines(target)
     for engine in pair:
-        engine._loop.attach = out_of_memory
+        engine._core._loop.attach = out_of_memory
     with in_cluster(pair) as cluster:
         response = cluster.call(CHAT, {"messages": HI})
         assert (response.status, json.loads(response.text)["error"]["code"]) == (503, "out_of_memory")

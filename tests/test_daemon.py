@@ -271,7 +271,7 @@ def test_any_line_gets_exactly_one_status(ring, lines):
 
 
 def daemon_of(engine):
-    return engine._loop.drafters[0]._backbone.daemon.process
+    return engine._core._loop.drafters[0]._backbone.daemon.process
 
 
 def test_the_engine_gets_the_same_proposals_through_a_daemon(llama_folder, draft):

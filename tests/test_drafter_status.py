@@ -5,13 +5,12 @@ import math
 
 import pytest
 from support import tiny
+from support.batches import Bench
 from support.command import tokenleap
 from support.scripted import GREEDY, on_a_steady_clock, plain
 
 from tokenleap import Engine
-from tokenleap.api.engine import parts_of
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DraftPass, NotFiniteError
-from tokenleap.engine.batch import Batch
 from tokenleap.engine.scheduling.profile import Profile, profiles_folder
 
 EASY, ODD = tiny.some_tokens(9, seed=1), tiny.some_tokens(9, seed=2)
@@ -94,8 +93,8 @@ def test_a_draft_reads_little_until_it_has_been_right(target):
 
 def stored(engine):
     """On a steady clock, and with the profile in its usual file."""
-    profile = engine._loop._scheduler.profile
-    on_a_steady_clock(engine)._loop._scheduler.profile = profile
+    profile = engine._core._loop._scheduler.profile
+    on_a_steady_clock(engine)._core._loop._scheduler.profile = profile
     return engine
 
 
@@ -103,7 +102,7 @@ def test_a_later_run_knows_the_costs_and_that_a_draft_is_useless(target):
     def start():
         draft = Partial(target)
         engine = stored(Engine(target, draft, threads=1))
-        draft.on_pass = lambda: [engine._loop._clock() for _ in range(30)]  # 3 ms
+        draft.on_pass = lambda: [engine._core._loop._clock() for _ in range(30)]  # 3 ms
         return engine
 
     first = start()
@@ -111,12 +110,12 @@ def test_a_later_run_knows_the_costs_and_that_a_draft_is_useless(target):
     for _ in range(12):  # it sleeps through most of each
         answer(first, ODD)
     later = start()
-    profile = later._loop._scheduler.profile
+    profile = later._core._loop._scheduler.profile
     assert profile.drafters["partial"].hopeless
     assert profile.target_costs.at(60, guess=1.0).seconds(1) == pytest.approx(0.0306, rel=0.05)
     assert answer(later, ODD, max_tokens=4)[0].drafted == 0
     for other in ({"threads": 2}, {"threads": 1, "kv_quant": "q8_0"}):
-        assert not Engine(target, Partial(target), **other)._loop._scheduler.profile.drafters["partial"].hopeless
+        assert not Engine(target, Partial(target), **other)._core._loop._scheduler.profile.drafters["partial"].hopeless
 
 
 def test_a_draft_that_was_useless_in_earlier_runs_can_win_its_place_back(target):
@@ -134,11 +133,11 @@ def test_a_cost_that_was_measured_on_a_busy_machine_does_not_outlast_short_reque
 
     engine = stored(Engine(target, Partial(target), threads=1))
     answer(engine, EASY)
-    slow_down_the_draft(engine._loop._scheduler.profile)
+    slow_down_the_draft(engine._core._loop._scheduler.profile)
     assert answer(engine, EASY, max_tokens=40)[0].accepted == 0
     assert [answer(engine, EASY, max_tokens=40)[0].accepted for _ in range(20)][-1] > 25
 
-    slow_down_the_draft(engine._loop._scheduler.profile)
+    slow_down_the_draft(engine._core._loop._scheduler.profile)
     assert answer(stored(Engine(target, Partial(target), threads=1)), EASY, max_tokens=40)[0].accepted > 15
 
 
@@ -168,11 +167,7 @@ def test_a_damaged_or_foreign_profile_is_measured_again(target, damage):
 
 @pytest.mark.parametrize("isolate", [False, True])
 def test_an_isolated_server_stores_no_profile_and_the_cache_command_deletes_them(target, isolate):
-    processor, loop = parts_of(stored(Engine(target, Partial(target))))
-    batch = Batch(loop, 1, isolate=isolate)
-    batch.waiting.append(processor.request(processor.encode(EASY), LENGTH, GREEDY, None))
-    while batch:
-        batch.step()
+    Bench(stored(Engine(target, Partial(target))), 1, isolate=isolate).run(EASY, LENGTH)
     assert len(list(profiles_folder().glob("*"))) == (not isolate)
     tokenleap("cache", "--clear")
     assert not list(profiles_folder().glob("*"))

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support import tiny
+from support.batches import Bench
 from support.command import tokenleap
 from support.scripted import GREEDY, plain
 
 from tokenleap import Engine, OptionError, Sampling, load_model
-from tokenleap.api.engine import parts_of
 
 PROMPT = tiny.some_tokens(20)
 SCHEMA = {
@@ -74,14 +74,7 @@ def test_a_prediction_is_rejoined_after_each_edit(target):
 
 
 def scores_of(engine, sampling):
-    processor, loop = parts_of(engine)
-    request = processor.request(processor.encode(PROMPT), 40, sampling, None)
-    request.num_top_logprobs = 3
-    loop.attach(request)
-    loop.admit(request)
-    while not request.over:
-        loop.step([request])
-    return request
+    return Bench(engine).run(PROMPT, 40, sampling)
 
 
 def test_log_probabilities_are_the_models_own_whether_drafted_or_not(llama_folder, sibling_folder):

@@ -62,7 +62,7 @@ def test_the_option_reaches_the_cache(target):
     def allocated(kv_quant):
         engine = Engine(target, "none", kv_quant=kv_quant)
         engine.generate(TEXT, max_tokens=1)
-        return engine._loop.ctx.caches.budget.allocated
+        return engine._core._loop.ctx.caches.budget.allocated
 
     assert allocated("q8_0") < 0.65 * allocated("none")
 

@@ -11,6 +11,7 @@ from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext, DraftPass
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.tree import DraftPolicy
 
 TEXT = tiny.some_tokens(400, seed=1)
@@ -64,7 +65,7 @@ class Run:
 
         loop._runner.run = timed
         batch = Batch(loop, clients)
-        requests = [Request(target.tokenizer, [i, 0], 150 + 3 * i, GREEDY, []) for i in range(2 * clients)]
+        requests = [RunningRequest(target.tokenizer, Request([i, 0], 150 + 3 * i, GREEDY)) for i in range(2 * clients)]
         batch.waiting += requests
         while batch:
             batch.step()

@@ -8,6 +8,7 @@ from support.scripted import GREEDY
 from tokenleap import Engine
 from tokenleap.drafters.lookup import LookupDrafter
 from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.tree import DraftPolicy, MergedTree
 
 TEXTS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
@@ -19,7 +20,7 @@ def proposals(target, text, earlier=()):
     for other in earlier:
         drafter.end(state, other)
     drafter.begin(state, text[:1], 0)
-    request = Request(target.tokenizer, text, 50, GREEDY, [])
+    request = RunningRequest(target.tokenizer, Request(text, 50, GREEDY))
     request.decoding = True
     tree = MergedTree(request, DraftPolicy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
     assert list(drafter.propose([tree], [state])) == []

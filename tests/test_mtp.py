@@ -10,6 +10,7 @@ from support.scripted import GREEDY, plain
 
 from tokenleap import Engine, Sampling, TokenleapError, load_draft, load_model
 from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 
 CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 24, "centroid_intermediate_top_k": 5}
 
@@ -89,7 +90,10 @@ def test_requests_in_one_batch_get_the_proposals_that_they_get_alone(pair):
     options, prompts = {"schedule": "tree", "max_draft": 4, "threads": 1}, [PROMPT, PROMPT[5:9], PROMPT[20:]]
     alone = {key: value for p in prompts for key, value in proposals_for(Engine(*pair, **options), p)[0].items()}
     engine = Engine(*pair, **options)
-    loop, requests = engine._loop, [Request(pair[0].tokenizer, p, 5, Sampling(seed=1), []) for p in prompts]
+    loop, requests = (
+        engine._core._loop,
+        [RunningRequest(pair[0].tokenizer, Request(p, 5, Sampling(seed=1))) for p in prompts],
+    )
     for request in requests:
         loop.attach(request)
         loop.admit(request)

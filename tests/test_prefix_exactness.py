@@ -179,7 +179,7 @@ def test_the_torch_backend_shares_and_restores_the_same_blocks(engines, family, 
 @pytest.mark.parametrize(("family", "drafter"), [pair for pair in PAIRS if pair[1] in (*DRAFTERS, "assistant")])
 def test_a_drafter_proposes_after_a_hit_what_it_does_cold(engines, family, drafter):
     def proposals(engine):
-        with mock.patch.object(engine._loop, "_walk", side_effect=engine._loop._walk) as spy:
+        with mock.patch.object(engine._core._loop, "_walk", side_effect=engine._core._loop._walk) as spy:
             result = make_it_say(engine, range(65, 85)).generate(prompt, max_tokens=20, sampling=Sampling(seed=1))
         trees = [call.args[0] for call in spy.call_args_list]
         return [(tree.tokens, tree.survivals) for tree in trees if len(tree.tokens) > 1], result.stats.cached_tokens
@@ -194,7 +194,7 @@ def test_a_drafter_proposes_after_a_hit_what_it_does_cold(engines, family, draft
 @pytest.mark.parametrize("drafter", ["small model", "text"])
 def test_a_small_model_reads_a_shared_prompt_once_too(engines, drafter):
     def rows_read(engine, prompts):
-        runner = engine._loop.drafters[0]._runner
+        runner = engine._core._loop.drafters[0]._runner
         with mock.patch.object(runner, "run", side_effect=runner.run) as spy:
             engine.generate_batch(prompts, max_tokens=3, sampling=Sampling(seed=1))
         return sum(len(each.tokens) for call in spy.call_args_list for each in call.args[0])

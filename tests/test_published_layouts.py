@@ -80,7 +80,7 @@ def test_latent_attention_with_one_matrix_for_queries_and_rotary_halves(tmp_path
 def test_latent_attention_caches_one_vector_for_each_token(tmp_path):
     engine = Engine.load(tiny.save_model(tmp_path, families.build("glm4_moe_lite", qk_rope_head_dim=16)), "none")
     engine.generate(TEXT, max_tokens=1)
-    assert engine._loop.ctx.caches.budget.allocated == 3 * BLOCK_SLOTS * (64 + 16) * 2  # layers, and halves
+    assert engine._core._loop.ctx.caches.budget.allocated == 3 * BLOCK_SLOTS * (64 + 16) * 2  # layers, and halves
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts_at_their_own_width(tmp_path):

@@ -26,7 +26,7 @@ def cases():
 @pytest.mark.parametrize(("device", "draft_device"), [("cpu", None), (TORCH_DEVICE, None), ("cpu", "cpu")])
 def test_its_proposals_and_confidences(smollm_folder, device, draft_device):
     engine = Engine.load(smollm_folder, DRAFT, quant="none", device=device, draft_device=draft_device, schedule="chain")
-    grower, ratings = engine._loop.drafters[0]._grower, {}
+    grower, ratings = engine._core._loop.drafters[0]._grower, {}
     expand = grower._expand
 
     def spy(nodes, *arguments):

@@ -9,6 +9,7 @@ from support.scripted import GREEDY, Scripted, make_it_say
 from tokenleap.drafters.protocol import DrafterContext, DraftPass
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.tree import DraftPolicy
 
@@ -36,7 +37,7 @@ class Simulation:
         ctx = DrafterContext(target, target.backend.runtime(1), 1100, 64)
         self._loop = loop = DecodeLoop(ctx, [drafter], DraftPolicy(*policy, tiny.VOCAB), clock=lambda: self.now / 1e3)
         make_it_say(self, ANSWER)
-        request = Request(target.tokenizer, PROMPT, len(ANSWER), GREEDY, [])
+        request = RunningRequest(target.tokenizer, Request(PROMPT, len(ANSWER), GREEDY))
         run = loop._runner.run
         loop._runner.run = lambda sequences: (
             spend(pass_cost(len(sequences[0].tokens), len(request.token_ids))),

@@ -7,6 +7,7 @@ import re
 import uuid
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 
 import jsonschema
@@ -22,8 +23,9 @@ from tokenleap import Engine, OptionError
 from tokenleap.chat.preparation import prepare
 from tokenleap.chat.requests import AnswerOptions, ChatRequest
 from tokenleap.chat.tools import Tool, ToolSet
-from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.results import Update
 from tokenleap.engine.schemas.enforced import MAX_DEPTH, MAX_SUBSCHEMAS
+from tokenleap.engine.text_stream import Span
 from tokenleap.server.grammar_trial import TOO_COSTLY, GrammarTrial
 
 WAYS = ["answer", *FAMILIES]
@@ -40,22 +42,25 @@ def targets(padded_target):
 
 @pytest.fixture(scope="module")
 def processors(targets):
-    return {way: InputProcessor(target, 8192, False) for way, target in targets.items()}
+    return {way: Engine(target, "none", context=8192, threads=1)._core for way, target in targets.items()}
 
 
 def bound(processor, way, schema, strict=True):
     """The schema as an answer's, or as the parameters of a forced call."""
     if way == "answer":
-        return prepare(processor, ChatRequest(HI, AnswerOptions(schema=schema, strict_schema=strict)))
-    return prepare(processor, ChatRequest(HI, tools=ToolSet([Tool("f", "", schema, strict)], forced="f")))
+        request = ChatRequest(HI, AnswerOptions(schema=schema, strict_schema=strict))
+    else:
+        request = ChatRequest(HI, tools=ToolSet([Tool("f", "", schema, strict)], forced="f"))
+    prepared = prepare(processor.model, request)
+    return SimpleNamespace(**vars(prepared), answers=prepared.answers, core=processor, is_call=way != "answer")
 
 
 def walk(prepared, choose, limit=600):
     """The value in a text that the grammar allows. `choose` gets the text so far and the pieces that may come next."""
-    (answer,) = prepared.answers(prepared.processor.sampling)
-    grammar, tokenizer, text = answer.request.grammar, prepared.processor.target.tokenizer, b""
+    (answer,), model = prepared.answers(), prepared.core.model
+    grammar, tokenizer, text = prepared.core.job(prepared.requests).start_next().grammar, model.tokenizer, b""
     while not grammar.complete:
-        grammar.mask(logits := np.zeros(prepared.processor.target.vocab_size, np.float32))
+        grammar.mask(logits := np.zeros(model.vocab_size, np.float32))
         pieces = {tokenizer.piece(token): token for token in np.flatnonzero(logits == 0).tolist()}
         pieces.pop(b"", None)
         if len(text) > limit or (piece := choose(text, pieces)) is None:
@@ -64,9 +69,9 @@ def walk(prepared, choose, limit=600):
             break
         grammar.advance(pieces[piece])
         text += piece
-    answer.push(text.decode(), 0, "stop")
-    assert len(answer.calls) == (prepared.options.schema is None), text
-    return text, json.loads(answer.calls[0].arguments if answer.calls else answer.text("content"))
+    answer.add(Update(0, [], [Span(text.decode(), None)], [], answer.stats, 0, "stop"))
+    assert len(answer.calls) == prepared.is_call, text
+    return text, answer.calls[0].arguments if answer.calls else json.loads(answer.text("content"))
 
 
 def written(prepared, way, value):
@@ -257,7 +262,7 @@ def test_what_cannot_be_enforced_is_a_warning_unless_strict(processors, way, ann
     schema = pydantic.create_model("Model", field=(annotation, ...)).model_json_schema()
     named = f"{'the schema' if way == 'answer' else 'the tool f'}: {keyword} in the property 'field' cannot be enforced"
     prepared = bound(processors[way], way, schema, strict=False)
-    assert prepared.grammar.warnings[0] == named
+    assert prepared.warnings[0] == named
     assert (written(prepared, way, {"field": value}), written(prepared, way, {})) == ({"field": value}, None)
     with pytest.raises(OptionError, match=named):
         bound(processors[way], way, schema)

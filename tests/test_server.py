@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import families, tiny
+from support.batches import on_each_job
 from support.block_drafts import Naive
 from support.command import tokenleap
 from support.heads import Head
@@ -22,10 +23,13 @@ from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_process, in_
 
 from tokenleap import Engine, load_model
 from tokenleap.checkpoints.chat_template import ChatTemplate
-from tokenleap.engine.batch_thread import Update
-from tokenleap.engine.results import Step
+from tokenleap.engine.batch_thread import Updates
+from tokenleap.engine.results import Stats, Update
+from tokenleap.engine.text_stream import Span
 from tokenleap.server import answering, launcher
-from tokenleap.server.protocol import ServerEvent
+from tokenleap.server.app import app_over
+from tokenleap.server.metrics import Metrics
+from tokenleap.server.options import ServerOptions
 
 ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
 ENDLESS = {"messages": HI, "temperature": 0, "stream": True}
@@ -274,18 +278,19 @@ def test_a_client_that_stops_reading_is_dropped(long_folder, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failing_request_gets_its_error_and_another_its_answer(target, stream):
     engine, both = engine_of(target), threading.Event()
-    pick, step, batch_sizes = engine._loop._pick, engine._loop.step, set()
-    engine._loop.step = lambda requests: batch_sizes.add(len(requests)) or step(requests)
+    pick, step, batch_sizes = engine._core._loop._pick, engine._core._loop.step, set()
+    engine._core._loop.step = lambda requests: batch_sizes.add(len(requests)) or step(requests)
 
     def failing(logits, row, request):
         both.wait(60)
         return 1 / 0 if request.sampler.seed == 13 and request.stats.generated == 2 else pick(logits, row, request)
 
-    engine._loop._pick = failing
+    engine._core._loop._pick = failing
+    on_each_job(engine._core, (submitted := []).append)
     with in_thread(engine) as server:
         doomed = server.send(CHAT, ASK | {"seed": 13, "max_tokens": 9, "stream": stream})
         other = server.send(CHAT, ASK | {"max_tokens": 40})
-        wait_until(lambda: len(server.worker._listeners), 2)
+        wait_until(lambda: len(submitted), 2)
         server.call("/health")  # the event loop has then finished submitting the second
         both.set()
         with closing(doomed), closing(other):
@@ -309,8 +314,8 @@ def second_turn(server, opening):
 def test_the_second_turn_of_a_long_conversation_reads_only_what_is_new(long_folder, isolate):
     target = load_model(long_folder)
     engine = engine_of(target, "none")
-    rows, run = [], engine._loop._runner.run
-    engine._loop._runner.run = lambda sequences: (
+    rows, run = [], engine._core._loop._runner.run
+    engine._core._loop._runner.run = lambda sequences: (
         rows.extend(t for each in sequences for t in each.tokens) or run(sequences)
     )
     with in_thread(engine, isolate=isolate) as server:
@@ -401,7 +406,7 @@ def test_sigterm_does_not_wait_for_connections_that_have_sent_no_request(llama_f
 
 def test_when_the_worker_dies_requests_fail_and_health_says_so(target):
     with in_thread(engine_of(target)) as server:
-        server.worker._batch.step = lambda: 1 / 0
+        server.core.step = lambda: 1 / 0
         for _ in range(2):
             assert error_of(server.call(CHAT, ASK), 503)["code"] == "engine_stopped"
         health = server.call("/health")
@@ -426,24 +431,27 @@ def test_bad_flags_get_one_line_before_a_model_is_looked_for():
             assert message in line
 
 
-def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left():
+def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left(target):
     async def messages_sent():
-        updates, gone, sent = asyncio.Queue(), asyncio.Event(), []
+        updates, gone, sent = Updates(lambda: None), asyncio.Event(), []
         for _ in range(50):
-            updates.put_nowait(Update(0, Step([], [], done=False), [], None, None))
+            updates.put_nowait(Update(0, [1], [Span("a", None)], [], Stats(1, 0), 1))
+        incoming = [{"type": "http.request", "body": json.dumps(ASK | {"stream": True}).encode()}]
 
         async def send(message):
             sent.append(message)
             gone.set()
 
         async def receive():
-            await gone.wait()
-            return {"type": "http.disconnect"}
+            return incoming.pop() if incoming else await gone.wait() and {"type": "http.disconnect"}
 
-        worker = SimpleNamespace(submit=lambda requests: updates, cancel=lambda requests: None)
-        answer = SimpleNamespace(request=None, push=lambda *step: [])
-        writer = SimpleNamespace(answers=[answer], opening=list, add=lambda update, events: [ServerEvent("text")])
-        await answering.Answering(worker, writer, {}, stream=True)({}, receive, send)
+        async def submit(requests, executor):
+            return updates
+
+        scope = {"type": "http", "method": "POST", "path": CHAT, "query_string": b"", "server": ("127.0.0.1", 1)}
+        worker, model = SimpleNamespace(submit=submit, num_cores=1), engine_of(target)._core.model
+        with app_over(worker, model, Metrics(dict), ServerOptions()) as app:
+            await app(scope | {"headers": [(b"host", b"localhost")]}, receive, send)
         return len(sent)
 
-    assert 2 <= asyncio.run(messages_sent()) <= 5
+    assert 2 <= asyncio.run(messages_sent()) <= 6

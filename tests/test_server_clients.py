@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support import tiny
-from support.batches import Bench
+from support.batches import Bench, on_each_job
 from support.command import tokenleap
 from support.dialects import FAMILIES, Family, Speaker, with_template
 from support.scripted import plain, with_end_token
@@ -39,10 +39,9 @@ def content_of(server, body):
 def prompt_for(target, path, body):
     """The text that the model is given."""
     with in_thread(Engine(target, "none", threads=1, batch=512)) as server:
-        prompts, submit = [], server.worker.submit
-        server.worker.submit = lambda requests: prompts.append(list(requests[0].token_ids)) or submit(requests)
+        on_each_job(server.core, (requests := []).extend)
         server.reply(path, {"max_tokens": 1} | body)
-    return target.tokenizer.decode(prompts[0])
+    return target.tokenizer.decode(requests[0].tokens)
 
 
 @pytest.mark.parametrize(
@@ -285,8 +284,8 @@ def test_real_templates_take_these_conversations(padded_target, name, file):
 def test_a_stream_opens_at_once_and_is_kept_alive_during_prefill(target, monkeypatch, path, body, keep_alive):
     monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 0.02)
     engine, may_run = Engine(target, "none", threads=1), threading.Event()
-    run = engine._loop._runner.run
-    engine._loop._runner.run = lambda inputs: may_run.wait(60) and run(inputs)
+    run = engine._core._loop._runner.run
+    engine._core._loop._runner.run = lambda inputs: may_run.wait(60) and run(inputs)
     with (
         in_thread(engine) as server,
         closing(server.send(path, body | {"stream": True, "max_tokens": 2})) as connection,

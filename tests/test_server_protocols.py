@@ -9,6 +9,7 @@ import openai
 import pytest
 from pydantic import TypeAdapter
 from support import agents
+from support.batches import on_each_job
 from support.dialects import FAMILIES, SMOLLM3_LIKE, Speaker, reasoning_text, with_template
 from support.scripted import plain
 from support.serving import CHAT, HI, MESSAGES, RESPONSES, in_process, in_thread
@@ -31,14 +32,13 @@ def scripted(padded_target, **options):
     engine = Engine(target, "lookup", schedule="chain", threads=1, batch=512)
     speaker = Speaker(engine)
     with in_thread(engine, **options) as server:
-        server.prompts, submit = [], server.worker.submit
+        server.prompts, server.script = [], lambda prompt: f"One moment.{CALL}"
 
         def scripting(requests):
-            server.prompts.append(prompt := target.tokenizer.decode(requests[0].token_ids))
+            server.prompts.append(prompt := target.tokenizer.decode(requests[0].tokens))
             speaker.script = reasoning_text(HERMES) * prompt.endswith("assistant\n") + server.script(prompt)
-            return submit(requests)
 
-        server.worker.submit, server.script = scripting, lambda prompt: f"One moment.{CALL}"
+        on_each_job(server.core, scripting)
         yield server
 
 
@@ -266,7 +266,7 @@ def test_anthropics_errors_have_its_shape(padded_target):
 
 
 def test_a_failure_ends_each_stream_in_its_own_way(server):
-    server.worker._batch._loop._pick = lambda *arguments: 1 / 0
+    server.core._loop._pick = lambda *arguments: 1 / 0
     name, data = server.events(RESPONSES, {"input": "Hi"})[-1]
     assert (name, openai.types.responses.ResponseFailedEvent.model_validate(data).response.status) == (
         "response.failed",

@@ -51,7 +51,7 @@ class Oracle:
         self.target, self.draft = target, draft
         self.engine = Engine(target, [*others, draft], threads=1, **{"schedule": "tree", "max_draft": 14} | options)
         self.trees, self.passes = [], []
-        runner, scheduler = self.engine._loop.drafters[-1]._runner, self.engine._loop._scheduler
+        runner, scheduler = self.engine._core._loop.drafters[-1]._runner, self.engine._core._loop._scheduler
         schedule, runner.run = scheduler.schedule, self._run
 
         def spy(*arguments):

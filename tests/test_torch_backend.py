@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import families, tiny
+from support.batches import running_in
 from support.families import TORCH_DEVICE, assert_close
 from support.gguf_files import convert_llama
 from support.passes import Sequence, logits_of
@@ -85,10 +86,10 @@ def test_graphs_follow_the_text_the_tree_and_the_window(tmp_path, graphs, family
 
 def test_requests_share_graphs_that_keep_none_of_their_caches_alive(llama_folder, graphs):
     engine, storages = Engine.load(llama_folder, "none", device=TORCH_DEVICE), []
-    budget = engine._loop.ctx.caches.budget
+    budget = engine._core._loop.ctx.caches.budget
     for start in range(12):
         with engine.begin(TEXT[start:][:40], max_tokens=6) as generation:
-            storages.append(weakref.ref(generation._request.sequence.cache.storage))
+            storages.append(weakref.ref(running_in(engine).sequence.cache.storage))
             list(generation)
         engine.reset()
     assert (len(graphs()), sum(storage() is not None for storage in storages) <= 1) == (1, True)

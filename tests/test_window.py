@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny
+from support.batches import running_in
 from support.scripted import GREEDY, plain
 
 from tokenleap import Engine, load_model
@@ -73,6 +74,6 @@ def test_a_draft_with_a_short_context_drafts_for_a_long_text(target, tmp_path, s
     engine = Engine(target, draft, schedule=schedule, max_draft=4, threads=1)
     generation, held = engine.begin(prompt, max_tokens=150, sampling=GREEDY), []
     while not generation.step().done:
-        held.append(len(generation._request.sequence.states[0].cache.tokens))
+        held.append(len(running_in(engine).sequence.states[0].cache.tokens))
     assert generation.tokens == plain(target, prompt, 150).tokens
     assert generation.stats.accepted > 5 and 55 < max(held) <= 64

@@ -1,13 +1,17 @@
 """Drives an engine's batch by hand."""
 
+from dataclasses import asdict, replace
+
 from support.scripted import GREEDY
-from tokenleap.api.engine import parts_of
+from tokenleap.chat.preparation import prepare
+from tokenleap.chat.requests import AnswerOptions, ChatRequest, TextRequest
 from tokenleap.engine.batch import Batch
+from tokenleap.engine.running import RunningRequest
 
 
 class Bench:
     def __init__(self, engine, parallel=4, limit=None, **options):
-        self.processor, self.loop = parts_of(engine)
+        self.model, self.loop = engine._core.model, engine._core._loop
         self.batch, self.budget = Batch(self.loop, parallel, **options), self.loop.ctx.caches.budget
         self.budget.limit = limit or self.budget.limit
         self.rows_read = 0  # of prompts
@@ -20,20 +24,41 @@ class Bench:
 
         self.loop._prefill_chunks = counted
 
-    def add(self, prompt, max_tokens=8, sampling=GREEDY, **options):
-        request = self.processor.request(self.processor.encode(prompt), max_tokens, sampling, None, **options)
-        request.num_top_logprobs = 3
-        self.batch.waiting.append(request)
-        return request
+    def add(self, prompt, max_tokens=8, sampling=GREEDY, *, job=None, answer=0, **changes):
+        """`changes` are to the front end's request."""
+        options = AnswerOptions(max_tokens, asdict(sampling), num_top_logprobs=3)
+        asked = ChatRequest(prompt, options) if isinstance(prompt[0], dict) else TextRequest([prompt], options)
+        (request,) = prepare(self.model, replace(asked, **changes)).requests
+        self.batch.waiting.append(running := RunningRequest(self.model.tokenizer, request, answer, job=job))
+        return running
 
     def finish(self):
         while self.batch:
             self.batch.step()
 
-    def run(self, prompt, max_tokens=8, sampling=GREEDY):
-        request = self.add(prompt, max_tokens, sampling)
+    def run(self, prompt, max_tokens=8, sampling=GREEDY, **changes):
+        request = self.add(prompt, max_tokens, sampling, **changes)
         self.finish()
         return request
+
+
+def running_in(engine):
+    """The record of the one request that the engine is running."""
+    (request,) = engine._core._batch.running
+    return request
+
+
+def started_in(core):
+    """A list that gets the record of each request as the core starts it."""
+    requests, attach = [], core._loop.attach
+    core._loop.attach = lambda request: (requests.append(request), attach(request))
+    return requests
+
+
+def on_each_job(core, action):
+    """Calls `action` with the requests of each job, before it runs."""
+    job = core.job
+    core.job = lambda requests, *others: (action(requests), job(requests, *others))[1]
 
 
 def answer_of(request):

@@ -290,7 +290,7 @@ def _capped(x, cap):
 
 def trees_of(engine, prompt, max_tokens, sampling=GREEDY):
     """The result, and for each step the text before it, its tree and the nodes that were verified."""
-    scheduler, steps = engine._loop._scheduler, []
+    scheduler, steps = engine._core._loop._scheduler, []
     schedule = scheduler.schedule
 
     def spy(requests, *arguments):

@@ -240,9 +240,9 @@ class Speaker:
         self.script = None
         self.may_end = threading.Event()
         self.may_end.set()
-        self._tokenizer = tokenizer = engine._target.tokenizer
-        self._pieces = [tokenizer.piece(token) for token in range(engine._target.network.vocab_size)]
-        self._own_pick, engine._loop._pick = engine._loop._pick, self._pick
+        self._tokenizer = tokenizer = engine._core.model.tokenizer
+        self._pieces = [tokenizer.piece(token) for token in range(engine._core.model.vocab_size)]
+        self._own_pick, engine._core._loop._pick = engine._core._loop._pick, self._pick
 
     def _pick(self, logits, row, request):
         if self.script is None:

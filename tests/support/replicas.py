@@ -55,17 +55,17 @@ class Replicas:
         self.placement, self.loses, self.calls = placement_for(options), lambda: False, []
         self.message_sizes = []  # in updates
         self._names = (f"replica {number}" for number in count())
-        self.running = {next(self._names): Replica(engine, options.replica.batch) for engine in engines}
+        self.running = {next(self._names): Replica(engine._core, options.replica.limits) for engine in engines}
         self.report()
 
     def report(self):
         self.placement.update({name: replica.gauges() for name, replica in self.running.items()})
 
-    async def generate(self, ticket, states):
+    async def generate(self, ticket, requests, outputs):
         name = self.placement.rank(ticket)[0]
         self.placement.accepted(ticket, name)
         self.calls.append(name)
-        async with aclosing(self.running[name].generate(ticket, _sent(states))) as messages:
+        async with aclosing(self.running[name].generate(ticket, *_sent((requests, outputs)))) as messages:
             async for message in messages:
                 self.message_sizes.append(len(message))
                 for progress in _sent(message):
@@ -87,12 +87,12 @@ def in_cluster(engines, **arguments):
     replicas = Replicas(engines, options)
     try:
         description = _sent(asyncio.run(next(iter(replicas.running.values())).describe(0)))
-        front_end = FrontEnd(replicas.generate, replicas.placement, description, options)
+        front_end = FrontEnd(lambda *call: replicas.generate(*call), replicas.placement, description, options)
         with listening(front_end, replace(options.server, port=0)) as port:
-            server = Server(port, worker=front_end._dispatcher)
+            server = Server(port)
             server.replicas = replicas
             yield server
-        server.worker.stop()
+        front_end.close()
     finally:
         for replica in replicas.running.values():
             replica.stop()

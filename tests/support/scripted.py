@@ -55,7 +55,7 @@ def on_a_steady_clock(engine):
 
     On the real clock, a tiny target is so quick that the auto schedule rightly verifies nothing.
     """
-    loop, milliseconds = engine._loop, [0.0]
+    loop, milliseconds = engine._core._loop, [0.0]
     run = loop._runner.run
 
     def clock():
@@ -79,5 +79,5 @@ def make_it_say(engine, answer):
     def pick(logits, row, request):
         return answer[len(request.token_ids) - request.stats.prompt_tokens]
 
-    engine._loop._pick = pick
+    engine._core._loop._pick = pick
     return engine

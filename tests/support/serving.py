@@ -12,7 +12,7 @@ from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import COMMAND
-from tokenleap.server.app import build_app
+from tokenleap.server.app import local_app
 from tokenleap.server.launcher import bind, http_server
 from tokenleap.server.options import ServerOptions
 
@@ -34,8 +34,8 @@ def wait_until(read, value, seconds=60):
 
 
 class Server:
-    def __init__(self, port, process=None, worker=None, *, host="127.0.0.1", key=None):
-        self.host, self.port, self.process, self.worker = host, port, process, worker
+    def __init__(self, port, process=None, core=None, *, host="127.0.0.1", key=None):
+        self.host, self.port, self.process, self.core = host, port, process, core
         self.url = f"http://{host}:{port}"
         self.client = OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0)
         self._headers = {"x-api-key": key} if key else {}
@@ -104,13 +104,8 @@ def listening(app, options):
 @contextmanager
 def in_thread(engine, **given):
     options = ServerOptions(port=0, **given)
-    app, worker = build_app(engine, options)
-    worker.start()
-    try:
-        with listening(app, options) as port:
-            yield Server(port, worker=worker)
-    finally:
-        worker.stop()
+    with local_app(engine._core, options) as app, listening(app, options) as port:
+        yield Server(port, core=engine._core)
 
 
 @contextmanager

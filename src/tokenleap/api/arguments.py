@@ -1,27 +1,22 @@
-"""Turns the arguments of a call into a request for the loop."""
+"""Translates the arguments of a call into the request that every front end makes."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from numbers import Integral
 from typing import Any, TypeAlias
 
-from tokenleap.api.results import Reader, ToolCall
-from tokenleap.chat.answer import Answer
-from tokenleap.chat.grammar import answer_grammar
-from tokenleap.chat.messages import tool_call_entry
-from tokenleap.chat.prompt import ChatPrompt, encode_chat
-from tokenleap.chat.requests import AnswerOptions, ChatRequest
-from tokenleap.chat.tool_formats.json_arguments import Hermes
-from tokenleap.chat.tools import NO_TOOLS, Tool, ToolSet
+import numpy as np
+
+from tokenleap.chat.requests import AnswerOptions, ChatRequest, TextRequest
+from tokenleap.chat.tools import Tool, ToolSet
+from tokenleap.checkpoints.chat_template import Message
 from tokenleap.checks import check_int, shown
-from tokenleap.engine.input_processor import InputProcessor
 from tokenleap.engine.logprobs import MAX_TOP_LOGPROBS
-from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError, PromptError, first_line
 
+Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 SchemaArgument: TypeAlias = Mapping[str, Any] | type[Any] | None
 ToolsArgument: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]] | None
 
@@ -39,36 +34,53 @@ class Arguments:
     tools: ToolsArgument = None
     logprobs: int | bool | None = None
 
-    def reader(self, processor: InputProcessor, prompt: Prompt) -> Reader:
-        """Its request is ready to join a batch. Any thread may call it."""
-        schema, tools = _json_schema(self.schema), _tool_set(self.tools)
-        think = False if schema is not None and self.think is None else self.think
-        if not tools:
-            chat = ChatPrompt(processor.encode(prompt, think), NO_TOOLS, Hermes(), continued=False)
-        elif isinstance(prompt, list | tuple) and all(isinstance(each, Mapping) for each in prompt):
-            chat = encode_chat(processor, ChatRequest(list(map(_with_calls, prompt)), tools=tools, think=think))
-        else:
-            raise PromptError("tools need a list of messages as the prompt")
+    def requests(self, prompts: Sequence[Prompt]) -> list[ChatRequest | TextRequest]:
+        options, tools = self._options(), _tool_set(self.tools)
+        if not isinstance(self.think, bool | None):
+            raise OptionError(f"think must be True, False or None, not {shown(self.think)}")
+        think = False if options.schema is not None and self.think is None else self.think
+        return [_request(prompt, options, tools, think) for prompt in prompts]
 
-        tags = chat.encoded.reasoning
-        may_reason = tags and (think is not False or tags.begun or tags.answer_header)
-        options = AnswerOptions(schema=schema, strict_schema=True)
-        source = answer_grammar(
-            processor.target.tokenizer, options, tags if may_reason else None, tools, chat.tool_format
-        ).source
-        grammar = processor.grammar(source) if source else None
-        request = processor.request(
-            chat.encoded, self.max_tokens, self.sampling, self.stop, grammar=grammar, prediction=self.prediction
-        )
+    def _options(self) -> AnswerOptions:
+        if not isinstance(self.prediction, str | None):
+            raise OptionError(f"prediction must be a string, not {shown(self.prediction)}")
+        num_top_logprobs = None
         if self.logprobs is not None and self.logprobs is not False:
-            wanted = 0 if self.logprobs is True else self.logprobs
-            request.num_top_logprobs = check_int("logprobs", wanted, 0, MAX_TOP_LOGPROBS)
-        is_question = isinstance(prompt, str) and processor.target.template is not None
-        return Reader(Answer(request, chat.new_parser()), may_be_a_question=is_question)
+            num_top_logprobs = check_int("logprobs", 0 if self.logprobs is True else self.logprobs, 0, MAX_TOP_LOGPROBS)
+        return AnswerOptions(
+            None if self.max_tokens is None else check_int("max_tokens", self.max_tokens, 1),
+            sampling_fields(self.sampling),
+            _checked_stops(self.stop),
+            num_top_logprobs=num_top_logprobs,
+            prediction=self.prediction or "",
+            schema=_schema_of(self.schema) if isinstance(self.schema, type) else self.schema,
+            strict_schema=True,
+        )
 
 
-def _json_schema(schema: Any) -> Any:
-    return _schema_of(schema) if isinstance(schema, type) else schema
+def sampling_fields(sampling: object) -> dict[str, Any]:
+    if not isinstance(sampling, Sampling | None):
+        raise OptionError(f"sampling must be a Sampling, not {shown(sampling)}")
+    return asdict(sampling) if sampling else {}
+
+
+def _request(prompt: Any, options: AnswerOptions, tools: ToolSet, think: bool | None) -> ChatRequest | TextRequest:
+    items = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if not isinstance(items, str | list | tuple):
+        kind = type(prompt).__name__
+        raise PromptError(f"a prompt is a string, a list of messages or a list of token ids, not {kind}")
+    if not isinstance(items, str) and not all(isinstance(i, Integral) and not isinstance(i, bool) for i in items):
+        return ChatRequest(items, options, tools, think)
+    if tools:
+        raise PromptError("tools need a list of messages as the prompt")
+    return TextRequest([items if isinstance(items, str) else [int(item) for item in items]], options)
+
+
+def _checked_stops(stop: object) -> list[str]:
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or not all(isinstance(item, str) and item for item in stops):
+        raise OptionError(f"stop must be a string or a list of strings, none of them empty, not {shown(stop)}")
+    return list(stops)
 
 
 def _schema_of(described: Any) -> dict[str, Any]:
@@ -96,23 +108,3 @@ def _tool(given: Any) -> Tool:
         if isinstance(name, str) and isinstance(description, str) and isinstance(parameters, Mapping):
             return Tool(name, description, parameters, bool(own.get("strict")))
     raise OptionError(f"a tool is a function, or a dict with name, description and parameters, not {shown(given)}")
-
-
-def _with_calls(message: Any) -> Mapping[str, Any]:
-    calls = message.get("tool_calls") or []
-    if not isinstance(calls, list | tuple):
-        raise PromptError(f"tool_calls must be a list, not {shown(calls)}")
-    return {**message, "tool_calls": [_call_entry(i, call) for i, call in enumerate(calls)]} if calls else message
-
-
-def _call_entry(index: int, call: Any) -> dict[str, Any]:
-    """From a result's call, or from one in OpenAI's shape."""
-    if isinstance(call, ToolCall):
-        return tool_call_entry(*call)
-    with suppress(AttributeError, KeyError, ValueError):
-        function = call.get("function", call)
-        arguments = function.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, Mapping):
-            return tool_call_entry(str(call.get("id", f"call{index}")), str(function["name"]), arguments)
-    raise PromptError(f"an earlier call needs a name, and an object as its arguments, unlike {shown(call)}")

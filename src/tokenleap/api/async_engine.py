@@ -6,15 +6,15 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from tokenleap.api.arguments import Arguments
-from tokenleap.api.engine import Engine, parts_of
+from tokenleap.api.arguments import Arguments, Prompt
+from tokenleap.api.engine import core_for
 from tokenleap.api.results import Reader, Result, Step
 from tokenleap.checkpoints.checkpoint import Source
 from tokenleap.checks import check_int, check_names
-from tokenleap.engine.batch import MAX_PARALLEL, Batch
+from tokenleap.engine.batch import MAX_PARALLEL
 from tokenleap.engine.batch_thread import BatchThread
+from tokenleap.engine.core import BatchLimits
 from tokenleap.engine.options import Options
-from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.sampling import Sampling
 from tokenleap.models.loading import Model, load_model
 
@@ -24,8 +24,9 @@ class AsyncEngine:
 
     def __init__(self, target: Model, draft: Any = "auto", *, parallel: int = 8, **options: Any) -> None:
         parallel = check_int("parallel", parallel, 1, MAX_PARALLEL)
-        self._processor, loop = parts_of(Engine(target, draft, **options))
-        self._thread = BatchThread(Batch(loop, parallel))
+        core = core_for(target, draft, options)
+        core.set_limits(BatchLimits(parallel))
+        self._model, self._thread = core.model, BatchThread(core)
         self._thread.start()
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -47,11 +48,11 @@ class AsyncEngine:
 
     @property
     def context(self) -> int:
-        return self._processor.context
+        return self._model.context
 
     @property
     def sampling(self) -> Sampling:
-        return self._processor.sampling
+        return self._model.sampling
 
     async def generate(self, prompt: Prompt, **arguments: Any) -> Result:
         """Takes the arguments of `Engine.generate`. Cancelling the task ends the request."""
@@ -72,15 +73,12 @@ class AsyncEngine:
 
     async def _reader(self, prompt: Prompt, arguments: dict[str, Any]) -> Reader:
         check_names("a request", arguments, Arguments)
-        return await asyncio.to_thread(Arguments(**arguments).reader, self._processor, prompt)
+        return await asyncio.to_thread(lambda: Reader(self._model, *Arguments(**arguments).requests([prompt])))
 
     async def _steps(self, reader: Reader) -> AsyncGenerator[Step, None]:
-        updates = self._thread.submit([reader.request])
+        updates = await self._thread.submit([reader.request])
         try:
             while reader.answer.finish_reason is None:
-                update = await updates.get()
-                if update.error:
-                    raise update.error
-                yield reader.add(update.step, update.logprobs)
+                yield reader.add(await updates.next())
         finally:
-            self._thread.cancel([reader.request])
+            updates.cancel()

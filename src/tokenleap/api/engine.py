@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenleap.api.arguments import Arguments, SchemaArgument, ToolsArgument
+from tokenleap.api.arguments import Arguments, Prompt, SchemaArgument, ToolsArgument, sampling_fields
 from tokenleap.api.generation import Generation
 from tokenleap.api.results import Reader, Result
+from tokenleap.chat.preparation import prompt_tokens
 from tokenleap.checkpoints.checkpoint import Source
 from tokenleap.checks import check_int, shown
-from tokenleap.engine.assembly import assemble
-from tokenleap.engine.batch import MAX_PARALLEL, Batch
-from tokenleap.engine.input_processor import InputProcessor
-from tokenleap.engine.loop import DecodeLoop
+from tokenleap.engine.batch import MAX_PARALLEL
+from tokenleap.engine.core import BatchLimits, EngineCore
 from tokenleap.engine.options import Options
-from tokenleap.engine.prompts import Prompt
 from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError, PromptError
 from tokenleap.models.loading import Model, load_model
@@ -28,10 +26,7 @@ class Engine:
     """
 
     def __init__(self, target: Model, draft: Any = "auto", **options: Any) -> None:
-        if not isinstance(target, Model):
-            raise OptionError(f"Engine takes what load_model returns, not {shown(target)}; for a name, use Engine.load")
-        self._processor, self._loop = assemble(target, Options.of(options | {"draft": draft}))
-        self._target = self._loop.ctx.target
+        self._core = core_for(target, draft, options)
         self._lock = threading.RLock()
         self._generation: Generation | None = None
 
@@ -46,12 +41,16 @@ class Engine:
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return self._processor.context
+        return self._core.model.context
 
     @property
     def sampling(self) -> Sampling:
         """What a request without `sampling` gets: the defaults, overlaid with the model's published settings."""
-        return self._processor.sampling
+        return self._core.model.sampling
+
+    def encode(self, prompt: Prompt, *, think: bool | None = None, tools: ToolsArgument = None) -> list[int]:
+        """The tokens that the model would read for this prompt. One that is too long is an error, as in `begin`."""
+        return prompt_tokens(self._core.model, *Arguments(think=think, tools=tools).requests([prompt]))
 
     def begin(
         self,
@@ -76,7 +75,7 @@ class Engine:
         `logprobs` scores each token, and that many of the likeliest in its place.
         """
         arguments = Arguments(max_tokens, sampling, stop, think, schema, prediction, tools, logprobs)
-        reader = arguments.reader(self._processor, prompt)
+        reader = Reader(self._core.model, *arguments.requests([prompt]))
         with self._lock:
             return self._start(reader)
 
@@ -95,7 +94,7 @@ class Engine:
     ) -> Result:
         """`begin`, run to the end."""
         arguments = Arguments(max_tokens, sampling, stop, think, schema, prediction, tools, logprobs)
-        reader = arguments.reader(self._processor, prompt)
+        reader = Reader(self._core.model, *arguments.requests([prompt]))
         with self._lock, self._start(reader) as generation:
             while generation.finish_reason is None:
                 generation.step()
@@ -124,41 +123,33 @@ class Engine:
         if len(samplings) != len(prompts):
             raise OptionError(f"sampling has {len(samplings)} entries for {len(prompts)} prompts")
         parallel = check_int("parallel", parallel, 1, MAX_PARALLEL)
-        shared = Arguments(max_tokens, None, stop, think, schema, None, tools, logprobs)
+        requests = Arguments(max_tokens, None, stop, think, schema, None, tools, logprobs).requests(prompts)
         readers = [
-            replace(shared, sampling=each).reader(self._processor, prompt)
-            for prompt, each in zip(prompts, samplings, strict=True)
+            Reader(self._core.model, replace(request, options=replace(request.options, sampling=sampling_fields(own))))
+            for request, own in zip(requests, samplings, strict=True)
         ]
+        job = self._core.job([reader.request for reader in readers])
         with self._lock:
             self._close()
-            batch = Batch(self._loop, parallel)
-            batch.waiting += [reader.request for reader in readers]
+            self._core.set_limits(BatchLimits(parallel))
+            self._core.add(job)
             try:
-                while batch:
-                    for request in batch.step():
-                        if request.error:
-                            raise request.error
+                while self._core.busy:
+                    for _, update in self._core.step():
+                        readers[update.choice].add(update)
             finally:
-                for request in list(batch.running):
-                    batch.remove(request)
-        for reader in readers:
-            reader.read()
+                self._core.cancel(job)
         return [reader.result() for reader in readers]
 
     def reset(self) -> None:
         """Forgets the prefixes in memory, lookup's history and the drafters' calibrations."""
         with self._lock:
             self._close()
-            self._loop.reset()
+            self._core.reset()
 
     def _start(self, reader: Reader) -> Generation:
         self._close()
-        batch = Batch(self._loop, 1)
-        self._generation = Generation(batch, reader, self._lock)
-        batch.waiting.append(reader.request)
-        batch.admit()
-        if reader.request.error:
-            raise reader.request.error
+        self._generation = Generation(self._core, reader, self._lock)
         return self._generation
 
     def _close(self) -> None:
@@ -167,6 +158,8 @@ class Engine:
             self._generation = None
 
 
-def parts_of(engine: Engine) -> tuple[InputProcessor, DecodeLoop]:
-    """For a front end that runs the loop itself."""
-    return engine._processor, engine._loop
+def core_for(target: object, draft: Any, options: dict[str, Any]) -> EngineCore:
+    """From the arguments that both kinds of engine take."""
+    if not isinstance(target, Model):
+        raise OptionError(f"Engine takes what load_model returns, not {shown(target)}; for a name, use Engine.load")
+    return EngineCore(target, Options.of(options | {"draft": draft}))

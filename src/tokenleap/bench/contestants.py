@@ -18,7 +18,7 @@ from tokenleap.errors import OptionError, TokenleapError, first_line
 _FIRST_CHUNK_IS_A_TOKEN = ("llamacpp", "tokenleap")
 
 
-class Answer(NamedTuple):
+class TimedAnswer(NamedTuple):
     text: str
     prompt_tokens: int
     generated: int  # including the end token, which takes a pass like any other
@@ -30,7 +30,7 @@ class Answer(NamedTuple):
 class Contestant(Protocol):
     name: str
 
-    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer: ...
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> TimedAnswer: ...
 
 
 class Local:
@@ -41,7 +41,7 @@ class Local:
         self._engine = engine
         self._think = think
 
-    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> TimedAnswer:
         self._engine.reset()  # or lookup would copy its last answer, and the prefix cache would skip the prefill
         start = time.perf_counter()
         generation = self._engine.begin(case.messages, max_tokens=max_tokens, sampling=sampling, think=self._think)
@@ -52,7 +52,7 @@ class Local:
         end = time.perf_counter()
         stats = generation.stats
         generated = stats.generated + (generation.finish_reason == "stop")
-        return Answer(generation.text, stats.prompt_tokens, generated, first - start, end - first, stats.steps)
+        return TimedAnswer(generation.text, stats.prompt_tokens, generated, first - start, end - first, stats.steps)
 
 
 class Peer:
@@ -73,7 +73,7 @@ class Peer:
             ) from None
         self._first_chunk_is_a_token = model.get("owned_by") in _FIRST_CHUNK_IS_A_TOKEN
 
-    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> Answer:
+    def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> TimedAnswer:
         body = asdict(sampling) | {"model": self._model, "messages": case.messages, "max_tokens": max_tokens}
         body |= {"stream": True, "stream_options": {"include_usage": True}, "cache_prompt": False}
         if self._think is not None:
@@ -99,7 +99,7 @@ class Peer:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise TokenleapError(f"the peer {self.name} does not stream chat completions with their usage") from None
         first = first if pieces else end
-        return Answer("".join(pieces), *counts, first - start, end - first, None)
+        return TimedAnswer("".join(pieces), *counts, first - start, end - first, None)
 
     def _lines(self, route: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
         data = None if body is None else json.dumps(body).encode()

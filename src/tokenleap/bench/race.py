@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
-from tokenleap.bench.contestants import Answer, Contestant
+from tokenleap.bench.contestants import Contestant, TimedAnswer
 from tokenleap.bench.suite import Case
 from tokenleap.engine.sampling import Sampling
 from tokenleap.reporting import progress
@@ -61,7 +61,7 @@ def heat(
     contestants: Sequence[Contestant], case: Case, sampling: Sampling, max_tokens: int, turns: range
 ) -> list[Timing]:
     """Times one prompt once per turn. The order of the contestants rotates with the turn's number."""
-    answers: list[list[Answer]] = [[] for _ in contestants]
+    answers: list[list[TimedAnswer]] = [[] for _ in contestants]
     for turn in turns:
         for index in ((turn + offset) % len(contestants) for offset in range(len(contestants))):
             answers[index].append(contestants[index].answer(case, sampling, max_tokens))

@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenleap.chat.messages import checked_messages
 from tokenleap.checks import check_int
-from tokenleap.engine.prompts import checked_messages
 from tokenleap.errors import PromptError
 from tokenleap.files import decode_text
 

@@ -3,35 +3,41 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from tokenleap.chat.parser import OutputParser, ToolCall
+from tokenleap.chat.parser import OutputParser
+from tokenleap.chat.tools import ToolCall
+from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.request import Request
-from tokenleap.engine.results import FinishReason
+from tokenleap.engine.results import Stats, Update
 
 PartKind: TypeAlias = Literal["reasoning", "content", "call"]
+Ending: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(eq=False)
 class Part:
     index: int
     kind: PartKind
-    text: str = ""  # of a call, its arguments
+    text: str = ""  # For a call it is the arguments, as JSON.
     call: ToolCall | None = None
 
 
 class Event(NamedTuple):
     kind: Literal["start", "text", "end"]
     part: Part
-    text: str = ""  # what the part has gained
+    text: str = ""  # The part has gained this.
 
 
 class Answer:
-    """A `silent` one is for a request that only reads its prompt: the one token that the engine picks is dropped."""
+    """A `silent` one is for a request that only reads its prompt: the one token that the core picks is dropped."""
 
     def __init__(self, request: Request, parser: OutputParser, *, silent: bool = False) -> None:
         self.request, self.silent = request, silent
         self.parts: list[Part] = []
-        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-        self.reasoning_tokens = 0  # to within one step's
+        self.stats = Stats(len(request.tokens), request.sampling.seed or 0)
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.finish_reason: Ending | None = None
+        self.stop_string: str | None = None
+        self.reasoning_tokens = 0  # It can be over by one step's tokens.
         self._parser = parser
         self._open: Part | None = None
         self._num_tokens = 0
@@ -42,19 +48,22 @@ class Answer:
 
     @property
     def generated(self) -> int:
-        return 0 if self.silent else self.request.stats.generated
+        return 0 if self.silent else self._num_tokens
 
     def text(self, kind: PartKind) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
 
-    def push(self, text: str, num_tokens: int, finish_reason: FinishReason | None) -> list[Event]:
-        """Takes what one step of the engine has added."""
+    def add(self, update: Update) -> list[Event]:
+        finish_reason = update.finish_reason
+        self.stats, self.stop_string = update.stats, update.stop_string
+        if update.prompt_logprobs is not None:
+            self.prompt_logprobs = update.prompt_logprobs
         if self.silent:
             self.finish_reason = finish_reason and "length"
             return []
         events: list[Event] = []
-        self._num_tokens += num_tokens
-        for piece in self._parser.push(text, last=finish_reason is not None):
+        self._num_tokens += len(update.tokens)
+        for piece in self._parser.push(update.text, last=finish_reason is not None):
             if not self._open or self._open.kind != piece.kind or piece.call:
                 events += self._close()
                 self._open = Part(len(self.parts), piece.kind, call=piece.call)

@@ -1,9 +1,9 @@
 """Filling in the middle, for models that have tokens for it."""
 
-from typing import NamedTuple
-
+from tokenleap.chat.forms import AnswerForm
+from tokenleap.chat.limits import refuse_if_huge
 from tokenleap.chat.requests import Infill
-from tokenleap.engine.prompts import TextModel, refuse_if_huge
+from tokenleap.engine.text_model import TextModel
 from tokenleap.errors import PromptError
 
 # Before the prefix, the suffix and the middle: in Qwen, StarCoder and Granite, GLM, DeepSeek, and Code Llama.
@@ -19,17 +19,13 @@ _NEXT_FILE = ("<|file_sep|>", "<file_sep>")
 _ENDS = ("<|fim_pad|>", "<fim_pad>", "<|endoftext|>", "▁<EOT>", *_REPOSITORY, *_NEXT_FILE)
 
 
-class InfillPrompt(NamedTuple):
-    tokens: list[int]
-    end_tokens: frozenset[int]  # beside the model's usual ones
-
-
-def encode_infill(model: TextModel, infill: Infill, context: int) -> InfillPrompt:
+def encode_infill(model: TextModel, infill: Infill, form: AnswerForm) -> tuple[list[int], AnswerForm]:
+    """The prompt, and what becomes of the `form` that raw text would have."""
     tokenizer, known = model.tokenizer, model.tokenizer.vocabulary
     markers = next(([known[name] for name in names] for names in _MARKERS if known.keys() >= set(names)), None)
     if markers is None:
         raise PromptError(f"{model.name} has no tokens for filling in the middle; use a model for code, or no suffix")
-    refuse_if_huge(model, "".join([infill.prefix, infill.suffix, *map("".join, infill.files)]), context)
+    refuse_if_huge(model, "".join([infill.prefix, infill.suffix, *map("".join, infill.files)]))
 
     def first_of(names: tuple[str, ...]) -> list[int]:
         return [known[name] for name in names if name in known][:1]
@@ -42,4 +38,4 @@ def encode_infill(model: TextModel, infill: Infill, context: int) -> InfillPromp
     else:
         tokens += text("".join(f"{content}\n\n" for _, content in infill.files))
     tokens += [markers[0], *text(infill.prefix), markers[1], *text(infill.suffix), markers[2]]
-    return InfillPrompt(tokens, frozenset(known[name] for name in _ENDS if name in known) | {*markers})
+    return tokens, form._replace(end_tokens=frozenset(known[name] for name in _ENDS if name in known) | {*markers})

@@ -8,12 +8,15 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from tokenleap.chat.tool_formats.base import ParsedCall, ToolFormat
-from tokenleap.chat.tools import Tool
+from tokenleap.chat.tools import Tool, ToolCall
 from tokenleap.checkpoints.chat_template import ChatTemplate, Message
+from tokenleap.checks import shown
+from tokenleap.errors import PromptError
 
 _TOOL_INSTRUCTIONS = """You can call these functions:
 {functions}
@@ -22,6 +25,42 @@ To call one, write its name and arguments as JSON between tags, like this:
 <tool_call>
 {{"name": "the name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>"""
+
+
+def checked_messages(messages: Sequence[object]) -> list[Message]:
+    """From messages as any front end passes them on."""
+    return [_checked_message(index, message) for index, message in enumerate(messages)]
+
+
+def _checked_message(index: int, message: object) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(
+            f'message {index} should look like {{"role": "user", "content": "..."}}, not {shown(message)}'
+        )
+    content, calls = message.get("content"), message.get("tool_calls") or []
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise PromptError(f"message {index} has a part that is not text; only text is supported")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and calls):
+        raise PromptError(f"the content of message {index} should be text, not {shown(content)}")
+    if not isinstance(calls, list | tuple):
+        raise PromptError(f"tool_calls must be a list, not {shown(calls)}")
+    entries = {"tool_calls": [_call_entry(number, call) for number, call in enumerate(calls)]} if calls else {}
+    return {**message, "content": content or "", **entries}
+
+
+def _call_entry(index: int, call: Any) -> dict[str, Any]:
+    """From a result's call, or from one in OpenAI's shape."""
+    if isinstance(call, ToolCall):
+        return tool_call_entry(*call)
+    with suppress(AttributeError, KeyError, ValueError):
+        function = call.get("function", call)
+        arguments = function.get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, Mapping):
+            return tool_call_entry(str(call.get("id", f"call{index}")), str(function["name"]), arguments)
+    raise PromptError(f"an earlier call needs a name, and an object as its arguments, unlike {shown(call)}")
 
 
 def tool_call_entry(call_id: str, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple, TypeAlias
 
 from tokenleap.chat.tool_formats.base import ParsedCall, ToolFormat
-from tokenleap.chat.tools import NO_TOOLS, ToolSet
+from tokenleap.chat.tools import NO_TOOLS, ToolCall, ToolSet
 from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.engine.schemas.alternatives import Alternatives
 from tokenleap.errors import OptionError
@@ -17,14 +17,8 @@ _MAX_ATTEMPTS = 64  # each may read all of the answer
 State: TypeAlias = Callable[[], "State | None"]
 
 
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    arguments: str  # a JSON object
-
-
 class Piece(NamedTuple):
-    """More of the answer. A call appears whole, once it is complete, with its arguments as `text`."""
+    """More of the answer. A call appears whole, once it is complete, with its arguments as JSON in `text`."""
 
     kind: Literal["reasoning", "content", "call"]
     text: str
@@ -164,11 +158,9 @@ class OutputParser:
         assert self._format
         try:
             parsed = self._format.parse(text.strip(), self._tools.schema_of) if self._attempts < _MAX_ATTEMPTS else []
-            calls = [
-                ToolCall(_new_call_id(), name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-                for name, arguments in parsed
-            ]
-            "".join(call.arguments for call in calls).encode()  # an escape can spell half of a surrogate pair
+            written = [json.dumps(call.arguments, ensure_ascii=False, allow_nan=False) for call in parsed]
+            calls = [Piece("call", w, ToolCall(_new_call_id(), *call)) for w, call in zip(written, parsed, strict=True)]
+            "".join(written).encode()  # an escape can spell half of a surrogate pair
             valid = bool(calls) and all(map(self._may_be_made, parsed))
         except (ValueError, RecursionError):
             valid = False
@@ -176,7 +168,7 @@ class OutputParser:
             self._attempts += 1
             return False
         calls = calls if self._tools.allows_several_calls else calls[: 1 - self._num_calls]
-        self._pieces += [Piece("call", call.arguments, call) for call in calls]
+        self._pieces += calls
         self._num_calls += len(calls)
         return True
 

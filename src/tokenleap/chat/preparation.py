@@ -1,78 +1,110 @@
-"""Turns a client's request into the engine's, in two stages, so that a server can try its grammar out in between."""
+"""The one way from a front end's request to the core's. It touches no cache, so any thread may use it."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tokenleap.chat.answer import Answer
-from tokenleap.chat.grammar import AnswerGrammar, answer_grammar
+from tokenleap.chat.forms import AnswerForm, chat_form, text_form
 from tokenleap.chat.infill import encode_infill
+from tokenleap.chat.limits import check_tokens, refuse_if_huge
 from tokenleap.chat.parser import OutputParser
 from tokenleap.chat.prompt import encode_chat
-from tokenleap.chat.requests import AnswerOptions, ChatRequest, Infill, TextRequest
-from tokenleap.engine.input_processor import EncodedPrompt, InputProcessor
-from tokenleap.engine.sampling import Sampling
+from tokenleap.chat.requests import ChatRequest, Infill, TextRequest
+from tokenleap.engine.request import Request, ResumePoint
+from tokenleap.engine.text_model import TextModel
 from tokenleap.errors import OptionError
+
+_CHARACTERS_A_TOKEN = 8  # This is generous, and keeps a huge prediction from being tokenised.
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """The prompts are tokens, and the grammar is written but not compiled."""
+    requests: Sequence[Request]  # There is one for each prompt.
+    warnings: Sequence[str]  # They name what was asked for and is not done.
+    new_parser: Callable[[], OutputParser]
+    silent: bool
 
-    processor: InputProcessor
-    prompts: Sequence[EncodedPrompt]
-    options: AnswerOptions
-    grammar: AnswerGrammar
-    new_parser: Callable[[], OutputParser] = OutputParser
-    end_tokens: frozenset[int] = frozenset()
-    score_prompts: bool = False
-
-    def answers(self, defaults: Sampling) -> list[Answer]:
-        """`n` for the first prompt, then `n` for the next. Their requests are ready to join a batch."""
-        processor, options = self.processor, self.options
-        sampling = replace(defaults, **options.sampling)
-        if sampling.seed is None:
-            sampling = replace(sampling, seed=secrets.randbelow(2**31))  # the choices share one
-        if stray := [token for token in options.bias if not 0 <= token < processor.target.vocab_size]:
-            last = processor.target.vocab_size - 1
-            raise OptionError(f"logit_bias has the key {stray[0]!r:.40}, but token ids run from 0 to {last}")
-        grammar = processor.grammar(self.grammar.source) if self.grammar.source else None
-        answers = []
-        for prompt in self.prompts:
-            for index in range(options.n):
-                request = processor.request(
-                    prompt,
-                    1 if options.max_tokens == 0 else options.max_tokens,
-                    sampling,
-                    list(options.stops),
-                    grammar=grammar,
-                    prediction=options.prediction,
-                    answer=index,
-                    bias=options.bias,
-                )
-                request.drafting, request.num_top_logprobs = options.drafting, options.num_top_logprobs
-                request.end_tokens |= self.end_tokens
-                request.prompt_logprobs = [] if self.score_prompts else None
-                answers.append(Answer(request, self.new_parser(), silent=options.max_tokens == 0))
-        return answers
+    def answers(self) -> list[Answer]:
+        """One for each choice, in the order in which a job numbers them."""
+        return [Answer(each, self.new_parser(), silent=self.silent) for each in self.requests for _ in range(each.n)]
 
 
-def prepare(processor: InputProcessor, request: ChatRequest | TextRequest, *, strict: bool = False) -> Prepared:
-    """With `strict`, what cannot be enforced of any schema is refused. Any thread may call it."""
-    options, tokenizer = request.options, processor.target.tokenizer
-    if isinstance(request, ChatRequest):
-        chat = encode_chat(processor, request)
-        grammar = answer_grammar(tokenizer, options, chat.encoded.reasoning, request.tools, chat.tool_format, strict)
-        if chat.continued and (options.schema is not None or request.tools.must_call):
-            raise OptionError("an answer that is begun cannot be bound to a schema or a call; leave out one of them")
-        return Prepared(processor, [chat.encoded], options, grammar, chat.new_parser)
+class _Prompt(NamedTuple):
+    tokens: Sequence[int]
+    form: AnswerForm
+    resume_points: set[ResumePoint]
+    warnings: Sequence[str] = ()
 
-    prompts, end_tokens = [], frozenset[int]()
+
+def prepare(model: TextModel, request: ChatRequest | TextRequest, *, strict: bool = False) -> Prepared:
+    """With `strict`, what cannot be enforced of any schema is refused."""
+    options = request.options
+    prompts = [_chat(model, request, strict)] if isinstance(request, ChatRequest) else [*_texts(model, request, strict)]
+    sampling = replace(model.sampling, **options.sampling)
+    if sampling.seed is None:
+        sampling = replace(sampling, seed=secrets.randbelow(2**31))
+    if stray := [token for token in options.bias if not 0 <= token < model.vocab_size]:
+        raise OptionError(
+            f"logit_bias has the key {stray[0]!r:.40}, but token ids run from 0 to {model.vocab_size - 1}"
+        )
+    predicted = options.prediction[: _CHARACTERS_A_TOKEN * model.context]
+    prediction = tuple(model.tokenizer.encode_literal(predicted)) if predicted else ()
+    limit = model.context if options.max_tokens is None else max(options.max_tokens, 1)
+
+    requests = [
+        Request(
+            tuple(tokens),
+            min(limit, model.context - len(tokens)),
+            sampling,
+            tuple(options.stops),
+            options.n,
+            dict(options.bias),
+            form.grammar.source,
+            form.end_tokens,
+            form.reasoning,
+            form.unshown,
+            prediction,
+            options.drafting,
+            options.num_top_logprobs,
+            isinstance(request, TextRequest) and request.score_prompts,
+            # The same prompt, asked again, parts before its last token.
+            frozenset({*points, ResumePoint(len(tokens) - 1, lasting=False)} if model.needs_snapshots else ()),
+        )
+        for tokens, form, points, _ in prompts
+    ]
+    warnings = dict.fromkeys(each for prompt in prompts for each in (*prompt.warnings, *prompt.form.grammar.warnings))
+    return Prepared(requests, list(warnings), prompts[0].form.new_parser, silent=options.max_tokens == 0)
+
+
+def prompt_tokens(model: TextModel, request: ChatRequest | TextRequest) -> list[int]:
+    """The tokens that `prepare` gives the request's first prompt, without the rest of its work."""
+    if isinstance(request, TextRequest):
+        return list(next(_texts(model, request, strict=False)).tokens)
+    tokens = encode_chat(model, request).tokens
+    check_tokens(model, tokens)
+    return tokens
+
+
+def _chat(model: TextModel, request: ChatRequest, strict: bool) -> _Prompt:
+    prompt = encode_chat(model, request)
+    check_tokens(model, prompt.tokens)
+    form = chat_form(model, request, prompt.fitted, prompt.tokens, strict=strict)
+    points = prompt.resume_points() if model.needs_snapshots else set()
+    return _Prompt(prompt.tokens, form, points, prompt.fitted.warnings)
+
+
+def _texts(model: TextModel, request: TextRequest, strict: bool) -> Iterator[_Prompt]:
+    usual_form = text_form(model, request.options, strict=strict)
     for prompt in request.prompts:
+        form = usual_form
         if isinstance(prompt, Infill):
-            tokens, end_tokens = encode_infill(processor.target, prompt, processor.context)
-            prompts.append(processor.encode(tokens))
+            tokens, form = encode_infill(model, prompt, usual_form)
+        elif isinstance(prompt, str):
+            refuse_if_huge(model, prompt)
+            tokens = model.tokenizer.encode_raw(prompt) if prompt else []
         else:
-            prompts.append(processor.encode(prompt))
-    grammar = answer_grammar(tokenizer, options, strict=strict)
-    return Prepared(processor, prompts, options, grammar, OutputParser, end_tokens, request.score_prompts)
+            tokens = prompt
+        check_tokens(model, tokens)
+        yield _Prompt(tokens, form, set())

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenleap.chat.tool_formats.base import Schema
 from tokenleap.engine.schemas.enforced import EnforcedSchema
@@ -25,6 +25,12 @@ class ToolError(OptionError):
 def check_tool_name(name: str, taken: Collection[str]) -> None:
     if not _NAME.fullmatch(name) or name in taken:
         raise ToolError("name", "name must be unique, and made of up to 128 letters, digits, _, . and -")
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)

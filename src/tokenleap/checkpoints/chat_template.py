@@ -43,6 +43,10 @@ class ChatTemplate:
         self.is_harmony = harmony.is_harmony(source)
         self._kept: dict[tuple[str, ...], bool] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A template that has been used holds compiled code, which cannot be sent to another process."""
+        return ChatTemplate, (self.source, self._tokenizer, self._named_tokens)
+
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The prompt's text, by default up to the start of the assistant's answer. `variables` go to the template.
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
@@ -45,6 +46,10 @@ class Tokenizer:
         self._byte_level = core.decoder is not None and "ByteLevel" in json.dumps(
             json.loads(core.decoder.__getstate__())
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets it without its cached tables."""
+        return Tokenizer, (self.core, self.start_token, self.end_tokens)
 
     def encode(self, text: str) -> list[int]:
         """Parses special tokens in the text, and adds none."""

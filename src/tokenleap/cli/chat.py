@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tokenleap.api.engine import Engine, parts_of
+from tokenleap.api.engine import Engine
+from tokenleap.chat.limits import ContextError
 from tokenleap.chat.messages import assistant_message
 from tokenleap.checkpoints.chat_template import Message
 from tokenleap.cli import conversation
@@ -14,7 +15,6 @@ from tokenleap.cli.conversation import Conversation
 from tokenleap.cli.display import Display
 from tokenleap.cli.line_editor import LineEditor
 from tokenleap.cli.terminal import printable
-from tokenleap.engine.prompts import ContextError
 from tokenleap.errors import OptionError, TokenleapError
 
 _HELP = '''/clear          start a new chat, with the same system message
@@ -84,7 +84,7 @@ class Chat:
 
     def _length(self, messages: list[Message]) -> float:
         try:
-            return len(parts_of(self._engine)[0].encode(messages, self._talk.think).tokens)
+            return len(self._engine.encode(messages, think=self._talk.think))
         except ContextError:
             return math.inf
 
@@ -100,8 +100,8 @@ class Chat:
     def _think(self, word: str) -> str:
         if word not in ("", "on", "off"):
             raise OptionError("/think takes on or off")
-        processor, probe = parts_of(self._engine)[0], [{"role": "user", "content": "Hi"}]
-        on, off, now = (processor.encode(probe, think).tokens for think in (True, False, self._talk.think))
+        probe = [{"role": "user", "content": "Hi"}]
+        on, off, now = (self._engine.encode(probe, think=think) for think in (True, False, self._talk.think))
         if on == off:
             return "This model's template has no switch for reasoning."
         self._talk.think = word == "on" if word else now == off

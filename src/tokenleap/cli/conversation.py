@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenleap.chat.messages import checked_messages
 from tokenleap.checkpoints.chat_template import Message
 from tokenleap.checkpoints.config import read_config
-from tokenleap.engine.prompts import checked_messages
 from tokenleap.errors import CheckpointError, OptionError
 from tokenleap.files import data_folder, replacing
 

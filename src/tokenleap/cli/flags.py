@@ -14,6 +14,9 @@ from tokenleap.errors import OptionError
 
 if TYPE_CHECKING:
     from tokenleap import Engine, Sampling
+    from tokenleap.engine.core import EngineCore
+    from tokenleap.engine.options import Options
+    from tokenleap.models.loading import Model
 
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="A hub repo, repo:QUANT, a URL, ollama's name:tag, a folder or a .gguf file.")
@@ -24,6 +27,7 @@ ThinkFlag = Annotated[
 PersistCacheFlag = Annotated[
     bool, Option("--persist-cache", help="Keep the prefix cache on disk, so that a prompt is read only once.")
 ]
+ChatTemplateFlag = Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")]
 DeviceFlag = Annotated[str, Option(help=f"{DEVICES}.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -59,21 +63,32 @@ class EngineFlags:
 
     def load(self, model: str, *, persist_cache: bool = False, template: str = "") -> "Engine":
         """`template` is the source of a chat template to use in place of the model's."""
-        from tokenleap import Engine, load_model
+        from tokenleap import Engine
+
+        target, options = self._target(model, persist_cache, template)
+        return Engine(target, **vars(options))
+
+    def core(self, model: str, *, persist_cache: bool = False, template: str = "") -> "EngineCore":
+        """The same for a server."""
+        from tokenleap.engine.core import EngineCore
+
+        return EngineCore(*self._target(model, persist_cache, template))
+
+    def _target(self, model: str, persist_cache: bool, template: str) -> tuple["Model", "Options"]:
+        from tokenleap import load_model
         from tokenleap.checkpoints.text import load_text
         from tokenleap.engine.options import Options
 
-        options = self.options()
-        options["persist_cache"] = persist_cache
-        quant, device = options.pop("quant"), options.pop("device")
-        Options.of(options)  # a bad one is refused before the model is loaded
+        given: dict[str, Any] = {**self.options(), "persist_cache": persist_cache}
+        quant, device = given.pop("quant"), given.pop("device")
+        options = Options.of(given)  # A bad one is refused before the model is loaded.
         target = load_model(model, quant=quant, device=device)
         if template:
             tokenizer, other = load_text(target.checkpoint, template)
             assert other
-            other.render([{"role": "user", "content": "Hi"}])  # a broken one is refused now, and not in every request
+            other.render([{"role": "user", "content": "Hi"}])  # A broken one is refused now, and not in every request.
             target = replace(target, tokenizer=tokenizer, template=other)
-        return Engine(target, **options)
+        return target, options
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,14 @@ def file_text(flag: str, path: Path) -> str:
         return decode_text(path.read_bytes())
     except ValueError as error:
         raise OptionError(f"{flag} {path}: {error}") from None
+
+
+def template_text(path: Path | None) -> str:
+    """The text of `--chat-template`, or an empty one for the model's own."""
+    template = "" if path is None else file_text("--chat-template", path)
+    if path and not template.strip():
+        raise OptionError(f"--chat-template {path} is empty")
+    return template
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

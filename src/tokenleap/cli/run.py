@@ -11,6 +11,7 @@ from tokenleap.checks import check_int
 from tokenleap.cli import piped
 from tokenleap.cli.display import Display
 from tokenleap.cli.flags import (
+    ChatTemplateFlag,
     EngineFlags,
     JsonFlag,
     ModelArgument,
@@ -18,6 +19,7 @@ from tokenleap.cli.flags import (
     SamplingFlags,
     ThinkFlag,
     file_text,
+    template_text,
     with_groups,
 )
 from tokenleap.errors import OptionError, PromptError
@@ -47,6 +49,7 @@ def run(
     ] = False,
     json: JsonFlag = False,
     persist_cache: PersistCacheFlag = False,
+    chat_template: ChatTemplateFlag = None,
     sampling_flags: SamplingFlags,
     engine_flags: EngineFlags,
 ) -> None:
@@ -67,7 +70,7 @@ def run(
     options["schema"] = None if schema is None else _schema(schema)
     options["prediction"] = None if prediction is None else file_text("--prediction", prediction)
 
-    engine = engine_flags.load(model, persist_cache=persist_cache)
+    engine = engine_flags.load(model, persist_cache=persist_cache, template=template_text(chat_template))
     options["sampling"] = sampling_flags.over(engine.sampling)
     display = Display(json, show_drafts, sys.stdout.isatty() and not raw and schema is None, max_tokens)
 

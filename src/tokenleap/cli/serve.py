@@ -1,13 +1,19 @@
 """`tokenleap serve`: a server for OpenAI's and Anthropic's APIs."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tokenleap.cli.flags import EngineFlags, ModelArgument, PersistCacheFlag, SamplingFlags, file_text, with_groups
-from tokenleap.errors import OptionError
+from tokenleap.cli.flags import (
+    ChatTemplateFlag,
+    EngineFlags,
+    ModelArgument,
+    PersistCacheFlag,
+    SamplingFlags,
+    template_text,
+    with_groups,
+)
 from tokenleap.reporting import log
 
 if TYPE_CHECKING:
@@ -38,7 +44,7 @@ class ServerFlags:
         bool, Option("--strict", help="Refuse unknown fields, and schemas that cannot be enforced in full.")
     ] = False
     alias: Annotated[str | None, Option(help="The model's name in responses and in /v1/models.")] = None
-    chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's template.")] = None
+    chat_template: ChatTemplateFlag = None
 
     def options(self, sampling: SamplingFlags) -> "ServerOptions":
         from tokenleap.server.options import ServerOptions
@@ -58,13 +64,6 @@ class ServerFlags:
             sampling.given(),
         )
 
-    def template(self) -> str:
-        """The text of `--chat-template`, or an empty one for the model's own."""
-        template = "" if self.chat_template is None else file_text("--chat-template", self.chat_template)
-        if self.chat_template and not template.strip():
-            raise OptionError(f"--chat-template {self.chat_template} is empty")
-        return template
-
     def persists(self) -> bool:
         if self.isolate and self.persist_cache:
             log.warning("--isolate stores nothing, so --persist-cache has no effect")
@@ -78,5 +77,6 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs, and a chat page. The sampling flags are defaults for requests."""
     from tokenleap.server import launcher
 
-    options, template, persist = server_flags.options(sampling_flags), server_flags.template(), server_flags.persists()
-    launcher.serve(lambda: engine_flags.load(model, persist_cache=persist, template=template), options)
+    options, persist = server_flags.options(sampling_flags), server_flags.persists()
+    template = template_text(server_flags.chat_template)
+    launcher.serve(lambda: engine_flags.core(model, persist_cache=persist, template=template), options)

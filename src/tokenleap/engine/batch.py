@@ -1,10 +1,11 @@
 """Continuous batching: requests join the loop between two steps, as memory allows, and leave it as they end."""
 
-from collections import deque
+from collections import Counter, deque
 
 from tokenleap.backends.cache import common_prefix
 from tokenleap.engine.loop import DecodeLoop
-from tokenleap.engine.request import Request
+from tokenleap.engine.request import ResumePoint
+from tokenleap.engine.running import RunningRequest
 from tokenleap.errors import OptionError
 
 MAX_PARALLEL = 128
@@ -18,16 +19,19 @@ class OutOfMemoryError(OptionError):
 class Batch:
     """Runs `parallel` requests at a time, in order of arrival. With `isolate`, none leaves a trace for the next.
 
+    Jobs take turns: a free place goes to the job that holds the fewest, and one that holds none gets a place at once
+    from a job that holds several.
+
     When memory is short, idle prefixes are evicted first. Then new requests wait, and then the youngest that is running
     goes back to the queue, to resume from whatever is still cached of its text.
     """
 
     def __init__(self, loop: DecodeLoop, parallel: int, *, isolate: bool = False) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # the oldest first
+        self.waiting: deque[RunningRequest] = deque()
+        self.running: list[RunningRequest] = []  # the oldest first
         self._loop = loop
         self._caches = loop.ctx.caches
-        self._parallel = parallel
+        self.parallel = parallel
         self._isolate = isolate
         self._full = False  # whether the next request must wait until one has left
         if isolate:
@@ -36,7 +40,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RunningRequest]:
         """One pass. Returns the requests that took part or failed; those that are over have left the batch."""
         refused = self.admit()
         try:
@@ -53,26 +57,31 @@ class Batch:
                 self.remove(request)
         return refused + stepped
 
-    def admit(self) -> list[Request]:
+    def admit(self) -> list[RunningRequest]:
         """Starts the requests that there is room for. Returns those that failed to start."""
-        refused, following = [], 0
+        refused: list[RunningRequest] = []
+        following: list[RunningRequest] = []  # These wait for a running prompt, and keep their places meanwhile.
         for request in self.running:
             request.awaited = 0
-        while not self._full and following < len(self.waiting) and len(self.running) + following < self._parallel:
-            request = self.waiting[following]
-            if self._follows_another(request):
-                following += 1  # it keeps its place in the batch
-                continue
-            with request.containing_failure():
-                self._full = not self._start(request)
-            if request.error:
-                self.remove(request)
-                refused.append(request)
-            elif not self._full:
-                del self.waiting[following]
+        while len(following) < len(self.waiting):
+            places = Counter(each.job for each in (*self.running, *following))
+            request = self._next_in_turn(places, following)
+            if self._full or places.total() >= self.parallel:
+                if places[request.job] or not self._make_way():
+                    break
+            elif self._follows_another(request):
+                following.append(request)
+            else:
+                with request.containing_failure():
+                    self._full = not self._start(request)
+                if request.error:
+                    self.remove(request)
+                    refused.append(request)
+                elif not self._full:
+                    self.waiting.remove(request)
         return refused
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RunningRequest) -> None:
         if request in self.waiting:
             self.waiting.remove(request)
         if request in self.running:
@@ -88,8 +97,25 @@ class Batch:
         """Gets back within the budget, which a request that runs alone may exceed."""
         self._caches.budget.settle()
 
-    def _follows_another(self, request: Request) -> bool:
-        """Whether a running request has yet to read the start of this one's prompt, which it will then share."""
+    def _next_in_turn(self, places: Counter[object], following: list[RunningRequest]) -> RunningRequest:
+        if newcomer := next((each for each in self.waiting if not places[each.job]), None):
+            return newcomer
+        return min((each for each in self.waiting if each not in following), key=lambda each: places[each.job])
+
+    def _make_way(self) -> bool:
+        """Preempts the youngest choice of the job that runs the most. Returns False if no job runs several."""
+        counts = Counter(each.job for each in self.running)
+        youngest = max(reversed(self.running), key=lambda each: counts[each.job], default=None)
+        if youngest is None or counts[youngest.job] < 2:
+            return False
+        self._preempt(youngest)
+        self._full = False
+        return True
+
+    def _follows_another(self, request: RunningRequest) -> bool:
+        """Whether a running request has yet to read or to score the start of this one's prompt, to share it then."""
+        if request.num_unscored and any(each.prompt_logprobs is request.prompt_logprobs for each in self.running):
+            return True
         for leader in self.running if self._caches.in_memory else ():
             if leader.decoding:
                 continue
@@ -98,11 +124,11 @@ class Batch:
                 if common - self._loop.sequences.prefixes.tree.match(resumable).length < _WORTH_WAITING:
                     continue
                 leader.awaited = min(leader.awaited or common, common)
-                leader.resume_points = leader.resume_points | {common: True}
+                leader.resume_points.add(ResumePoint(common, lasting=True))
                 return True
         return False
 
-    def _start(self, request: Request) -> bool:
+    def _start(self, request: RunningRequest) -> bool:
         """Returns False if the prompt would not fit beside those of the running requests."""
         budget = self._caches.budget
         budget.overdraft = not self.running
@@ -122,7 +148,7 @@ class Batch:
         self._loop.admit(request)
         return True
 
-    def _stop(self, request: Request) -> None:
+    def _stop(self, request: RunningRequest) -> None:
         self.running.remove(request)
         try:
             with request.containing_failure():
@@ -150,12 +176,12 @@ class Batch:
                 request.error = error
             index += 1
 
-    def _preempt(self, request: Request) -> None:
+    def _preempt(self, request: RunningRequest) -> None:
         self._stop(request)
         self.waiting.appendleft(request)
         self._full = True
 
-    def _pass(self, requests: list[Request]) -> None:
+    def _pass(self, requests: list[RunningRequest]) -> None:
         try:
             self._loop.step(requests)
         except Exception as error:

@@ -8,8 +8,9 @@ from pathlib import Path
 from tokenleap.backends.interface import Array
 from tokenleap.drafters.protocol import ROOT, Drafter, DrafterContext
 from tokenleap.engine.logprobs import TokenLogprobs, token_logprobs
-from tokenleap.engine.request import Request
+from tokenleap.engine.request import ResumePoint
 from tokenleap.engine.results import DrafterStats
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.scheduling.profile import Profile
 from tokenleap.engine.scheduling.scheduler import Clock, Scheduler
 from tokenleap.engine.sequences import Sequences
@@ -40,20 +41,20 @@ class DecodeLoop:
             ctx.target.network, ctx.runtime, [i for drafter in drafters for i in drafter.capture]
         )
 
-    def attach(self, request: Request) -> None:
+    def attach(self, request: RunningRequest) -> None:
         """Gives the request a sequence, and with it whatever start of its text is cached."""
         request.decoding = False
         with self._timing(request):
             request.sequence = self.sequences.start(request.resumable)
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: RunningRequest) -> None:
         """Makes an attached request ready for `step`."""
         sequence, stats = request.sequence, request.stats
         cached = len(sequence.cache.tokens)
         if not stats.generated:
             stats.cached_tokens = cached
-        points = request.resume_points | {sequence.parting: True}
-        request.resume_points = {at: lasts for at, lasts in points.items() if at >= cached + _WORTH_A_SNAPSHOT}
+        points = request.resume_points | {ResumePoint(sequence.parting, lasting=True)}
+        request.resume_points = {point for point in points if point.length >= cached + _WORTH_A_SNAPSHOT}
         with self._timing(request):
             for drafter, state in zip(self.drafters, sequence.states, strict=True):
                 drafter.begin(state, request.token_ids, cached)
@@ -62,13 +63,13 @@ class DecodeLoop:
             self._scheduler.admit(request)
         sequence.intact = True
 
-    def reserve(self, request: Request) -> None:
+    def reserve(self, request: RunningRequest) -> None:
         """Allocates the blocks that the request's next step can need. May raise MemoryError."""
         end = min(len(request.sequence.cache.tokens) + self.ctx.prefill_chunk, len(request.token_ids))
         with self._timing(request):
             request.sequence.reserve(end + request.decoding * self.ctx.max_expanded)
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RunningRequest) -> None:
         """Keeps what later requests can use of an admitted one that leaves the batch."""
         sequence = request.sequence
         self._scheduler.release(request)
@@ -79,7 +80,7 @@ class DecodeLoop:
                 self.sequences.publish(sequence, final=True)
                 self.sequences.snapshot(sequence, lasting=False)
 
-    def detach(self, request: Request) -> None:
+    def detach(self, request: RunningRequest) -> None:
         self.sequences.release(request.sequence)
         del request.sequence
 
@@ -95,7 +96,7 @@ class DecodeLoop:
             drafter.reset()
         self.ctx.caches.budget.evict_all()
 
-    def step(self, requests: Sequence[Request]) -> None:
+    def step(self, requests: Sequence[RunningRequest]) -> None:
         """One target pass: a draft tree for each request that is decoding, and a chunk of prefill for the others.
 
         What goes wrong for one request after the pass becomes its `error`, and the others go on.
@@ -138,7 +139,7 @@ class DecodeLoop:
                     self._publish(request)
             request.decoding = request in read
 
-    def _prefill_chunks(self, requests: Sequence[Request]) -> list[tuple[Request, SequenceInput]]:
+    def _prefill_chunks(self, requests: Sequence[RunningRequest]) -> list[tuple[RunningRequest, SequenceInput]]:
         """Passes take turns to put first the prompt that is nearest its end, and the one that came first.
 
         So a short prompt does not wait for a long one, and a long one gets half of the passes whatever else arrives.
@@ -150,7 +151,7 @@ class DecodeLoop:
         for request in requests:
             cache = request.sequence.cache
             points = request.resume_points if cache.layout.needs_snapshots else ()
-            pause = min((length for length in points if length > len(cache.tokens)), default=len(request.token_ids))
+            pause = min((at for at, _ in points if at > len(cache.tokens)), default=len(request.token_ids))
             if tokens := request.token_ids[len(cache.tokens) : min(pause, len(cache.tokens) + room)]:
                 reaches_end = len(cache.tokens) + len(tokens) == len(request.token_ids)
                 num_logits = len(tokens) if request.num_unscored else int(reaches_end)
@@ -158,14 +159,14 @@ class DecodeLoop:
                 room -= len(tokens)
         return chunks
 
-    def _publish(self, request: Request) -> None:
+    def _publish(self, request: RunningRequest) -> None:
         """Each chunk of a prompt is shared at once, since other requests may be waiting for it."""
         self.sequences.publish(request.sequence)
-        if (lasting := request.resume_points.get(len(request.sequence.cache.tokens))) is not None:
-            self.sequences.snapshot(request.sequence, lasting=lasting)
+        if here := [point for point in request.resume_points if point.length == len(request.sequence.cache.tokens)]:
+            self.sequences.snapshot(request.sequence, lasting=any(point.lasting for point in here))
 
     @contextmanager
-    def _timing(self, request: Request) -> Iterator[None]:
+    def _timing(self, request: RunningRequest) -> Iterator[None]:
         """Counts work outside a pass in the request's statistics, and keeps it out of the scheduler's."""
         started = self._clock()
         yield
@@ -192,15 +193,15 @@ class DecodeLoop:
             request.emit(token, tree.drafters[node] if node in rows else None)
         return path
 
-    def _next_token(self, logits: Array, row: int, request: Request) -> int:
+    def _next_token(self, logits: Array, row: int, request: RunningRequest) -> int:
         token = self._pick(logits, row, request)
         # Evaluation harnesses drop the last score after a prompt's, so there an end token needs one too.
-        scored = token not in request.end_tokens or request.prompt_logprobs is not None
-        if request.num_top_logprobs is not None and scored:
+        scored = token not in request.end_tokens or request.asked.scores_prompt
+        if request.asked.num_top_logprobs is not None and scored:
             request.logprobs.append(self._score(logits, row, token, request))
         return token
 
-    def _score_prompt(self, request: Request, logits: Array, first_row: int, rows: int) -> None:
+    def _score_prompt(self, request: RunningRequest, logits: Array, first_row: int, rows: int) -> None:
         """For a chunk that has just been committed, and has logits for all of its rows if any is unscored."""
         if request.prompt_logprobs is not None and request.num_unscored:
             end = len(request.sequence.cache.tokens)
@@ -208,16 +209,16 @@ class DecodeLoop:
                 row = first_row + position - 1 - (end - rows)
                 request.prompt_logprobs.append(self._score(logits, row, request.token_ids[position], request))
 
-    def _score(self, logits: Array, row: int, token: int, request: Request) -> TokenLogprobs:
-        return token_logprobs(self.ctx.runtime.to_numpy(logits[[row]])[0], token, request.num_top_logprobs or 0)
+    def _score(self, logits: Array, row: int, token: int, request: RunningRequest) -> TokenLogprobs:
+        return token_logprobs(self.ctx.runtime.to_numpy(logits[[row]])[0], token, request.asked.num_top_logprobs or 0)
 
-    def _pick(self, logits: Array, row: int, request: Request) -> int:
+    def _pick(self, logits: Array, row: int, request: RunningRequest) -> int:
         best = self.ctx.runtime.rank(logits, row, request.sampling_rule(), 1)
         if not best:
             raise CheckpointError(f"{self.ctx.target.name} gave logits that are not finite; its weights may be damaged")
         return best[0][0]
 
-    def _commit(self, request: Request, result: PassOutput, first_row: int, path: Sequence[int]) -> None:
+    def _commit(self, request: RunningRequest, result: PassOutput, first_row: int, path: Sequence[int]) -> None:
         for drafter, state in zip(self.drafters, request.sequence.states, strict=True):
             if drafter.capture:
                 drafter.commit(state, result.states, [first_row + row for row in path])

@@ -1,8 +1,9 @@
 """What a generation reports."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.text_stream import Span
 
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -46,14 +47,25 @@ class Stats:
         return asdict(self) | {name: getattr(self, name) for name in ("drafted", "accepted", "acceptance_rate")}
 
 
-@dataclass(frozen=True)
-class Step:
-    """What one round added. `text` can lag `tokens` by part of a character, or by what may start a stop string."""
+class Update(NamedTuple):
+    """What one pass did for one choice of a job."""
 
+    choice: int
     tokens: list[int]
-    spans: list[Span]  # `text`, cut where the drafter changes or a token ends
-    done: bool
+    spans: list[Span]  # They are the text, cut where the drafter changes or a token ends.
+    logprobs: list[TokenLogprobs]
+    stats: Stats  # The core goes on adding to it.
+    num_read: int  # The target has read this many tokens of the prompt.
+    finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+    error: Exception | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # They come with the first token, and start at the second.
 
     @property
     def text(self) -> str:
+        """It can lag `tokens` by part of a character, or by what may start a stop string."""
         return "".join(span.text for span in self.spans)
+
+    @property
+    def over(self) -> bool:
+        return self.finish_reason is not None or self.error is not None

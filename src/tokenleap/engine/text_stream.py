@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenleap.backends.cache import common_prefix
 from tokenleap.checkpoints.reasoning import Reasoning
 
 
@@ -13,10 +14,13 @@ class Span(NamedTuple):
 
 
 class TextStream:
-    """With `reasoning`, stop strings apply only from the first character of the answer that follows it."""
+    """With `reasoning`, stop strings apply only from the first character of the answer that follows it.
 
-    def __init__(self, stops: Sequence[str], reasoning: Reasoning | None = None) -> None:
-        self._stops = stops
+    The bytes at the answer's start are left out for as long as they spell `unshown`.
+    """
+
+    def __init__(self, stops: Sequence[str], reasoning: Reasoning | None = None, unshown: bytes = b"") -> None:
+        self._stops, self._unshown = stops, unshown
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held: list[Span] = []  # text that may yet turn out to start a stop string or a tag
         if reasoning and reasoning.answer_header:
@@ -27,6 +31,9 @@ class TextStream:
 
     def push(self, piece: bytes, drafter: str | None = None, *, last: bool = False) -> list[Span]:
         """Takes one token's bytes, and returns the text that has become certain."""
+        if self._unshown and piece:
+            count = common_prefix(piece, self._unshown)
+            piece, self._unshown = piece[count:], self._unshown[count:] if count == len(piece) else b""
         self._held.append(Span(self._decoder.decode(piece, last), drafter))
         text = "".join(span.text for span in self._held)
         start = self._skip_reasoning(text, last)

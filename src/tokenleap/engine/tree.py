@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import SamplingRule
 from tokenleap.drafters.protocol import ROOT, path_to
-from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 
 SCHEDULES = ("auto", "chain", "tree")
 _MAX_EXPANDED_AT_ONCE = 8
@@ -33,7 +33,7 @@ class MergedTree:
     A node's *chance* is that of its token given its parent. Its *survival* is that of its whole path.
     """
 
-    def __init__(self, request: Request, policy: DraftPolicy, calibrate: Callable[[str, float], float]) -> None:
+    def __init__(self, request: RunningRequest, policy: DraftPolicy, calibrate: Callable[[str, float], float]) -> None:
         self.request = request
         self.token_ids = request.token_ids
         self.size = policy.max_draft
@@ -46,8 +46,9 @@ class MergedTree:
         self.drafters: list[str | None] = [None]
         self.children: list[dict[int, int]] = [{}]  # token -> node
         self.proposals: list[dict[str, dict[int, float]]] = [{}]  # drafter -> child's token -> confidence
+        drafting = request.decoding and request.asked.drafting
         # The target supplies the last token itself, so proposing it would only waste a row.
-        self.max_depth = min(policy.max_draft, request.remaining - 1) if request.decoding and request.drafting else 0
+        self.max_depth = min(policy.max_draft, request.remaining - 1) if drafting else 0
         self.max_backlog = sys.maxsize
         self._policy = policy
         self._calibrate = calibrate

@@ -1,7 +1,7 @@
 """The two deployments, and what Ray is told of each: its resources, its checks and how it scales."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +12,12 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from starlette.types import ASGIApp
 
-from tokenleap.api.engine import parts_of
 from tokenleap.backends.cpu.machine import usable_cores
 from tokenleap.cli.terminal import show_notes
+from tokenleap.engine.request import Request
+from tokenleap.engine.results import Update
 from tokenleap.ray.dispatch import ReplicaLostError
 from tokenleap.ray.front_end import FrontEnd, placement_for
-from tokenleap.ray.messages import Progress, RequestState
 from tokenleap.ray.options import ClusterOptions, ReplicaOptions
 from tokenleap.ray.placement import Placement
 from tokenleap.ray.replica import Replica
@@ -88,16 +88,14 @@ class _Replica(Replica):
         context = ray.get_runtime_context()
         cpus = context.get_assigned_resources().get("CPU", 0)  # type: ignore[no-untyped-call]
         threads = min(options.engine.threads or usable_cores(), max(int(cpus), 1))
-        engine = replace(options.engine, threads=threads).load(
+        core = replace(options.engine, threads=threads).core(
             options.model, persist_cache=options.persist_cache, template=options.template
         )
-        _, loop = parts_of(engine)
         node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())  # type: ignore[no-untyped-call]
-        if cpus and not options.on_gpu:  # the replicas on a node share its default budget
-            loop.ctx.caches.budget.limit *= cpus / node["Resources"]["CPU"]
-        super().__init__(engine, options.batch)
+        share = cpus / node["Resources"]["CPU"] if cpus and not options.on_gpu else 1.0
+        super().__init__(core, replace(options.limits, memory_share=share))
         self._fingerprint = options.fingerprint
-        log.info("a replica of %s runs on %s", loop.ctx.target.name, loop.ctx.runtime.describe())
+        log.info("a replica of %s runs on %s", core.model.name, core.describe())
 
     def record_replica_metadata(self) -> dict[str, str]:
         return {"fingerprint": self._fingerprint}
@@ -115,11 +113,13 @@ class _FrontEnd:
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         Placement.current = placement = placement_for(self._options)
         with placement.call() as call:
-            description = await self._replicas.describe.remote(call.ticket)
-        return FrontEnd(self._generate, placement, description, self._options)
+            model = await self._replicas.describe.remote(call.ticket)
+        return FrontEnd(self._generate, placement, model, self._options)
 
-    async def _generate(self, ticket: int, states: list[RequestState]) -> AsyncGenerator[list[Progress], None]:
-        messages, task = self._streaming.remote(ticket, states), asyncio.current_task()
+    async def _generate(
+        self, ticket: int, requests: Sequence[Request], outputs: Mapping[int, Sequence[int]]
+    ) -> AsyncGenerator[list[Update], None]:
+        messages, task = self._streaming.remote(ticket, requests, outputs), asyncio.current_task()
         assert isinstance(messages, DeploymentResponseGenerator) and task
         try:
             async for message in messages:

@@ -1,14 +1,14 @@
 """The server's application, as Ray's proxy calls it."""
 
 import ipaddress
+from contextlib import ExitStack
 
 from starlette.types import Receive, Scope, Send
 
-from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.text_model import TextModel
 from tokenleap.ray.dispatch import Dispatcher, Generate
 from tokenleap.ray.options import ClusterOptions
 from tokenleap.ray.placement import Placement
-from tokenleap.ray.replica import Description
 from tokenleap.reporting import log
 from tokenleap.server.app import app_over
 from tokenleap.server.metrics import Metrics
@@ -23,13 +23,11 @@ def placement_for(options: ClusterOptions) -> Placement:
 class FrontEnd:
     """It holds all that outlives a replica: the answers in progress, the stored responses and the counters."""
 
-    def __init__(
-        self, generate: Generate, placement: Placement, description: Description, options: ClusterOptions
-    ) -> None:
+    def __init__(self, generate: Generate, placement: Placement, model: TextModel, options: ClusterOptions) -> None:
         server, metrics = options.server, Metrics(placement.gauges)
-        capacity = server.parallel + server.queue
-        self._dispatcher = Dispatcher(generate, placement, metrics, capacity, may_idle=not options.min_replicas)
-        self._app = app_over(self._dispatcher, InputProcessor(*description), metrics, server)
+        dispatcher = Dispatcher(generate, placement, metrics, may_idle=not options.min_replicas)
+        self._resources = ExitStack()
+        self._app = self._resources.enter_context(app_over(dispatcher, model, metrics, server))
         self._must_warn = server.api_key is None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +35,7 @@ class FrontEnd:
             await receive()
             await send({"type": "lifespan.startup.complete"})
             await receive()
-            self._dispatcher.stop()
+            self.close()
             await send({"type": "lifespan.shutdown.complete"})
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
@@ -45,6 +43,9 @@ class FrontEnd:
             self._warn_if_open(scope["server"][0])
             path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"  # Ray's route prefix
             await self._app({**scope, "path": path, "root_path": ""}, receive, send)
+
+    def close(self) -> None:
+        self._resources.close()
 
     def _warn_if_open(self, address: str) -> None:
         """Where the proxy listens shows only in a request."""

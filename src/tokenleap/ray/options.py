@@ -12,9 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from tokenleap.backends import check_device
 from tokenleap.checks import check_choice, shown
-from tokenleap.cli.flags import EngineFlags, SamplingFlags
+from tokenleap.cli.flags import EngineFlags, SamplingFlags, template_text
 from tokenleap.cli.serve import ServerFlags
 from tokenleap.drafters.loading import NAMED
+from tokenleap.engine.core import BatchLimits
 from tokenleap.engine.options import Options
 from tokenleap.errors import OptionError, TokenleapError
 from tokenleap.models.loading import QUANTS
@@ -32,7 +33,7 @@ class ReplicaOptions:
     engine: EngineFlags
     template: str
     persist_cache: bool
-    batch: ServerOptions  # only what a batch needs, and so not the key
+    limits: BatchLimits
 
     @property
     def on_gpu(self) -> bool:
@@ -80,8 +81,8 @@ def read_options(arguments: Mapping[str, Any]) -> ClusterOptions:
     if engine.draft:
         engine = replace(engine, draft=[each if each in _DRAFT_WORDS else _located(each) for each in engine.draft])
     server = server_flags.options(_read(SamplingFlags, given))
-    batch = ServerOptions(parallel=server.parallel, cache_gb=server.cache_gb, isolate=server.isolate)
-    replica = ReplicaOptions(_located(model), engine, server_flags.template(), server_flags.persists(), batch)
+    template = template_text(server_flags.chat_template)
+    replica = ReplicaOptions(_located(model), engine, template, server_flags.persists(), server.limits)
     return ClusterOptions(*_replica_range(given.get("replicas", 1)), server, replica)
 
 

@@ -1,62 +1,66 @@
-"""Sends answers to their client, whole or as server-sent events, and cancels them if the client leaves."""
+"""Sends answers to their client, whole or as server-sent events."""
 
 import asyncio
 import json
+import time
 from collections.abc import Mapping, Sequence
 
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenleap.engine.batch_thread import Update
+from tokenleap.engine.batch_thread import Updates
+from tokenleap.engine.results import Update
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError, as_api_error
+from tokenleap.server.metrics import Metrics
 from tokenleap.server.protocol import ServerEvent, Writer
 from tokenleap.server.refusal import Refusal
 from tokenleap.server.request_log import record_of
-from tokenleap.server.worker import Worker
 
 STALL_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-class Answering(Response):
-    """Making one submits its requests to the worker, which raises a 429 if the queue is full."""
+class Answering:
+    """Writes the `updates` of one HTTP request's choices, and counts each choice when it ends."""
 
-    def __init__(self, worker: Worker, writer: Writer, headers: Mapping[str, str], *, stream: bool) -> None:
-        super().__init__()
-        self._worker, self._writer, self._own_headers, self._streaming = worker, writer, headers, stream
-        self._requests = [answer.request for answer in writer.answers]
-        self._num_unfinished = len(self._requests)
-        self._updates: asyncio.Queue[Update] = worker.submit(self._requests)
+    def __init__(self, updates: Updates, writer: Writer, metrics: Metrics, headers: Mapping[str, str]) -> None:
+        self._updates, self._writer, self._metrics, self._own_headers = updates, writer, metrics, headers
+        self._unfinished = dict(enumerate(writer.answers))
+        self._unbegun = set(self._unfinished)
+        self._submitted_at = time.monotonic()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def send(self, scope: Scope, receive: Receive, send: Send, *, stream: bool) -> None:
+        """Cancelling it cancels the choices."""
         record = record_of(scope)
         record.answers = self._writer.answers
-        answering = self._stream(scope, send) if self._streaming else self._send_whole(scope, receive, send)
-        tasks = [asyncio.create_task(answering), asyncio.create_task(_wait_for_disconnect(receive))]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await (self._stream(scope, send) if stream else self._send_whole(scope, receive, send))
         except TimeoutError:
             record.error = ApiError(f"the client has read nothing for {STALL_SECONDS:g} seconds")
-        except OSError:
-            pass  # the client has left
         finally:
-            self._worker.cancel(self._requests)
-            for task in tasks:
-                task.cancel()
+            self._updates.cancel()
+            for answer in self._unfinished.values():
+                self._metrics.record(answer, "error" if record.error and record.error.status >= 500 else "cancelled")
 
-    def _take(self, update: Update) -> list[ServerEvent]:
-        if update.error:
-            raise update.error
-        self._num_unfinished -= update.finish_reason is not None
+    def _take(self, update: Update | Exception) -> list[ServerEvent]:
+        if isinstance(update, Exception):
+            raise update
         answer = self._writer.answers[update.choice]
-        return self._writer.add(update, answer.push(update.step.text, len(update.step.tokens), update.finish_reason))
+        if update.error:
+            self._metrics.record(self._unfinished.pop(update.choice), "error")
+            raise update.error
+        events = answer.add(update)
+        if update.choice in self._unbegun:
+            self._unbegun.remove(update.choice)
+            self._metrics.first_token_seconds.observe(time.monotonic() - self._submitted_at)
+        if update.finish_reason:
+            self._metrics.record(self._unfinished.pop(update.choice), update.finish_reason)
+        return self._writer.add(update, events)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            while self._num_unfinished:
+            while self._unfinished:
                 self._take(await self._updates.get())
             response = await asyncio.to_thread(lambda: json_response(self._writer.whole(), 200, self._own_headers))
         except Exception as error:
@@ -86,7 +90,7 @@ class Answering(Response):
             else:
                 try:
                     events = self._take(update)
-                    ending = None if self._num_unfinished else writer.closing()
+                    ending = None if self._unfinished else writer.closing()
                 except Exception as error:
                     record_of(scope).error = failure = as_api_error(error)
                     ending = writer.failure(failure)
@@ -101,8 +105,3 @@ def _framed(event: ServerEvent | None) -> str:
         return ": keep-alive\n\n"
     name = f"event: {event.name}\n" if event.name else ""
     return f"{name}data: {event.data if isinstance(event.data, str) else json.dumps(event.data)}\n\n"
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -1,5 +1,8 @@
 """Builds the ASGI application: the routes over a worker, and the middleware around them."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -11,19 +14,20 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tokenleap.api.engine import Engine, parts_of
-from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.core import EngineCore
+from tokenleap.engine.text_model import TextModel
 from tokenleap.server.body import json_response
-from tokenleap.server.errors import ApiError
-from tokenleap.server.metrics import Metrics, read_gauges
+from tokenleap.server.errors import ApiError, as_api_error
+from tokenleap.server.exchange import IGNORED_HEADER, WARNING_HEADER, Exchanges
+from tokenleap.server.metrics import Metrics
 from tokenleap.server.middleware import ApiKeyCheck, HostOriginCheck
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.protocol import Served
 from tokenleap.server.refusal import Refusal
 from tokenleap.server.request_log import RequestLog
-from tokenleap.server.routes import BODIES, IGNORED_HEADER, WARNING_HEADER, Routes
+from tokenleap.server.routes import BODIES, Routes
 from tokenleap.server.store import ResponseStore
-from tokenleap.server.worker import LocalWorker, Worker, serving_batch
+from tokenleap.server.worker import LocalWorker, Worker
 
 _PAGE_FILES = {"/": "index.html"} | {
     f"/{name}": name for name in ("page.css", "page.js", "answer.js", "chats.js", "markdown.js")
@@ -36,19 +40,26 @@ _PAGE_HEADERS = {
 }
 
 
-def build_app(engine: Engine, options: ServerOptions) -> tuple[ASGIApp, LocalWorker]:
-    """Once the worker is started, nothing else may use the engine."""
-    processor, loop = parts_of(engine)
-    batch = serving_batch(loop, options)
-    metrics = Metrics(lambda: {"": read_gauges(batch, loop)})
-    worker = LocalWorker(batch, options.parallel + options.queue, metrics)
-    return app_over(worker, processor, metrics, options), worker
+@contextmanager
+def local_app(core: EngineCore, options: ServerOptions) -> Iterator[ASGIApp]:
+    """Runs the core on a thread of its own until the block ends. Nothing else may use it meanwhile."""
+    core.set_limits(options.limits)
+    worker = LocalWorker(core)
+    worker.start()
+    try:
+        with app_over(worker, core.model, Metrics(lambda: {"": core.gauges()}), options) as app:
+            yield app
+    finally:
+        worker.stop()
 
 
-def app_over(worker: Worker, processor: InputProcessor, metrics: Metrics, options: ServerOptions) -> ASGIApp:
+@contextmanager
+def app_over(worker: Worker, model: TextModel, metrics: Metrics, options: ServerOptions) -> Iterator[ASGIApp]:
     store = ResponseStore(0) if options.isolate else ResponseStore()
-    api = _own_routes(worker, metrics)
-    Routes(Served(options.alias or processor.target.name, processor, store), worker, options).add_to(api)
+    model = replace(model, sampling=replace(model.sampling, **options.sampling))
+    served, api = Served(options.alias or model.name, model, store), _own_routes(worker, metrics)
+    exchanges = Exchanges(served, worker, metrics, options)
+    Routes(served, exchanges).add_to(api)
 
     app: ASGIApp = api
     if options.api_key is not None:
@@ -56,7 +67,8 @@ def app_over(worker: Worker, processor: InputProcessor, metrics: Metrics, option
     if options.allowed_origins:
         exposed = ["Retry-After", IGNORED_HEADER, WARNING_HEADER]
         app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
-    return RequestLog(HostOriginCheck(app, options), metrics)
+    with closing(exchanges):
+        yield RequestLog(HostOriginCheck(app, options), metrics)
 
 
 class _Api(FastAPI):
@@ -75,7 +87,8 @@ def _own_routes(worker: Worker, metrics: Metrics) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        if failure := worker.failure:
+        if worker.failure:
+            failure = as_api_error(worker.failure)
             return json_response({"status": "failed", "error": str(failure)}, failure.status)
         return json_response({"status": "ok"})
 

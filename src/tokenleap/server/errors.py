@@ -3,10 +3,11 @@
 import traceback
 from pathlib import Path
 
+from tokenleap.chat.limits import ContextError
 from tokenleap.chat.tools import ToolError
 from tokenleap.checkpoints.chat_template import TemplateError
 from tokenleap.engine.batch import OutOfMemoryError
-from tokenleap.engine.prompts import ContextError
+from tokenleap.engine.batch_thread import EngineStoppedError
 from tokenleap.errors import OptionError, PromptError, TokenleapError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -38,6 +39,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(str(error), error.option)
     if isinstance(error, OutOfMemoryError):
         return ApiError(str(error), status=503, code="out_of_memory")
+    if isinstance(error, EngineStoppedError):
+        return ApiError(f"{error}; restart the server", status=503, code="engine_stopped")
     if isinstance(error, OptionError | PromptError):
         return ApiError(str(error))
     known = isinstance(error, TokenleapError)

@@ -13,10 +13,10 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tokenleap.api.engine import Engine
+from tokenleap.engine.core import EngineCore
 from tokenleap.errors import OptionError
 from tokenleap.reporting import log
-from tokenleap.server.app import build_app
+from tokenleap.server.app import local_app
 from tokenleap.server.options import ServerOptions
 
 DRAIN_SECONDS = 120
@@ -62,27 +62,24 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
+def serve(load: Callable[[], EngineCore], options: ServerOptions) -> None:
     """The port is bound first, so that a wrong one is reported before a long download."""
     with bind(options) as listener:
         host, port = listener.getsockname()[:2]
         if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
             log.warning("anyone who can reach %s can use the model; set --api-key", host)
-        app, worker = build_app(load(), options)
-        server = http_server(app)
 
-        def drain(number: int, frame: object) -> None:
-            server.should_exit = True
+        with local_app(load(), options) as app:
+            server = http_server(app)
 
-        # uvicorn handles SIGTERM while it runs and raises it again afterwards. This handler makes that exit with 0.
-        signal.signal(signal.SIGTERM, drain)
-        listener.listen()
-        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        worker.start()
-        try:
+            def drain(number: int, frame: object) -> None:
+                server.should_exit = True
+
+            # uvicorn handles SIGTERM while it runs and raises it again afterwards. This handler makes that exit with 0.
+            signal.signal(signal.SIGTERM, drain)
+            listener.listen()
+            log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
             server.run([listener])
-        finally:
-            worker.stop()
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:

@@ -6,9 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenleap.engine.batch import Batch
-from tokenleap.engine.loop import DecodeLoop
-from tokenleap.engine.request import Request
+from tokenleap.chat.answer import Answer
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _GAUGES = {
@@ -19,18 +17,6 @@ _GAUGES = {
     "cache_allocated_bytes": "Memory of all caches, running or idle",
     "cache_budget_bytes": "The most memory that caches should have",
 }
-
-
-def read_gauges(batch: Batch, loop: DecodeLoop) -> dict[str, float]:
-    budget = loop.ctx.caches.budget
-    return {
-        "requests_running": len(batch.running),
-        "requests_waiting": len(batch.waiting),
-        "cache_slots": loop.sequences.prefixes.tree.num_texts,
-        "cache_bytes": budget.idle,
-        "cache_allocated_bytes": budget.allocated,
-        "cache_budget_bytes": budget.limit,
-    }
 
 
 class _Gauges(Collector):
@@ -48,7 +34,7 @@ class _Gauges(Collector):
 
 
 class Metrics:
-    """`gauges` returns each engine's `read_gauges`, by the name of its replica. A lone engine's name is empty."""
+    """`gauges` returns each core's, by the name of its replica. A lone core's name is empty."""
 
     def __init__(self, gauges: Callable[[], Mapping[str, Mapping[str, float]]]) -> None:
         self.registry = registry = CollectorRegistry()
@@ -73,10 +59,10 @@ class Metrics:
         )
         registry.register(_Gauges(gauges))
 
-    def record(self, request: Request) -> None:
-        """Adds a request that has ended to the counters."""
-        stats = request.stats
-        self._answers.labels("error" if request.error else request.finish_reason or "cancelled").inc()
+    def record(self, answer: Answer, reason: str) -> None:
+        """Adds a choice that has ended to the counters."""
+        stats = answer.stats
+        self._answers.labels(reason).inc()
         self._prompt.inc(stats.prompt_tokens)
         self._cached.inc(stats.cached_tokens)
         self._generated.inc(stats.generated)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenleap.checks import check_int, check_number
 from tokenleap.engine.batch import MAX_PARALLEL
+from tokenleap.engine.core import BatchLimits
 from tokenleap.errors import OptionError
 
 
@@ -26,6 +27,10 @@ class ServerOptions:
     strict: bool = False
     alias: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that differ from the model's
+
+    @property
+    def limits(self) -> BatchLimits:
+        return BatchLimits(self.parallel, self.cache_gb, self.isolate)
 
     def __post_init__(self) -> None:
         check_int("--port", self.port, 0, 65535)

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import ChatRequest, TextRequest
-from tokenleap.engine.batch_thread import Update
-from tokenleap.engine.input_processor import InputProcessor
+from tokenleap.engine.results import Update
+from tokenleap.engine.text_model import TextModel
 from tokenleap.server.errors import ApiError
 from tokenleap.server.store import ResponseStore
 
@@ -85,7 +85,7 @@ class Served:
     """The model, as the routes know it."""
 
     name: str
-    processor: InputProcessor
+    model: TextModel
     store: ResponseStore
 
 

@@ -60,7 +60,7 @@ class RequestLog:
 def _tokens(answers: Sequence[Answer]) -> list[str]:
     if not answers:
         return []
-    stats = [answer.request.stats for answer in answers]
+    stats = [answer.stats for answer in answers]
     written = f"answer {sum(answer.generated for answer in answers)} tokens"
     if seconds := sum(each.decode_seconds for each in stats if each.steps):
         written += f" at {sum(each.generated - 1 for each in stats if each.steps) / seconds:.1f} tokens/s"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass, NotFiniteError
-from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.scheduling.profile import DrafterProfile, Profile
 from tokenleap.engine.scheduling.status import TRIAL_SHARE, DrafterStatus, State
@@ -44,14 +44,14 @@ class Scheduler:
         self._warned: set[str] = set()
         self._unsaved_steps = 0
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: RunningRequest) -> None:
         for drafter in (*self._drafters, *request.drafters):
             profile = self.profile.drafters.get(drafter.name) or DrafterProfile()
             request.statuses[drafter.name] = status = DrafterStatus(profile, request.sampler.greedy)
             if not self._adaptive:
                 status.state = State.TRUSTED
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RunningRequest) -> None:
         for name, status in request.statuses.items():
             if profile := self.profile.drafters.get(name):
                 profile.calibrations[request.sampler.greedy].absorb(status.calibration)
@@ -65,7 +65,7 @@ class Scheduler:
         for profile in self.profile.drafters.values():
             profile.calibrations.clear()
 
-    def schedule(self, requests: Sequence[Request], prefill_rows: int = 0) -> SchedulerOutput:
+    def schedule(self, requests: Sequence[RunningRequest], prefill_rows: int = 0) -> SchedulerOutput:
         """Drafts for requests that are decoding, in a pass that has `prefill_rows` other rows."""
         trees = [MergedTree(request, self._policy, partial(self._chance, request)) for request in requests]
         output = SchedulerOutput(trees, [[ROOT] for _ in trees])
@@ -113,7 +113,7 @@ class Scheduler:
             if profile := self.profile.drafters.get(name):
                 profile.first_choice.add(hit)
 
-    def _chance(self, request: Request, drafter: str, confidence: float) -> float:
+    def _chance(self, request: RunningRequest, drafter: str, confidence: float) -> float:
         if drafter == ForcedDrafter.name:
             return confidence
         if not self._adaptive:  # a fixed schedule makes the same proposals whatever came before

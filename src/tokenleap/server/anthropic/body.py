@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from tokenleap.chat.answer import Answer
 from tokenleap.chat.messages import assistant_message, tool_call_entry
-from tokenleap.chat.prompt import encode_chat
+from tokenleap.chat.preparation import prompt_tokens
 from tokenleap.chat.requests import ChatRequest
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
-from tokenleap.engine.input_processor import InputProcessor
 from tokenleap.server.anthropic.writer import MessageWriter
 from tokenleap.server.protocol import Item, Json, QueryBody, Served, Settings, Writer
 from tokenleap.server.sampling_fields import SampledBody
@@ -142,5 +142,5 @@ def _text(blocks: Sequence[Block]) -> str:
 class CountTokensBody(MessageBody, QueryBody):
     def reply(self, served: Served) -> Json:
         """An agent asks in order to learn whether it must compact, so a prompt may be longer than the context."""
-        counter = InputProcessor(served.processor.target, 4 * served.processor.context, needs_snapshots=False)
-        return {"input_tokens": len(encode_chat(counter, self.request(served)).encoded.tokens)}
+        roomy = replace(served.model, context=4 * served.model.context)
+        return {"input_tokens": len(prompt_tokens(roomy, self.request(served)))}

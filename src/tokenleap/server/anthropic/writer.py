@@ -1,12 +1,11 @@
 """Writes an answer as a message, in which each part is a content block, and errors in Anthropic's shape."""
 
-import json
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from tokenleap.chat.answer import Answer, Event, Part
-from tokenleap.engine.batch_thread import Update
+from tokenleap.engine.results import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
 
@@ -46,7 +45,7 @@ class MessageWriter(Writer):
 
     def opening(self) -> list[ServerEvent]:
         """How much of the prompt is cached is not known yet. The last event corrects that."""
-        usage = {"input_tokens": self._answer.request.stats.prompt_tokens, "output_tokens": 0}
+        usage = {"input_tokens": self._answer.stats.prompt_tokens, "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [_event("message_start", message=self._header | empty)]
 
@@ -79,11 +78,11 @@ class MessageWriter(Writer):
 
     def _stop(self) -> Json:
         reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(self._answer.finish_reason or "")
-        string = None if reason else self._answer.request.stop_string
+        string = None if reason else self._answer.stop_string
         return {"stop_reason": reason or ("stop_sequence" if string else "end_turn"), "stop_sequence": string}
 
     def _usage(self) -> Json:
-        stats = self._answer.request.stats
+        stats = self._answer.stats
         return {
             "input_tokens": stats.prompt_tokens - stats.cached_tokens,
             "cache_read_input_tokens": stats.cached_tokens,
@@ -99,7 +98,7 @@ def _block(part: Part, *, begun: bool = False) -> Json:
             "type": "tool_use",
             "id": part.call.id,
             "name": part.call.name,
-            "input": {} if begun else json.loads(part.text),
+            "input": {} if begun else part.call.arguments,
         }
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": "" if begun else part.text, "signature": "" if begun else _SIGNATURE}

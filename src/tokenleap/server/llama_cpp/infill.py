@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import Infill, TextRequest
-from tokenleap.engine.batch_thread import Update
+from tokenleap.engine.results import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.errors import error_body
 from tokenleap.server.protocol import Item, Json, Served, ServerEvent, Writer
@@ -45,7 +45,7 @@ class _InfillWriter(Writer):
 
     def whole(self) -> Json:
         (answer,) = self.answers
-        stats, word = answer.request.stats, answer.request.stop_string
+        stats, word = answer.stats, answer.stop_string
         timings: Json = {"cache_n": stats.cached_tokens}
         for name, tokens, seconds in (
             ("prompt", stats.prompt_tokens - stats.cached_tokens, stats.prefill_seconds),

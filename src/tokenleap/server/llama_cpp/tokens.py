@@ -18,7 +18,7 @@ class TokenizeBody(QueryBody):
     with_pieces: bool = False
 
     def reply(self, served: Served) -> Json:
-        tokenizer = served.processor.target.tokenizer
+        tokenizer = served.model.tokenizer
         tokens = (tokenizer.encode if self.parse_special else tokenizer.encode_literal)(self.content)
         if self.add_special and tokens[:1] != (start := tokenizer.encode_raw("")):
             tokens = start + tokens
@@ -32,7 +32,7 @@ class DetokenizeBody(QueryBody):
     tokens: list[StrictInt] = Field(max_length=_MAX_LENGTH)
 
     def reply(self, served: Served) -> Json:
-        target = served.processor.target
+        target = served.model
         if not all(0 <= token < target.vocab_size for token in self.tokens):
             raise ApiError(f"tokens must run from 0 to {target.vocab_size - 1}", "tokens")
         return {"content": target.tokenizer.decode(self.tokens)}

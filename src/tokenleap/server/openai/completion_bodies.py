@@ -112,7 +112,7 @@ def as_type(given: Any) -> Any:
     return {"type": given} if isinstance(given, str) else given
 
 
-class Reasoning(Settings):
+class ReasoningSettings(Settings):
     harmless: ClassVar[tuple[str, ...]] = ("summary", "generate_summary")
     effort: str | None = Field(
         default=None,
@@ -133,7 +133,7 @@ class ChatBody(_CompletionBody):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     reasoning_effort: str | None = None
-    reasoning: Reasoning = Reasoning()
+    reasoning: ReasoningSettings = ReasoningSettings()
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
@@ -142,7 +142,7 @@ class ChatBody(_CompletionBody):
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         variables = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
-        reasoning = Reasoning(effort=self.reasoning_effort) if self.reasoning_effort else self.reasoning
+        reasoning = ReasoningSettings(effort=self.reasoning_effort) if self.reasoning_effort else self.reasoning
         think = variables.pop("enable_thinking", reasoning.think)
         if not self.add_generation_prompt and not self.continue_final_message:
             variables["add_generation_prompt"] = False

@@ -6,10 +6,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tokenleap.chat.answer import Answer, Event
-from tokenleap.chat.parser import ToolCall
-from tokenleap.engine.batch_thread import Update
+from tokenleap.chat.answer import Answer, Event, Part
 from tokenleap.engine.logprobs import TokenLogprobs
+from tokenleap.engine.results import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.errors import error_body
 from tokenleap.server.protocol import Json, Served, ServerEvent, Settings, Writer
@@ -31,7 +30,7 @@ class _CompletionWriter(Writer):
     def __init__(self, answers: Sequence[Answer], served: Served, n: int, options: StreamOptions, stream: bool) -> None:
         super().__init__(answers, served)
         self._n, self._options, self._stream = n, options, stream
-        self._tokenizer = served.processor.target.tokenizer
+        self._tokenizer = served.model.tokenizer
         self._header = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
         self._header["model"] = served.name
         self._logprobs: list[list[TokenLogprobs]] = [[] for _ in answers]  # kept only if they are not streamed
@@ -47,7 +46,7 @@ class _CompletionWriter(Writer):
         chunk["choices"] = [self._choice(update.choice, logprobs) | fields]
         self._begun.add(update.choice)
         if self._options.include_drafts:
-            chunk["drafts"] = {"tokens": len(update.step.tokens), "spans": update.step.spans}
+            chunk["drafts"] = {"tokens": len(update.tokens), "spans": update.spans}
         return [ServerEvent(chunk)]
 
     def closing(self) -> list[ServerEvent]:
@@ -67,7 +66,7 @@ class _CompletionWriter(Writer):
         return {"index": index, "logprobs": written, "finish_reason": answer.finish_reason}
 
     def _usage(self) -> Json:
-        stats = [answer.request.stats for answer in self.answers]
+        stats = [answer.stats for answer in self.answers]
         prompts = stats[:: self._n]
         num_prompt, num_generated = sum(s.prompt_tokens for s in prompts), sum(a.generated for a in self.answers)
         return {
@@ -97,7 +96,7 @@ class ChatCompletionWriter(_CompletionWriter):
     id_prefix, object_name, chunk_object_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _chunk_fields(self, index: int, texts: Sequence[Event]) -> Json:
-        calls = [event.part.call for event in texts if event.part.call]
+        calls = [event.part for event in texts if event.part.call]
         first_index = len(self.answers[index].calls) - len(calls) if calls else 0
         added = {
             "content": "".join(event.text for event in texts if event.part.kind == "content"),
@@ -111,7 +110,8 @@ class ChatCompletionWriter(_CompletionWriter):
         answer = self.answers[index]
         content = answer.text("content")
         message: Json = {"role": "assistant", "content": None if answer.calls and not content else content}
-        extras = {"reasoning_content": answer.text("reasoning"), "tool_calls": [*map(_tool_call, answer.calls)]}
+        calls = [_tool_call(part) for part in answer.parts if part.call]
+        extras = {"reasoning_content": answer.text("reasoning"), "tool_calls": calls}
         return {"message": message | {key: value for key, value in extras.items() if value}}
 
     def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
@@ -144,10 +144,10 @@ class TextCompletionWriter(_CompletionWriter):
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
     def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
-        piece, request, offsets = self._tokenizer.piece, self.answers[index].request, []
-        first = []  # the prompt's first token, which has no score
-        if request.prompt_logprobs is not None and index not in self._begun:
-            first, logprobs = request.token_ids[:1], [*request.prompt_logprobs, *logprobs]
+        piece, answer, offsets = self._tokenizer.piece, self.answers[index], []
+        first: list[int] = []  # The prompt's first token has no score.
+        if answer.prompt_logprobs is not None and index not in self._begun:
+            first, logprobs = [answer.request.tokens[0]], [*answer.prompt_logprobs, *logprobs]
         unwritten = first == [self._tokenizer.start_token] and not self._echo(index).encode().startswith(
             piece(first[0])
         )
@@ -172,5 +172,6 @@ def _token_text(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def _tool_call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def _tool_call(part: Part) -> Json:
+    assert part.call
+    return {"id": part.call.id, "type": "function", "function": {"name": part.call.name, "arguments": part.text}}

@@ -11,7 +11,7 @@ from tokenleap.chat.messages import assistant_message, tool_call_entry
 from tokenleap.chat.requests import ChatRequest
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.server.errors import ApiError
-from tokenleap.server.openai.completion_bodies import Reasoning, as_type
+from tokenleap.server.openai.completion_bodies import ReasoningSettings, as_type
 from tokenleap.server.openai.response_writer import CalledAs, ResponseWriter, response_of_item
 from tokenleap.server.protocol import Item, Json, Served, Settings, Text, Writer
 from tokenleap.server.sampling_fields import SampledBody
@@ -98,7 +98,7 @@ class ResponseBody(SampledBody):
     tools: list[ResponseTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Annotated[ToolChoice, BeforeValidator(as_type, str | ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
+    reasoning: ReasoningSettings = ReasoningSettings()
     text: TextSettings = TextSettings()
     _history: list[InputItem] = PrivateAttr([])
 

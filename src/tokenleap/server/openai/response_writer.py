@@ -1,6 +1,5 @@
 """Writes an answer as the Responses API does: each part is an output item, and the events are numbered."""
 
-import json
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tokenleap.chat.answer import Answer, Event, Part
-from tokenleap.engine.batch_thread import Update
+from tokenleap.engine.results import Update
 from tokenleap.server.errors import ApiError
 from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
 from tokenleap.server.store import Stored
@@ -67,7 +66,7 @@ class ResponseWriter(Writer):
         return [self._event("failed", response=self._in_progress() | failed)]
 
     def whole(self) -> Json:
-        answer, stats = self._answer, self._answer.request.stats
+        answer, stats = self._answer, self._answer.stats
         response = self._header | {"status": "completed", "output": [self._item(part) for part in answer.parts]}
         if answer.finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -127,7 +126,7 @@ class ResponseWriter(Writer):
         tool = self._tools[part.call.name]
         item |= {"call_id": part.call.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         if tool.free_form:
-            return item | {"type": "custom_tool_call", "input": "" if begun else json.loads(part.text)["input"]}
+            return item | {"type": "custom_tool_call", "input": "" if begun else part.call.arguments["input"]}
         return item | {"type": "function_call", "arguments": "" if begun else part.text}
 
     def _event(self, kind: str, /, **fields: Any) -> ServerEvent:

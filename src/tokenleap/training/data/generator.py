@@ -14,6 +14,7 @@ from tokenleap.drafters.protocol import Drafter, DrafterContext
 from tokenleap.engine.batch import Batch
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import Request
+from tokenleap.engine.running import RunningRequest
 from tokenleap.engine.sampling import Sampling
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model
@@ -57,14 +58,14 @@ class _RecordingLoop(DecodeLoop):
 
     def __init__(self, ctx: DrafterContext, capture: Sequence[int]) -> None:
         super().__init__(ctx, [_StateRecorder(capture, ctx)], DraftPolicy("chain", 0, ctx.target.network.vocab_size))
-        self.records: dict[Request, _Record] = {}
-        self.features: dict[Request, NDArray[np.uint16]] = {}
+        self.records: dict[RunningRequest, _Record] = {}
+        self.features: dict[RunningRequest, NDArray[np.uint16]] = {}
 
-    def _next_token(self, logits: Array, row: int, request: Request) -> int:
+    def _next_token(self, logits: Array, row: int, request: RunningRequest) -> int:
         self.records[request].top_k[len(request.token_ids)] = self.ctx.runtime.rank(logits, row, _UNFILTERED, TOP_K)
         return super()._next_token(logits, row, request)
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RunningRequest) -> None:
         table, runtime = request.sequence.states[0], self.ctx.runtime
         if table.length:
             self.features[request] = to_bfloat16(runtime.to_numpy(runtime.join([*table.row_views(0, table.length)], 0)))
@@ -124,7 +125,7 @@ class DataGenerator:
             self._batch.remove(request)
         return [sample for request in answering if (sample := self._finish(request, random.Random(0)))]
 
-    def _answering(self) -> list[Request]:
+    def _answering(self) -> list[RunningRequest]:
         """The running requests whose answer is long enough to train on."""
         records = self._loop.records
         return [
@@ -133,18 +134,18 @@ class DataGenerator:
             if r.stats.generated >= _MIN_PARTIAL_ANSWER and records[r].task.suffix is None
         ]
 
-    def _request(self, record: _Record, rng: random.Random) -> Request:
+    def _request(self, record: _Record, rng: random.Random) -> RunningRequest:
         task, seed = record.task, rng.getrandbits(31)
         if task.suffix is not None:
             max_tokens, sampling = MAX_GENERATED_PROMPT_TOKENS, Sampling(0.9, 64, 0.98, seed=seed)
         else:  # held-out text is greedy, so a proposal that matches it would be accepted
             max_tokens, sampling = MAX_ANSWER_TOKENS, Sampling(0 if task.held_out else 0.6, seed=seed)
         room = self._context - len(task.prompt) - len(task.suffix or ()) - (task.suffix is not None)
-        request = Request(self._target.tokenizer, task.prompt, max(min(max_tokens, room), 1), sampling, [])
+        request = RunningRequest(self._target.tokenizer, Request(task.prompt, max(min(max_tokens, room), 1), sampling))
         self._loop.records[request] = record
         return request
 
-    def _finish(self, request: Request, rng: random.Random) -> Sample | None:
+    def _finish(self, request: RunningRequest, rng: random.Random) -> Sample | None:
         """Returns a finished answer as a sample. A finished prompt is queued to be answered, and gives None."""
         record, features = self._loop.records.pop(request), self._loop.features.pop(request)
         task, text = record.task, request.token_ids

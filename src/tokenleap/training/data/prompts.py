@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.bench.suite import read_suite
+from tokenleap.chat.preparation import prompt_tokens
+from tokenleap.chat.requests import ChatRequest, TextRequest
 from tokenleap.checkpoints.checkpoint import Source
-from tokenleap.engine.prompts import TextModel, encode_prompt
+from tokenleap.engine.text_model import TextModel
 from tokenleap.errors import PromptError
 from tokenleap.models.loading import Model
 from tokenleap.training.data.openings import Openings
@@ -51,10 +53,11 @@ class UserPrompts:
     """Held-out prompts are answered once. Training prompts are cycled through, with a new seed each time."""
 
     def __init__(self, target: Model, conversations: list[list[dict[str, str]]], origin: str, context: int) -> None:
-        prompts, model = [], TextModel.of(target)
+        prompts, model = [], TextModel.of(target, context)
         for number, messages in enumerate(conversations, 1):
             try:
-                prompts.append(encode_prompt(model, messages if target.template else _as_text(messages), context))
+                request = ChatRequest(messages) if target.template else TextRequest([_as_text(messages)])
+                prompts.append(prompt_tokens(model, request))
             except PromptError as error:
                 raise PromptError(f"{origin}, prompt {number}: {error}") from None
         self.max_prompt_tokens = max(map(len, prompts))
