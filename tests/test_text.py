@@ -14,6 +14,7 @@ from tokenleap.checkpoints import pre_tokenizers
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import open_checkpoint
 from tokenleap.checkpoints.text import load_text
+from tokenleap.checkpoints.tokenizer import Tokenizer
 
 AWKWARD = [
     "",
@@ -168,3 +169,11 @@ def test_special_token_text_in_a_message_stays_text(target):
 def test_a_template_that_fails_is_a_prompt_error(target, source, message):
     with pytest.raises(PromptError, match=f"chat template.*{message}"):
         ChatTemplate(source, target.tokenizer, {}).encode([{"role": "user", "content": "Hi"}])
+
+
+def test_control_tokens_are_the_special_ones_and_the_tags():
+    tags, words = ["<think>", "[TOOL_CALLS]", '<|"|>', "<code>"], ["    ", "\n\n", "hello", "->"]
+    for others, expected in [([], tags), (["<td>"], tags[:-1])]:  # With `<td>`, the vocabulary is one that knows HTML.
+        (core := tiny.tokenizer()).add_tokens(tags + words + others)
+        found = Tokenizer(core, None, []).control_tokens
+        assert {core.id_to_token(token) for token in found} == {*tiny.SPECIAL, *expected}
