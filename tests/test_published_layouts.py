@@ -102,7 +102,7 @@ def test_phi_takes_its_short_frequencies_if_the_engines_context_is_within_the_or
     with families.half_precision_cache():
         short, long = (tiny.reference_logits(reference, TEXT[:length])[:32] for length in (32, 33))
     assert np.std(short - long) > 0.1 * np.std(short)
-    targets = [Engine(model, "none", context=context)._target for context in (32, 33)]
+    targets = [Engine(model, "none", context=context)._core._loop.ctx.target for context in (32, 33)]
     for target, expected in zip(targets, (short, long), strict=True):
         assert_close(logits_of(target, TEXT[:32]), expected, "cpu")
     assert targets[0].identity != targets[1].identity  # which keeps their stored prefixes apart

@@ -1,6 +1,7 @@
 """Matrices that a safetensors file holds in a form that no backend reads. Each is converted as its rows are read."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +54,7 @@ def mxfp4(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
     return _converted(codes, _Mxfp4(codes, scales), "MXFP4", codes.num_rows, 2 * codes.shape[-1])
 
 
+@cache
 def _e4m3_values() -> NDArray[np.float32]:
     codes = np.arange(256)
     exponent, mantissa = codes >> 3 & 15, codes & 7

@@ -1,6 +1,7 @@
 """A tensor as it lies in a checkpoint file, read only when asked."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -32,6 +33,12 @@ class StoredTensor:
     @property
     def num_rows(self) -> int:
         return math.prod(self.shape[:-1])
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether it has floats that backends read, or whole blocks of a quantised type, which have 32 * n values."""
+        is_quantised = not re.fullmatch(r"[IUC]\d+|BOOL|B?F\d.*", self.format)
+        return self.format in FLOAT_FORMATS or (is_quantised and self.shape[-1] % 32 == 0)
 
     def rows(self, start: int, stop: int) -> "StoredTensor":
         """Some consecutive rows, as a matrix of their own."""

@@ -1,12 +1,13 @@
 """The decoder stack: embedding, layers, final norm and LM head. Most families differ only in how they build a layer."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import NamedTuple, TypeAlias
 
 from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
-from tokenleap.models.layers import Layer, Norm, Sizes, scaled, soft_cap
+from tokenleap.models.layers import FULL, FourNormLayer, Layer, Norm, Sizes, scaled, soft_cap
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
 
@@ -14,9 +15,24 @@ from tokenleap.models.rope import Rope, rope_config
 LayerBuilder: TypeAlias = Callable[[Config, Parameters, int, list[CacheSpec]], Layer]
 
 
-class Network:
-    """The base of every target: the embedding, the final norm and the LM head. A subclass adds the layers."""
+class GivenRows(NamedTuple):
+    """Rows that are not tokens, such as an image's. Their embeddings stand in for rows of the embedding table."""
 
+    embeddings: Tensor  # [count, hidden]
+    sources: Tensor  # [rows]: a token's own row number, or rows + i for a row that takes `embeddings[i]`
+
+
+class NetworkInput(NamedTuple):
+    tokens: Tensor  # [rows]. A row that is not a token holds its family's placeholder.
+    positions: Tensor  # [rows]
+    given: GivenRows | None = None
+
+
+class Network:
+    """The base of every target. A subclass sets `layers`, and in `ropes` the rotary embedding of each kind of layer."""
+
+    layers: Sequence[Layer | FourNormLayer]
+    ropes: dict[str, Rope]
     embedding_scale = logit_scale = 1.0
     short_variant: "Network | None" = None  # what to run instead when the context fits its smaller `max_context`
 
@@ -28,22 +44,36 @@ class Network:
             chunks = config.section("dual_chunk_attention_config")
             self.max_context = max(chunks.count("chunk_size") - chunks.count("local_size", low=0), 2)
         self.cache_specs: list[CacheSpec] = []
+        # As in transformers, a head that the file holds is used even if the config ties it, and may stand for both.
+        table, head = "model.embed_tokens.weight", "lm_head.weight"
+        tied = config.flag("tie_word_embeddings", False) and (table not in params or head not in params)
         self.embedding = self.head = params.matrix(
-            "model.embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary"
+            head if tied and head in params else table, self.vocab_size, sizes.hidden, "vocabulary"
         )
-        if not config.flag("tie_word_embeddings", False):
-            self.head = params.matrix("lm_head.weight", self.vocab_size, sizes.hidden, "vocabulary")
+        if not tied:
+            self.head = params.matrix(head, self.vocab_size, sizes.hidden, "vocabulary")
             params.usage[self.embedding] = 0  # a pass looks up only its own tokens
         self.norm = Norm(params / "model.norm", sizes)
         self._logit_cap = config.number("final_logit_softcapping", 0.0)
-        params.skip("lm_head.weight", "*.rotary_emb.inv_freq", "mtp.*")
+        params.skip("*.rotary_emb.inv_freq", "mtp.*")
 
-    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+    def forward(self, ops: Ops, context: Context, inputs: NetworkInput) -> list[Tensor]:
         """Returns layers + 1 hidden states, each [rows, hidden]: the first layer's input, then each layer's output.
 
-        `tokens` and `positions` are [rows]. The final norm is not applied. The rows are written to the cache.
+        The final norm is not applied. The rows are written to the cache.
         """
-        raise NotImplementedError
+        rotations = {kind: rope(ops, inputs.positions) for kind, rope in self.ropes.items()}
+        embeddings = ops.embed(self.embedding, inputs.tokens)
+        if inputs.given:
+            embeddings = ops.gather(ops.stack([embeddings, inputs.given.embeddings]), inputs.given.sources)
+        states = [scaled(ops, embeddings, self.embedding_scale)]
+        for layer, extras in zip(self.layers, self.layer_extras(ops, inputs, embeddings), strict=False):
+            states.append(layer(ops, context, states[-1], rotations[layer.kind], *extras))
+        return states
+
+    def layer_extras(self, ops: Ops, inputs: NetworkInput, embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Yields each layer's further arguments, for a family whose later layers also read the input."""
+        return repeat(())
 
     def logits(self, ops: Ops, normed: Tensor, mask: Tensor | None = None) -> Tensor:
         """[rows, hidden] after the final norm -> [rows, vocab_size].
@@ -62,14 +92,7 @@ class Decoder(Network):
 
     def __init__(self, build_layer: LayerBuilder, config: Config, params: Parameters) -> None:
         super().__init__(config, params)
-        self.rope = Rope(params, rope_config(config), self.sizes.head_dim)
+        self.ropes = {FULL: Rope(params, rope_config(config), self.sizes.head_dim)}
         self.layers = [
             build_layer(config, params / "model.layers" / i, i, self.cache_specs) for i in range(self.sizes.layers)
         ]
-
-    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        rotation = self.rope(ops, positions)
-        states = [scaled(ops, ops.embed(self.embedding, tokens), self.embedding_scale)]
-        for layer in self.layers:
-            states.append(layer(ops, context, states[-1], rotation))
-        return states

@@ -18,6 +18,7 @@ from tokenleap.models.rope import Rotation
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _CAUSAL = AttentionMask()
+SLIDING, FULL = "sliding_attention", "full_attention"  # the kinds of layer that may differ in their rotary embedding
 
 FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
 
@@ -199,6 +200,8 @@ class Attention:
 class Layer:
     """A pre-norm decoder layer: x += scale * mixer(norm(x)), then x += scale * mlp(norm(x))."""
 
+    kind = FULL
+
     def __init__(self, params: Parameters, sizes: Sizes, mixer: Mixer, mlp: FeedForward, scale: float = 1.0) -> None:
         self.mixer_norm = Norm(params / "input_layernorm", sizes)
         self.mlp_norm = Norm(params / "post_attention_layernorm", sizes)
@@ -207,6 +210,24 @@ class Layer:
     def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
         x = ops.add(x, scaled(ops, self.mixer(ops, context, self.mixer_norm(ops, x), rotation), self.scale))
         return ops.add(x, scaled(ops, self.mlp(ops, self.mlp_norm(ops, x)), self.scale))
+
+
+class FourNormLayer:
+    """Gemma's layer: x += norm(attention(norm(x))), then x += norm(mlp(norm(x))). [rows, hidden] in and out."""
+
+    def __init__(self, params: Parameters, sizes: Sizes, kind: str, attention: Attention, mlp: FeedForward) -> None:
+        self.kind, self.attention, self.mlp = kind, attention, mlp
+        names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        self.norms = [Norm(params / f"{name}_layernorm", sizes) for name in names]
+
+    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
+        before_attention, after_attention, before_mlp, after_mlp = self.norms
+        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), rotation)))
+        return ops.add(x, after_mlp(ops, self.with_experts(ops, x, self.mlp(ops, before_mlp(ops, x)))))
+
+    def with_experts(self, ops: Ops, x: Tensor, dense: Tensor) -> Tensor:
+        """A layer that has experts beside its MLP adds their output for the residual stream `x` here."""
+        return dense
 
 
 def scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:

@@ -114,6 +114,13 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
     return replace(checkpoint, config=config, tensors=tensors)
 
 
+def with_default_rope(standard: Checkpoint, rope: Mapping[str, Any]) -> Checkpoint:
+    """For a family that transformers gives a scaling when its config names none."""
+    if "rope_scaling" in standard.config:
+        return standard
+    return replace(standard, config=standard.config.with_defaults({"rope_parameters": dict(rope)}))
+
+
 def renamed(checkpoint: Checkpoint, parts: Mapping[str, str]) -> Checkpoint:
     """Replaces whole parts of the tensors' names, between their dots."""
     pattern = re.compile(rf"(?<![^.])({'|'.join(map(re.escape, parts))})(?![^.])")
@@ -216,6 +223,8 @@ def from_gguf(
     metadata = architecture_config(checkpoint)
     values = {name: metadata.get(key) for key, name in _KEYS.items()}
     values["num_hidden_layers"] = _num_target_layers(metadata)
+    if isinstance(values["num_key_value_heads"], list) and "num_key_value_heads" not in (config or {}):
+        values["num_key_value_heads"] = _common_kv_heads(metadata)
     if _num_target_layers(metadata) < metadata.count("block_count"):
         tensors = _rename_mtp_layers(tensors, _num_target_layers(metadata))
     values["tie_word_embeddings"] = "lm_head.weight" not in tensors
@@ -250,6 +259,14 @@ def _with_fp8_scaled(tensors: Tensors, quantization: Config) -> dict[str, Stored
 def _has_separable_rows(tensor: StoredTensor) -> bool:
     """False for a quantised vector, whose values share blocks."""
     return len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS
+
+
+def _common_kv_heads(metadata: Config) -> int:
+    """Some files list the heads of each layer, with 0 for a layer that is not attention."""
+    heads = set(metadata.counts("attention.head_count_kv")) - {0}
+    if len(heads) != 1:
+        metadata.refuse("attention.head_count_kv", "all attention layers must have the same number of heads")
+    return heads.pop()
 
 
 def _num_target_layers(metadata: Config) -> int:

@@ -69,10 +69,8 @@ class Parameters:
 
     def adopt(self, tensor: StoredTensor, role: Role = "body") -> Matrix:
         """Makes a backend matrix of a tensor that `take` returned, or of some of its rows."""
-        if tensor.format not in FLOAT_FORMATS and tensor.shape[-1] % 32:  # every quantised type has blocks of 32 * n
+        if not tensor.holds_weights:
             raise CheckpointError(f"{self.origin} has a matrix of type {tensor.format}, which is not supported")
-        if tensor.format in ("I8", "I16", "I32", "I64"):
-            raise CheckpointError(f"{self.origin} has a matrix of whole numbers ({tensor.format}) where weights belong")
         matrix = self.weights.matrix(tensor, role)
         self.usage[matrix] = 1
         return matrix

@@ -20,10 +20,16 @@ _Frequencies = NDArray[np.float64]
 
 
 def rope_config(config: Config) -> Config:
-    """Gathers the rotary keys, which older configs spread over the top level and `rope_scaling`."""
+    """Gathers the rotary keys, which older configs spread over the top level and `rope_scaling`.
+
+    As in transformers, a `rope_scaling` that someone added wins, and so does an original context at the top level.
+    """
     keys = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
-    values = {key: config.get(key) for key in keys}
-    values |= config.section("rope_scaling").values | config.section("rope_parameters").values
+    values = {key: config.get(key) for key in keys} | config.section("rope_parameters").values
+    if scaling := config.section("rope_scaling").values:
+        values |= {"rope_type": scaling.get("type", values.get("rope_type"))} | scaling
+    original = "original_max_position_embeddings"
+    values[original] = config.get(original, values.get(original))
     return Config(values, config.origin)
 
 
@@ -36,7 +42,9 @@ def with_draft_rope(config: Config, *, whole_head: bool) -> Config:
     ropes = config.section("rope_parameters")
     ropes = ropes.section("sliding_attention") if "sliding_attention" in ropes else ropes
     if whole_head and rope_config(config.overlaid({"rope_parameters": ropes.values})).get("partial_rotary_factor"):
-        ropes = ropes.overlaid({"partial_rotary_factor": 1.0})
+        ropes, scaling = ropes.overlaid({"partial_rotary_factor": 1.0}), config.section("rope_scaling")
+        if "partial_rotary_factor" in scaling:
+            config = config.overlaid({"rope_scaling": scaling.values | {"partial_rotary_factor": 1.0}})
     return config.overlaid({"rope_parameters": ropes.values or None})
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenleap.backends.cache import Cache, CacheLayout
 from tokenleap.backends.interface import Array, Context, Floats, Ops, PassFunction, Program, Runtime, Tensor
-from tokenleap.models.decoder import Network
+from tokenleap.models.decoder import Network, NetworkInput
 
 # Hidden states are named by their index in what `Network.forward` returns. This is the last, after the final norm.
 NORMED = -1
@@ -37,7 +37,7 @@ def forward_pass(network: Network, capture: Sequence[int] = ()) -> PassFunction:
     def forward(
         ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, mask: Tensor | None = None
     ) -> dict[str, Tensor]:
-        states = network.forward(ops, context, tokens, positions)
+        states = network.forward(ops, context, NetworkInput(tokens, positions))
         states.append(network.norm(ops, states[-1]))
         logits = network.logits(ops, ops.gather(states[NORMED], wanted), mask)
         return {"logits": logits} | {str(index): states[index] for index in capture}

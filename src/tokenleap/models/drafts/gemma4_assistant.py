@@ -41,7 +41,8 @@ class Assistant:
         self.norm = Norm(params / "model.norm", sizes)
         self.post_projection = Linear(params / "post_projection", self.target_hidden, sizes.hidden)
 
-        name = "model.embed_tokens.weight" if config.flag("tie_word_embeddings", True) else "lm_head.weight"
+        tied = config.flag("tie_word_embeddings", True) and "lm_head.weight" not in params
+        name = "model.embed_tokens.weight" if tied else "lm_head.weight"
         head = params.take(name, self.vocab_size, sizes.hidden)
         params.skip("model.embed_tokens.weight", "lm_head.weight", "masked_embedding.*")
         self.centroids, fraction_read = None, 1.0

@@ -4,24 +4,26 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tokenleap.backends.cache_specs import CacheSpec
-from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
+from tokenleap.backends.interface import AttentionMask
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.decoder import Network
 from tokenleap.models.families.family import Family
-from tokenleap.models.families.gemma4 import FULL, GGUF_LAYER_NAMES, SLIDING
+from tokenleap.models.families.gemma4 import GGUF_LAYER_NAMES
 from tokenleap.models.layers import (
+    FULL,
+    SLIDING,
     Attention,
     AttentionStyle,
+    FourNormLayer,
     GatedMlp,
-    Norm,
     Sizes,
     every_nth_is_full,
     read_layer_types,
 )
 from tokenleap.models.parameters import Parameters
-from tokenleap.models.rope import Rope, Rotation, rope_config
+from tokenleap.models.rope import Rope, rope_config
 
 # The multimodal models' configs list only what differs from these.
 _DEFAULTS = {
@@ -42,45 +44,33 @@ class Gemma3Config:
     use_bidirectional_attention: Literal[False] = False
 
 
-class Gemma3Layer:
-    """x += norm(attention(norm(x))), then x += norm(mlp(norm(x))): [rows, hidden] -> [rows, hidden]."""
-
-    def __init__(self, params: Parameters, sizes: Sizes, own: Gemma3Config, kind: str, specs: list[CacheSpec]) -> None:
-        self.kind = kind
-        mask = AttentionMask(own.sliding_window if kind == SLIDING else 0)
-        style = AttentionStyle(mask, scale=own.query_pre_attn_scalar**-0.5, qk_norm=True)
-        self.attention = Attention(params / "self_attn", sizes, style, specs)
-        self.mlp = GatedMlp(params / "mlp", sizes, own.intermediate_size)
-        names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        self.norms = [Norm(params / f"{name}_layernorm", sizes) for name in names]
-
-    def __call__(self, ops: Ops, context: Context, x: Tensor, rotation: Rotation) -> Tensor:
-        before_attention, after_attention, before_mlp, after_mlp = self.norms
-        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), rotation)))
-        return ops.add(x, after_mlp(ops, self.mlp(ops, before_mlp(ops, x))))
+def _build_layer(
+    params: Parameters, sizes: Sizes, own: Gemma3Config, kind: str, specs: list[CacheSpec]
+) -> FourNormLayer:
+    mask = AttentionMask(own.sliding_window if kind == SLIDING else 0)
+    style = AttentionStyle(mask, scale=own.query_pre_attn_scalar**-0.5, qk_norm=True)
+    attention = Attention(params / "self_attn", sizes, style, specs)
+    return FourNormLayer(params, sizes, kind, attention, GatedMlp(params / "mlp", sizes, own.intermediate_size))
 
 
 class Gemma3(Network):
     def __init__(self, config: Config, params: Parameters) -> None:
         super().__init__(config, params)
         sizes, own = self.sizes, config.typed(Gemma3Config)
+        self.embedding_scale = sizes.hidden**0.5
         ropes = config.section("rope_parameters")
-        if FULL not in ropes:  # the older form, in which a scaling applies to the global layers alone
-            by_kind = {FULL: rope_config(config).values, SLIDING: {"rope_theta": own.rope_local_base_freq}}
-            ropes = Config(by_kind, config.origin)
-        self.ropes = {kind: Rope(params, ropes.section(kind), sizes.head_dim) for kind in (SLIDING, FULL)}
+        # In the older form, and in a `rope_scaling`, the keys are those of the global layers alone.
+        own_keys = {"rope_parameters": ropes.section(FULL).values} if FULL in ropes else {}
+        by_kind = {
+            SLIDING: ropes.section(SLIDING).with_defaults({"rope_theta": own.rope_local_base_freq}),
+            FULL: rope_config(config.overlaid(own_keys)),
+        }
+        self.ropes = {kind: Rope(params, rope, sizes.head_dim) for kind, rope in by_kind.items()}
         kinds = read_layer_types(config, every_nth_is_full(sizes.layers, own.sliding_window_pattern), SLIDING)
         self.layers = [
-            Gemma3Layer(params / "model.layers" / index, sizes, own, kind, self.cache_specs)
+            _build_layer(params / "model.layers" / index, sizes, own, kind, self.cache_specs)
             for index, kind in enumerate(kinds)
         ]
-
-    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        rotations = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
-        states = [ops.multiply(ops.embed(self.embedding, tokens), self.sizes.hidden**0.5)]
-        for layer in self.layers:
-            states.append(layer(ops, context, states[-1], rotations[layer.kind]))
-        return states
 
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:

@@ -4,6 +4,7 @@ Each kind has its own head size and rotary embedding. Depending on the model, th
 of earlier ones, each layer gets an extra per-layer embedding (PLE) of the token, and experts run beside the dense MLP.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -15,12 +16,15 @@ from tokenleap.backends.interface import AttentionMask, Context, Ops, Tensor
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models import layouts
-from tokenleap.models.decoder import Network
+from tokenleap.models.decoder import Network, NetworkInput
 from tokenleap.models.experts import expert_tensors, load_experts
 from tokenleap.models.families.family import Family
 from tokenleap.models.layers import (
+    FULL,
+    SLIDING,
     Attention,
     AttentionStyle,
+    FourNormLayer,
     GatedMlp,
     Linear,
     Norm,
@@ -31,7 +35,6 @@ from tokenleap.models.layers import (
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, Rotation
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 DEFAULTS = {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True, "head_dim": 256}
 GGUF_LAYER_NAMES = {
     "post_attention_norm": "post_attention_layernorm",
@@ -128,11 +131,9 @@ class GemmaExperts:
         )
 
 
-class GemmaLayer:
-    """A layer with a norm before and after each part: [rows, hidden] -> [rows, hidden].
+class GemmaLayer(FourNormLayer):
+    """Gemma 3's layer, and then:
 
-        x += norm(attention(norm(x)))
-        x += norm(mlp(norm(x)))
         x += norm(ple_projection(activation(ple_gate(x)) * ple_input))      if given ple_input, [rows, ple_width]
         x *= layer_scalar
 
@@ -149,15 +150,14 @@ class GemmaLayer:
         shared_kv_layer: int | None = None,
     ) -> None:
         sizes, own = sizes_of(config, kind), config.typed(Gemma4Config)
-        self.kind, self.activation = kind, sizes.activation
+        self.activation = sizes.activation
         k_eq_v = kind == FULL and own.attention_k_eq_v
         style = AttentionStyle(mask, scale=1.0, qk_norm=True, value_norm=True, k_eq_v=k_eq_v)
-        self.attention = Attention(params / "self_attn", sizes, style, specs, shared_kv_layer)
+        attention = Attention(params / "self_attn", sizes, style, specs, shared_kv_layer)
         doubled = shared_kv_layer is not None and own.use_double_wide_mlp
-        self.mlp = GatedMlp(params / "mlp", sizes, own.intermediate_size * (1 + doubled))
+        mlp = GatedMlp(params / "mlp", sizes, own.intermediate_size * (1 + doubled))
+        super().__init__(params, sizes, kind, attention, mlp)
         self.experts = GemmaExperts(params, sizes, config) if own.enable_moe_block else None
-        names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        self.norms = [Norm(params / f"{name}_layernorm", sizes) for name in names]
         self.layer_scalar = float(params.floats("layer_scalar", 1)[0]) if "layer_scalar" in params else 1.0
         if width := own.hidden_size_per_layer_input:
             self.ple_gate = Linear(params / "per_layer_input_gate", width, sizes.hidden)
@@ -169,27 +169,27 @@ class GemmaLayer:
     def __call__(
         self, ops: Ops, context: Context, x: Tensor, rotation: Rotation, ple_input: Tensor | None = None
     ) -> Tensor:
-        before_attention, after_attention, before_mlp, after_mlp = self.norms
-        x = ops.add(x, after_attention(ops, self.attention(ops, context, before_attention(ops, x), rotation)))
-        mlp_out = self.mlp(ops, before_mlp(ops, x))
-        x = ops.add(x, after_mlp(ops, self.experts(ops, x, mlp_out) if self.experts else mlp_out))
+        x = super().__call__(ops, context, x, rotation)
         if ple_input is not None:
             gated = ops.activate(self.ple_gate(ops, x), self.activation, ple_input)
             x = ops.add(x, self.ple_norm(ops, self.ple_projection(ops, gated)))
         return ops.multiply(x, self.layer_scalar)
+
+    def with_experts(self, ops: Ops, x: Tensor, dense: Tensor) -> Tensor:
+        return self.experts(ops, x, dense) if self.experts else dense
 
 
 class Gemma4(Network):
     def __init__(self, config: Config, params: Parameters) -> None:
         super().__init__(config, params)
         sizes, kinds = self.sizes, layer_types_of(config)
-        self.window = config.count("sliding_window")
+        self.window, self.embedding_scale = config.count("sliding_window"), sizes.hidden**0.5
         self.ropes = {kind: rope_of(config, params, kind) for kind in dict.fromkeys(kinds)}
         first_shared_layer = sizes.layers - config.count("num_kv_shared_layers", 0, low=0, high=sizes.layers)
         if set(kinds[:first_shared_layer]) != set(kinds):
             config.refuse("num_kv_shared_layers", "a shared layer has no earlier layer of its kind")
         self.last_kv_layer: dict[str, int] = {}  # the last cache layer of each kind
-        self.layers = []
+        self.layers: list[GemmaLayer] = []
         for index, kind in enumerate(kinds):
             shared_kv_layer = self.last_kv_layer[kind] if index >= first_shared_layer else None
             mask = AttentionMask(self.window if kind == SLIDING else 0)
@@ -217,17 +217,13 @@ class Gemma4(Network):
         logits = super().logits(ops, normed, mask)
         return logits if self.logit_bias is None else ops.add(logits, ops.constant(self.logit_bias))
 
-    def forward(self, ops: Ops, context: Context, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-        rotations = {kind: rope(ops, positions) for kind, rope in self.ropes.items()}
-        embeddings, width = ops.embed(self.embedding, tokens), self.ple_width
-        states = [ops.multiply(embeddings, self.sizes.hidden**0.5)]
-        if width:  # the inputs of all layers side by side: [rows, layers * ple_width]
-            looked_up = ops.multiply(ops.embed(self.ple_embedding, tokens), width**0.5)
-            ple = ops.multiply(ops.add(self.ple_norm(ops, self.ple_projection(ops, embeddings)), looked_up), 0.5**0.5)
-        for index, layer in enumerate(self.layers):
-            ple_input = ops.columns(ple, index * width, (index + 1) * width) if width else None
-            states.append(layer(ops, context, states[-1], rotations[layer.kind], ple_input))
-        return states
+    def layer_extras(self, ops: Ops, inputs: NetworkInput, embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        if not (width := self.ple_width):
+            return super().layer_extras(ops, inputs, embeddings)
+        # The inputs of all layers lie side by side: [rows, layers * ple_width].
+        looked_up = ops.multiply(ops.embed(self.ple_embedding, inputs.tokens), width**0.5)
+        ple = ops.multiply(ops.add(self.ple_norm(ops, self.ple_projection(ops, embeddings)), looked_up), 0.5**0.5)
+        return ((ops.columns(ple, index * width, (index + 1) * width),) for index in range(len(self.layers)))
 
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
@@ -237,6 +233,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
             checkpoint,
             **DEFAULTS,
             hidden_size_per_layer_input=0 if unified else 256,
+            max_position_embeddings=262144 if unified else 131072,
             sliding_window=1024 if unified else 512,
             suppress_tokens=checkpoint.published_sampling().get("suppress_tokens"),
         )

@@ -63,7 +63,13 @@ def gguf_routing(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
-        return layouts.text_model(checkpoint, partial_rotary_factor=0.5, norm_topk_prob=True, rms_norm_eps=1e-5)
+        return layouts.text_model(
+            checkpoint,
+            partial_rotary_factor=0.5,
+            norm_topk_prob=True,
+            rms_norm_eps=1e-5,
+            max_position_embeddings=131072,
+        )
     qk_norm = any(name.endswith("attn_q_norm.weight") for name in checkpoint.tensors)
     config = gguf_routing(checkpoint) | {"use_qk_norm": qk_norm}
     return layouts.from_gguf(checkpoint, config=config, layer_names=GGUF_NAMES)

@@ -45,7 +45,13 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     """`head_dim` becomes the size of the rotary part of a head, as in transformers."""
     if not checkpoint.is_gguf:
-        standard = layouts.text_model(checkpoint, norm_topk_prob=True, routed_scaling_factor=1.8, rms_norm_eps=1e-5)
+        standard = layouts.text_model(
+            checkpoint,
+            norm_topk_prob=True,
+            routed_scaling_factor=1.8,
+            rms_norm_eps=1e-5,
+            max_position_embeddings=202752,
+        )
         return replace(
             standard, config=standard.config.overlaid({"head_dim": standard.config.count("qk_rope_head_dim")})
         )

@@ -26,6 +26,7 @@ _GGUF_NAMES = {
     "ffn_gate_inp": "mlp.router",
     **{f"ffn_{part}_exps.bias": f"mlp.experts.{part}_proj_bias" for part in ("gate", "up", "down")},
 }
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,10 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
-        standard = layouts.text_model(checkpoint, head_dim=64, rms_norm_eps=1e-5, rope_theta=150000)
+        standard = layouts.text_model(
+            checkpoint, head_dim=64, rms_norm_eps=1e-5, rope_theta=150000, max_position_embeddings=131072
+        )
+        standard = layouts.with_default_rope(standard, _YARN)
         return layouts.renamed(standard, {"sinks": "attention_sink_bias"})
     metadata = layouts.architecture_config(checkpoint)
     config = {

@@ -59,10 +59,6 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         metadata = layouts.architecture_config(checkpoint)
         config = {name: metadata.get(key) for key, name in _GGUF_KEYS.items()}
         config["position_embedding_type"] = "rope" if metadata.flag("rope.scaling.finetuned", True) else "nope"
-        if kv_heads := set(metadata.counts("attention.head_count_kv", [])):  # Granite 4's files list them by layer
-            if len(kv_heads) > 1:
-                metadata.refuse("attention.head_count_kv", "every layer must be attention, with the same heads")
-            config["num_key_value_heads"] = kv_heads.pop()
         standard = layouts.from_gguf(checkpoint, config=config)
         scale = {"attention_multiplier": Sizes.of(standard.config).head_dim ** -0.5}
         return with_neox_rope(replace(standard, config=standard.config.with_defaults(scale)))

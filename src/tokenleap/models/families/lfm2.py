@@ -90,7 +90,9 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
-        standard = layouts.renamed(layouts.text_model(checkpoint, rope_theta=1e6, norm_topk_prob=True), _NAMES)
+        standard = layouts.renamed(
+            layouts.text_model(checkpoint, rope_theta=1e6, norm_topk_prob=True, max_position_embeddings=128000), _NAMES
+        )
         config = standard.config
         tied = config.get("tie_embedding", config.get("tie_word_embeddings", True))
         return replace(
@@ -102,7 +104,6 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         metadata.refuse("expert_gating_func", "only 2, the sigmoid, is supported")
     kv_heads = metadata.counts("attention.head_count_kv")  # 0 for a convolution
     values = {
-        "num_key_value_heads": max(kv_heads, default=0),
         "layer_types": ["full_attention" if heads else "conv" for heads in kv_heads],
         "conv_L_cache": metadata.get("shortconv.l_cache"),
         "num_dense_layers": metadata.get("leading_dense_block_count", 0),

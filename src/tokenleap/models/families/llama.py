@@ -14,6 +14,13 @@ from tokenleap.models.families.family import Family
 from tokenleap.models.layers import Attention, AttentionStyle, FeedForward, GatedMlp, Layer, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 
+# What transformers takes for a key that a config lacks, where that differs from Llama's.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "mistral": {"use_sliding_window": True, "max_position_embeddings": 131072},
+    "qwen": {"max_position_embeddings": 32768},
+    "qwen3_vl": {"norm_topk_prob": True, "max_position_embeddings": 128000, "rope_theta": 5e5},
+}
+
 
 @dataclass(frozen=True)
 class LlamaConfig:
@@ -52,7 +59,8 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     """Qwen3-VL's rotary embedding has three positions for each token, which in text are all the same."""
     family = checkpoint.architecture
     if not checkpoint.is_gguf:
-        return layouts.text_model(checkpoint, use_sliding_window=family == "mistral", norm_topk_prob="vl" in family)
+        kin = "qwen3_vl" if "vl" in family else "qwen" if "qwen" in family else family
+        return layouts.text_model(checkpoint, **_DEFAULTS.get(kin, {}))
     sliding = bool(layouts.architecture_config(checkpoint).get("attention.sliding_window"))
     config = {"model_type": family, "norm_topk_prob": True, "use_sliding_window": sliding}
     checkpoint = layouts.from_gguf(checkpoint, config=config)

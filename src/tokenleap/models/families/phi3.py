@@ -10,7 +10,7 @@ from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models import layouts
 from tokenleap.models.decoder import Decoder
 from tokenleap.models.families.family import Family
-from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Sizes
+from tokenleap.models.layers import FULL, Attention, AttentionStyle, GatedMlp, Layer, Sizes
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
 
@@ -42,7 +42,8 @@ class Phi3(Decoder):
         rope = rope_config(config)
         if "short_factor" in rope:
             self.short_variant = short = copy(self)
-            short.rope = Rope(params, rope.overlaid({"long_factor": rope.get("short_factor")}), self.sizes.head_dim)
+            factors = rope.overlaid({"long_factor": rope.get("short_factor")})
+            short.ropes = {FULL: Rope(params, factors, self.sizes.head_dim)}
             short.max_context = min(rope.count("original_max_position_embeddings"), self.max_context)
 
 
@@ -57,12 +58,13 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
             replace(checkpoint, tensors=tensors), rope=rope, layer_names={"ffn_up": "mlp.gate_up_proj"}
         )
     else:
-        standard = layouts.text_model(checkpoint, rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+        contexts = dict.fromkeys(["max_position_embeddings", "original_max_position_embeddings"], 4096)
+        standard = layouts.text_model(checkpoint, rms_norm_eps=1e-5, **contexts)
         rope = rope_config(standard.config).values
-        if "long_factor" in rope:  # the first releases call it su or yarn
-            original = standard.config.get("original_max_position_embeddings")
-            rope = {"original_max_position_embeddings": original} | rope | {"rope_type": "longrope"}
-        standard = layouts.split_qkv(replace(standard, config=standard.config.overlaid({"rope_parameters": rope})))
+        if "long_factor" in rope:  # The first releases call it su or yarn.
+            rope = rope | {"rope_type": "longrope"}
+        config = standard.config.overlaid({"rope_parameters": rope, "rope_scaling": {}})
+        standard = layouts.split_qkv(replace(standard, config=config))
     return replace(
         standard, tensors=layouts.split_fused(standard.tensors, "gate_up_proj", {"gate_proj": 1, "up_proj": 1})
     )

@@ -46,7 +46,7 @@ def _style(config: Config, own: SmolLm3Config, index: int) -> AttentionStyle:
 
 def standardise(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.is_gguf:
-        return layouts.text_model(checkpoint, tie_word_embeddings=True, rope_theta=2e6)
+        return layouts.text_model(checkpoint, tie_word_embeddings=True, rope_theta=2e6, max_position_embeddings=32768)
     has_rope = layouts.architecture_config(checkpoint).get(_ROPE_PATTERN)
     return with_neox_rope(layouts.from_gguf(checkpoint, config={"model_type": "smollm3", "no_rope_layers": has_rope}))
 

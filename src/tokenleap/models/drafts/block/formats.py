@@ -14,7 +14,7 @@ from tokenleap.models.drafts.block import gguf_dialects
 from tokenleap.models.drafts.eagle3.formats import is_eagle
 from tokenleap.models.families import gemma4
 from tokenleap.models.families.registry import self_description
-from tokenleap.models.layers import Sizes
+from tokenleap.models.layers import FULL, SLIDING, Sizes
 from tokenleap.models.rope import rope_config, with_draft_rope
 
 FORMAT_KEY, FORMAT_VERSION = "tokenleap_format", 1  # in the config of a draft that tokenleap trained
@@ -111,7 +111,7 @@ def _flat_config(checkpoint: Checkpoint) -> Config:
     if "swa_window_size" in config:
         changes["sliding_window"] = config.get("swa_window_size")
     if config.flag("use_swa", False):
-        changes["layer_types"] = [gemma4.SLIDING] * config.count("num_hidden_layers", high=4096)
+        changes["layer_types"] = [SLIDING] * config.count("num_hidden_layers", high=4096)
     if is_gemma:
         changes |= _gemma_config(config)
     consumed = {
@@ -140,12 +140,12 @@ def _anchor_predicts(config: Config) -> bool:
 def _gemma_config(config: Config) -> dict[str, Any]:
     """A Gemma backbone has the target's config for global layers."""
     config = config.with_defaults(gemma4.DEFAULTS)
-    sizes, ropes = gemma4.sizes_of(config, gemma4.FULL), config.section("rope_parameters")
+    sizes, ropes = gemma4.sizes_of(config, FULL), config.section("rope_parameters")
     return {
         "hidden_activation": config.get("hidden_activation"),
         "head_dim": sizes.head_dim,
         "num_key_value_heads": sizes.kv_heads,
-        "rope_parameters": ropes.get(gemma4.FULL, ropes.values or gemma4.ROPES[gemma4.FULL]),
+        "rope_parameters": ropes.get(FULL, ropes.values or gemma4.ROPES[FULL]),
         "attention_scale": 1.0,
         "attention_value_norm": True,
         "input_embedding_scale": config.get("input_embedding_scale", sizes.hidden**0.5),

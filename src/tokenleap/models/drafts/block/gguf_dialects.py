@@ -7,6 +7,7 @@ from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.models import layouts
 from tokenleap.models.families import gemma4
+from tokenleap.models.layers import FULL, SLIDING
 
 LLAMA_CPP_NAMES = {
     "fc": "fc",
@@ -85,5 +86,5 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
 def _layer_types(own: Config) -> list[str]:
     count, key = own.count("block_count", high=4096), "attention.sliding_window_pattern"
     if not own.get("attention.sliding_window"):
-        return [gemma4.FULL] * count
-    return layouts.layer_types_from_flags(own, key, gemma4.SLIDING) or [gemma4.SLIDING] * count
+        return [FULL] * count
+    return layouts.layer_types_from_flags(own, key, SLIDING) or [SLIDING] * count
