@@ -53,7 +53,8 @@ def test_our_gguf_reader_agrees_with_the_packages(gguf_bytes, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["/no/such/model", "missing.gguf", "a/b/c", Path("nowhere/near"), "x" * 5000])
-def test_a_missing_model(source):
+def test_a_missing_model(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     refused(source, "no such file")
 
 

@@ -89,7 +89,7 @@ OLLAMAS = {
         {"gpt-oss": "gptoss"},
         {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"},
     ),
-    "glm4_moe_lite": ({"deepseek2": "glm4moelite", "_length_mla": "_length"}, {}),
+    "glm4_moe_lite": ({"deepseek2": "glm4moelite"}, {}),
     "gemma3": ({"rope.freq_base_swa": "rope.local.freq_base", "rope.freq_base": "rope.global.freq_base"}, {}),
     "ministral3": (
         {
@@ -113,6 +113,9 @@ def test_the_names_that_ollamas_converter_gives(files, family):
     checkpoint, (keys, names) = open_checkpoint(files[0] / f"{family}.gguf"), OLLAMAS[family]
     values = {renamed(key, keys): value for key, value in sorted(checkpoint.config.values.items())}
     values["general.architecture"] = renamed(checkpoint.architecture, keys)
+    if family == "glm4_moe_lite":  # ollama has a head's sizes under the plain keys, and the cached vector's under _mla.
+        for key in ("glm4moelite.attention.key_length", "glm4moelite.attention.value_length"):
+            values[key], values[f"{key}_mla"] = values[f"{key}_mla"], values[key]
     tensors = {renamed(name, names): tensor for name, tensor in checkpoint.tensors.items()}
     assert (values.keys(), tensors.keys()) != (checkpoint.config.values.keys(), checkpoint.tensors.keys())
     tensors |= dict.fromkeys(["v.blk.0.attn_q.weight", "mm.0.weight"], tensors["token_embd.weight"])
@@ -125,7 +128,7 @@ def test_phis_short_frequencies(files):
     model = load_model(files[0] / "phi3, longrope.gguf", quant="none")
     with families.half_precision_cache():
         expected = tiny.reference_logits(files[1]["phi3, longrope"], TEXT[:32])
-    assert_close(logits_of(Engine(model, "none", context=32)._target, TEXT[:32]), expected, "cpu")
+    assert_close(logits_of(Engine(model, "none", context=32)._core._loop.ctx.target, TEXT[:32]), expected, "cpu")
 
 
 @pytest.mark.parametrize("has_rope", [None, [False, True, True, True, False]])

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 from tokenleap.backends.stored import StoredTensor
-from tokenleap.checkpoints import hub, ollama, ollama_dialect
+from tokenleap.checkpoints import hub, ollama, ollama_dialect, ollama_templates
 from tokenleap.checkpoints.config import Config, read_config
 from tokenleap.checkpoints.downloads import hint_for
 from tokenleap.checkpoints.gguf_choice import choose_gguf, split_parts
@@ -55,7 +55,7 @@ def open_checkpoint(source: Source, vet: hub.Vet = None) -> Checkpoint:
     if found := hub.cached(source, vet):
         return _open(found, source)
     if pulled := ollama.find(source):
-        return _with_modelfile(_open(pulled.file, source), pulled.modelfile())
+        return _open(pulled.file, source, pulled.modelfile())
     if hub.parse_name(source):
         return _open(hub.fetch(source, vet), source)
     raise CheckpointError(
@@ -65,7 +65,7 @@ def open_checkpoint(source: Source, vet: hub.Vet = None) -> Checkpoint:
     )
 
 
-def _open(path: Path, name: str) -> Checkpoint:
+def _open(path: Path, name: str, modelfile: ollama.Modelfile | None = None) -> Checkpoint:
     if path.suffix == ".safetensors" or path.name in ("config.json", ADAPTER_CONFIG):
         path = path.parent
     if path.is_dir():
@@ -79,12 +79,15 @@ def _open(path: Path, name: str) -> Checkpoint:
     if parts[0][0].get("general.type") == "adapter":
         raise CheckpointError(f"{name} is an adapter, which cannot be applied; merge it with llama-export-lora")
     tensors = {key: tensor for _, tensors in parts for key, tensor in tensors.items()}
-    return Checkpoint(path, name, True, *ollama_dialect.translated(parts[0][0], tensors))
-
-
-def _with_modelfile(checkpoint: Checkpoint, modelfile: ollama.Modelfile) -> Checkpoint:
-    values = {f"general.sampling.{key}": value for key, value in modelfile.sampling.items()}
-    return replace(checkpoint, config=checkpoint.config.overlaid(values), presets=modelfile.presets)
+    metadata, renamed = ollama_dialect.translated(parts[0][0], tensors)
+    values = {f"general.sampling.{key}": value for key, value in modelfile.sampling.items()} if modelfile else {}
+    if modelfile:
+        values["tokenizer.chat_template"] = ollama_templates.chat_template(metadata, modelfile, name) or None
+    elif "tokenizer.chat_template" not in metadata and ollama_dialect.is_ollamas(parts[0][0], tensors):
+        values["tokenizer.chat_template"] = ollama_templates.family_template(metadata) or None
+    return Checkpoint(
+        path, name, True, metadata.overlaid(values), renamed, modelfile.presets if modelfile else Presets()
+    )
 
 
 def _local_name(path: Path) -> str:

@@ -29,25 +29,32 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"], "qwen2"),
     **dict.fromkeys(["qwen35", "qwen35moe"], "qwen35"),
 }
-_GEMMA3_TEMPLATE = r"""
-{{- bos_token }}
-{%- set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}
-{%- for message in messages[1 if system else 0:] %}
-  {{- '<start_of_turn>' ~ ('model' if message.role == 'assistant' else 'user') ~ '\n' }}
-  {{- (system if loop.first else '') ~ message.content | trim ~ '<end_of_turn>\n' }}
-{%- endfor %}
-{{- '<start_of_turn>model\n' if add_generation_prompt }}"""
+# Keys that only ollama's converter writes.
+_MARKS = ("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base", "ssm.v_head_reordered")
+_TOKENIZER_MARKS = ("add_padding_token", "add_unknown_token", "eos_token_ids")
+
+
+def is_ollamas(metadata: Config, tensors: Mapping[str, StoredTensor]) -> bool:
+    """Whether the header, as the file has it, bears a mark of ollama's converter."""
+    given, tokenizer = metadata.text("general.architecture", ""), metadata.under("tokenizer.ggml.")
+    return (
+        given in _ARCHITECTURES
+        or any(f"{given}.{key}" in metadata for key in _MARKS)
+        or any(key in tokenizer for key in _TOKENIZER_MARKS)
+        or ("scores" in tokenizer and "merges" in tokenizer and tokenizer.get("model") != "gemma4")
+        or any(name.startswith(_OTHER_MODALITIES) for name in tensors)
+    )
 
 
 def translated(metadata: Config, tensors: Mapping[str, StoredTensor]) -> tuple[Config, dict[str, StoredTensor]]:
     """Any other file is left as it is."""
     given = metadata.text("general.architecture", "")
-    architecture, own = _ARCHITECTURES.get(given, given), metadata.under(f"{given}.")
+    architecture = _ARCHITECTURES.get(given, given)
     values = {key: value for key, value in metadata.values.items() if not key.startswith(f"{given}.")}
-    values |= {f"{architecture}.{key}": value for key, value in _own_keys(given, own, tensors).items()}
+    values |= {f"{architecture}.{key}": value for key, value in _own_keys(given, metadata, tensors).items()}
     if given != architecture:
         values["general.architecture"] = architecture
-    values |= _text_keys(given, metadata)
+    values |= _text_keys(given, metadata, tensors)
 
     renamed = {}
     for name, tensor in tensors.items():
@@ -60,34 +67,40 @@ def translated(metadata: Config, tensors: Mapping[str, StoredTensor]) -> tuple[C
     return Config(values, metadata.origin), renamed
 
 
-def _own_keys(given: str, own: Config, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+def _own_keys(given: str, metadata: Config, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+    own = metadata.under(f"{given}.")
     values = {_KEYS.get(key, key): value for key, value in own.values.items()}
     if given == "gptoss":
         values = {"rope.scaling.type": "yarn", "expert_feed_forward_length": own.get("feed_forward_length")} | values
-    elif given == "gemma3" and _is_ollamas_gemma3(own, tensors):
+    elif given == "glm4moelite":  # Its plain keys have a head's sizes, and these the sizes of the cached vector.
+        values |= dict.fromkeys(["attention.key_length_mla", "attention.value_length_mla"])
+    elif given == "gemma3" and is_ollamas(metadata, tensors):
         scaled = own.count("context_length", 1) >= 131072  # every size but the smallest two
         values = ({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0} if scaled else {}) | values
-        values = {"rope.freq_base": 1e6} | values | {"final_logit_softcapping": None}  # which the model does not have
-    elif given.startswith("qwen35") and isinstance(own.get("attention.head_count_kv"), list):
-        values["attention.head_count_kv"] = max(own.counts("attention.head_count_kv"), default=0)
+        if "rope.freq_base" not in own:  # The first files have a soft cap that the model does not.
+            values = {"rope.freq_base": 1e6} | values | {"final_logit_softcapping": None}
+    elif given in ("qwen3moe", "qwen3vlmoe") and (gates := tensors.get("blk.0.ffn_gate_exps.weight")):
+        values = {"expert_feed_forward_length": gates.shape[-2:][0]} | values
+    elif given == "llama" and "attention.head_dim" in own:  # The converter ignores it when it counts rotary dimensions.
+        values["rope.dimension_count"] = own.get("attention.head_dim")
+    if given == "mistral3" and is_ollamas(metadata, tensors):  # The converter writes a zero for what a config lacks.
+        values = {key: value for key, value in values.items() if value or not key.startswith("rope.scaling.")}
     return values
 
 
-def _is_ollamas_gemma3(own: Config, tensors: Mapping[str, StoredTensor]) -> bool:
-    marks = ("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base")
-    return any(key in own for key in marks) or any(name.startswith(_OTHER_MODALITIES) for name in tensors)
-
-
-def _text_keys(given: str, metadata: Config) -> dict[str, Any]:
+def _text_keys(given: str, metadata: Config, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
     tokenizer, values = metadata.under("tokenizer.ggml."), dict[str, Any]()
     if tokenizer.get("model") == "gpt2" and tokenizer.get("pre", "default") == "default":
         is_llama3 = given == "llama" and tokenizer.texts("tokens", [])[128009:128010] == ["<|eot_id|>"]
         pre = "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(_ARCHITECTURES.get(given, given))
-        values |= {"tokenizer.ggml.pre": pre} if pre else {}
-    if given == "glm4moelite":
-        values["tokenizer.ggml.pre"] = "glm4"
+        values |= {"pre": pre} if pre else {}
+    if given in _ARCHITECTURES:
+        values["pre"] = "gpt-4o" if given == "gptoss" else "glm4"
     if given == "gemma4" and tokenizer.get("model") == "llama" and "merges" in tokenizer:
-        values["tokenizer.ggml.model"] = "gemma4"
-    if given == "gemma3" and "tokenizer.chat_template" not in metadata and "add_padding_token" in tokenizer:
-        values["tokenizer.chat_template"] = _GEMMA3_TEMPLATE
-    return values
+        values["model"] = "gemma4"
+    if given in ("gemma3", "gemma4") and "add_space_prefix" not in tokenizer:
+        values["add_space_prefix"] = False
+    if given == "gemma3" and (embedding := tensors.get("token_embd.weight")):  # Its image token has no row.
+        lists = {key: tokenizer.get(key) for key in ("tokens", "scores", "token_type")}
+        values |= {key: each[: embedding.num_rows] for key, each in lists.items() if isinstance(each, list)}
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()}
