@@ -1,12 +1,15 @@
 """The page, in headless Chromium."""
 
+import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import tiny
+from support import markdown_cases, tiny
 from support.dialects import SMOLLM3_LIKE, Speaker
+from support.markdown_cases import never_markup, words
 from support.serving import in_thread
 
 from tokenleap import Engine, load_model
@@ -21,7 +24,7 @@ def browser():
     with sync_playwright() as playwright:
         if path is None and not os.environ.get("TOKENLEAP_NEEDS_BROWSER"):
             pytest.skip("needs Chromium")
-        yield playwright.chromium.launch(executable_path=path)  # with no path, Playwright's own
+        yield playwright.chromium.launch(executable_path=path)  # With no path, Playwright starts its own.
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +40,14 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, server):
-    page, urls, errors = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), [], []
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    page, urls, errors = context.new_page(), [], []
     page.on("request", lambda request: urls.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(server.url)
     sign_in(page)
     yield page
-    page.close()
+    context.close()
     assert errors == []
     assert all(url.startswith(f"{server.url}/") for url in urls)
 
@@ -127,8 +131,8 @@ def test_markdown_reasoning_and_copying_on_a_phone(page, server):
         "em": ["slanted"],
         "code": ["co*de*", CODE],
         "a": ["a link", "picture"],
-        "ol[start='3'] > li > p": ["three", "four"],
-        "li li": ["inner"],
+        "ol > li > .marker, ol > li > div > p": ["3.", "three", "4.", "four"],
+        "li li p": ["inner"],
         "th": ["a", "b"],
         "blockquote": ["quoted"],
         "img": [],
@@ -144,19 +148,97 @@ def test_markdown_reasoning_and_copying_on_a_phone(page, server):
         assert page.evaluate("navigator.clipboard.readText()") == text
 
 
-def test_any_text_renders_and_loses_no_word(page):
-    lost = page.evaluate("""async () => {
-        const { markdown, element } = await import("./markdown.js");
-        const parts = ["*", "**", "_", "`", "\\n```\\n", "\\n", "\\n\\n", "> ", "- ", "1. ", "|", "\\n|-|\\n",
-            "[", "](", "  ", "# ", "w"];
-        let seed = 1;
-        const random = () => (seed = (seed * 48271) % 2147483647) % parts.length;
-        const texts = Array.from({ length: 3000 }, () => Array.from({ length: 30 }, () => parts[random()]).join(""));
-        const words = (text) => text.split("w").length;
-        return [...texts.filter((text) => !/```.*w/.test(text)), "> ".repeat(5000) + "w", "*w ".repeat(5000)]
-            .filter((text) => words(element("div", markdown(text)).textContent) !== words(text));
-    }""")
-    assert lost == []
+def shown(page, sources):
+    """Gives the text that the browser lays out for each source, what is marked in it, and its tags and links."""
+    return page.evaluate(
+        """async (sources) => {
+            const { draw, newPanel } = await import("./answer.js");
+            const panel = document.body.appendChild(newPanel()), box = panel.querySelector(".text");
+            const all = (selector) => [...box.querySelectorAll(selector)];
+            return sources.map((content) => {
+                const spans = [...content].map((text, index) => [text, index % 7 < 3 ? "lookup" : null]);
+                draw(panel, { content, reasoning: "", spans });
+                all("button").forEach((each) => each.remove());
+                all("a").forEach((each) => each.append(` (${each.getAttribute("href")})`));
+                const marked = all(":is(em, strong, del, code):not(:is(em, strong) *)").map((each) => each.textContent);
+                const [tags, links] = [all("*").map((each) => each.localName), all("a").map((each) => each.protocol)];
+                return { text: box.innerText, marked, tags, links };
+            });
+        }""",
+        sources,
+    )
+
+
+def test_the_page_shows_what_the_terminal_does(page):
+    sources = [source for source, _ in markdown_cases.CASES]
+    seen = {source: words(each["text"]) for source, each in zip(sources, shown(page, sources), strict=True)}
+    assert seen == {source: expected.split() for source, expected in markdown_cases.CASES}
+    sources, _, marked = zip(*markdown_cases.MARKED, strict=True)
+    assert [each["marked"] for each in shown(page, list(sources))] == list(marked)
+    sources, literals = zip(*markdown_cases.framed_literals(), strict=True)
+    pairs = zip(literals, shown(page, list(sources)), strict=True)
+    assert [literal for literal, each in pairs if literal not in each["text"]] == []
+
+
+def test_any_text_keeps_all_that_is_never_markup(page):
+    soups = markdown_cases.soups(300)
+    pairs = zip(soups, shown(page, soups), strict=True)
+    assert [text for text, each in pairs if never_markup(each["text"]) != never_markup(text)] == []
+
+
+def test_no_text_becomes_html_or_a_link_that_runs_code(page):
+    targets = ["javascript:alert(1)", "JaVaScRiPt:a", "java\tscript:a", "&#106;avascript:a", "data:text/html,a", "//a"]
+    hostile = [form.format(each) for each in targets for form in ("[a]({})", "![a]({})", "<{}>", "[a]\n\n[a]: {}")]
+    hostile += ["<script>a</script>", "&lt;img src=x&gt;", '[<img src=x>](https://a.example/"onclick="a)']
+    places = ["{}", "# {}", "- {}", "`{}`", "```{0}\n{0}\n```", "| {0} |\n|-|\n| {0} |"]
+    results = shown(page, [place.format(each) for place in places for each in hostile])
+    ours = {"a", "code", "div", "h3", "li", "p", "pre", "span", "table", "td", "th", "tr", "ul"}
+    assert {tag for each in results for tag in each["tags"]} == ours
+    assert {link for each in results for link in each["links"]} == {"https:"}
+
+
+def test_two_tabs_on_one_chat_lose_no_turn(page, server):
+    server.speaker.script = "Fine."
+    ask(page, "Hi")
+    page.get_by_role("button", name="Replay without drafts").wait_for()
+    other = page.context.new_page()
+    other.goto(server.url)
+    sign_in(other)
+    for tab, question in [(page, "first"), (other, "second")]:
+        ask(tab, question)
+        expect(tab.get_by_role("button", name="Replay without drafts")).to_have_count(2)
+    stored = page.evaluate("Object.values(localStorage).map((each) => JSON.parse(each).turns.map((t) => t.question))")
+    assert sorted(stored) == [["Hi", "first"], ["Hi", "second"]]
+
+
+def test_a_warning_is_shown_and_a_failed_regeneration_keeps_the_answer(page, server):
+    def warned(route):
+        response = route.fetch()
+        route.fulfill(response=response, headers=response.headers | {"X-Tokenleap-Warning": "it can't%3B sorry"})
+
+    server.speaker.script = "Fine."
+    page.route("**/completions", warned, times=1)
+    ask(page, "Hi")
+    expect(page.locator(".note")).to_have_text("it can't; sorry")
+    page.route("**/completions", lambda route: route.fulfill(status=429, json={"error": {"message": "Busy."}}))
+    page.get_by_role("button", name="Regenerate").click()
+    expect(page.locator(".note.error")).to_have_text("Busy.")
+    page.reload()
+    expect(page.locator(".text")).to_have_text("Fine.")
+
+
+def test_the_chats_of_an_earlier_release_open_whole(page):
+    stored = json.loads((Path(__file__).parent / "releases/8534b8e/local_storage.json").read_text())
+    page.evaluate("(stored) => { sessionStorage.clear(); Object.assign(localStorage, stored); }", stored)
+    page.reload()
+    expect(page.locator("#chats option")).to_have_text(["Another chat", "Où est 東京?"])
+    page.get_by_label("Chats").select_option(label="Où est 東京?")
+    page.locator(".thought summary").first.click()
+    expect(page.locator(".reasoning").first).to_have_text("Hm.")
+    said = ["Où est 東京?", "In Japan.", "In Japan.", "Two\nlines", "In Japan."]
+    assert page.locator(".question, .text").all_text_contents() == said
+    expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
+    assert page.evaluate("({ ...localStorage })") == stored
 
 
 def test_the_system_prompt_regenerating_and_chats_that_survive_a_reload(page, server):

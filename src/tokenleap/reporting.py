@@ -1,11 +1,28 @@
 """Notes and progress for the person waiting. Notes go to the `tokenleap` logger; bars are drawn only on a terminal."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("tokenleap")
+
+# These are the C0 and C1 controls, the line separators, the controls of text direction, and lone surrogates.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that text from a model or a file cannot send commands to the terminal.
+
+    Those that JSON allows in a string get JSON's escape, so that an answer in JSON keeps its value.
+    """
+
+    def escaped(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return "" if match[0] == "\r" else f"\\x{code:02x}" if code < 0x20 else f"\\u{code:04x}"
+
+    return _CONTROL.sub(escaped, text)
 
 
 @contextmanager
@@ -21,7 +38,7 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(description), total=total)
+        task = bar.add_task(escape(printable(description)), total=total)
         yield lambda amount: bar.advance(task, amount)
 
 

@@ -11,8 +11,9 @@ import typer
 
 import tokenleap
 from tokenleap.cli import bench, cache, daemon, inspect, models, run, serve, train
-from tokenleap.cli.terminal import printable, show_notes
+from tokenleap.cli.terminal import show_notes
 from tokenleap.errors import TokenleapError
+from tokenleap.reporting import printable
 
 app = typer.Typer(
     help="Local language models with exact speculative decoding.",
@@ -51,8 +52,8 @@ def _options(
 def main() -> None:
     # numpy's BLAS is never given real work here, and its idle threads would spin on the pool's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(50_000)  # imports and vocabularies make many objects and no garbage
-    sys.stderr = sys.stderr or io.StringIO()  # if it is closed, `print` would put notes among the output
+    gc.set_threshold(50_000)  # Imports and vocabularies make many objects and no garbage.
+    sys.stderr = sys.stderr or io.StringIO()  # If it is closed, `print` would put notes among the output.
     if sys.stdout is None:
         sys.exit(_fail("standard output is closed", 1))
     show_notes()
@@ -68,11 +69,12 @@ def main() -> None:
     except OSError as error:
         with suppress(OSError):
             sys.stdout.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or what is left would fail again at exit
+        # Python flushes at exit, and what is left in the buffer would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
         status = 141 if isinstance(error, BrokenPipeError) else _fail(cause, 1)
     except Exception as error:
-        if not hasattr(error, "format_message"):  # a usage error; its class is not public in every release of typer
+        if not hasattr(error, "format_message"):  # Not every release of typer exports the class of usage errors.
             raise
         status = _fail(error.format_message(), 2)
     sys.exit(status)
@@ -80,7 +82,7 @@ def main() -> None:
 
 def _dispatch(arguments: list[str]) -> int | None:
     """Runs a command and returns its exit code. Unlike calling `app`, it lets errors propagate to the caller."""
-    if arguments[0].partition("=")[0] == "--backend-ipc-mode":  # lucebox starts its daemon with no subcommand
+    if arguments[0].partition("=")[0] == "--backend-ipc-mode":  # lucebox starts its daemon with no subcommand.
         arguments = ["draft-daemon", *arguments]
     command = typer.main.get_command(app)
     try:

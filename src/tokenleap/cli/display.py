@@ -1,27 +1,29 @@
 """Shows an answer as it arrives, and then a line about it."""
 
+import os
+import stat
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
-from tokenleap.cli.terminal import print_json, printable
-from tokenleap.reporting import progress
+from tokenleap.cli.terminal import print_json
+from tokenleap.reporting import printable, progress
 
 if TYPE_CHECKING:
     from tokenleap.api.generation import Generation
     from tokenleap.engine.results import Stats
 
 _PATIENCE_SECONDS = 1.0
-_COLOURS = (32, 36, 35, 33, 34)  # ANSI codes, given to a request's drafters in order
+_COLOURS = (32, 36, 35, 33, 34)  # A request's drafters get these ANSI codes in order.
 
 
 @dataclass(frozen=True)
 class Display:
     as_json: bool
     show_drafts: bool
-    markdown: bool  # otherwise the text is written as it is
+    markdown: bool  # Without it, the text is written with its marks.
     max_tokens: int | None
 
     def show(self, generation: "Generation") -> None:
@@ -40,8 +42,10 @@ class Display:
         elif self.markdown and not self.show_drafts:
             _print_markdown(generation)
         else:
+            # A pipe may end in a terminal, so only a file gets control characters as they are.
+            shown = str if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode) else printable
             for step in generation:
-                print("".join(paint(printable(text), drafter) for text, drafter in step.spans), end="", flush=True)
+                print("".join(paint(shown(text), drafter) for text, drafter in step.spans), end="", flush=True)
             if not generation.text.endswith("\n"):
                 print(flush=True)
         parts = _summary(generation.stats, paint)
@@ -71,8 +75,8 @@ def _print_markdown(generation: "Generation") -> None:
 
     with LiveMarkdown(Console()) as view:
         for step in generation:
-            view.add(printable(step.reasoning), "dim")
-            view.add(printable(step.content), "none")
+            view.add(step.reasoning, "dim")
+            view.add(step.content, "none")
 
 
 def _summary(stats: "Stats", paint: Callable[[str, str], str]) -> list[str]:
@@ -82,7 +86,7 @@ def _summary(stats: "Stats", paint: Callable[[str, str], str]) -> list[str]:
         f"answer {stats.generated} tokens",
     ]
     if stats.steps and stats.generated > 1:
-        decoded = stats.generated - 1  # the first came with the prefill
+        decoded = stats.generated - 1  # The first token came with the prefill.
         per_pass = (stats.accepted + stats.steps) / stats.steps
         parts[-1] += f" at {decoded / stats.decode_seconds:.1f} tokens/s, {per_pass:.2f} tokens per pass"
     parts += [f"{paint(name, name)} {s.accepted}/{s.drafted} accepted" for name, s in stats.by_drafter.items()]

@@ -2,15 +2,17 @@
 
 import time
 
-from markdown_it import MarkdownIt
 from rich.console import Console
 from rich.live import Live
-from rich.markdown import Markdown
 from rich.segment import Segment, Segments
+from rich.text import Text
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # rich would drop HTML
+from tokenleap.cli.markdown_lines import markdown_lines
+from tokenleap.cli.markdown_parser import parse_blocks
+from tokenleap.reporting import printable
+
 _MIN_PAUSE_SECONDS = 0.05
-_PAUSE_PER_COST = 20  # drawing holds up the engine, so it gets a twentieth of the time at most
+_PAUSE_PER_COST = 20  # Drawing holds up the engine, so it gets a twentieth of the time at most.
 
 
 class LiveMarkdown:
@@ -39,7 +41,7 @@ class LiveMarkdown:
             self._live.update(Segments([]))
             self._print(self._text)
             self._text, self._style = "", style
-        self._text += text
+        self._text += printable(text)  # The parser would take some control characters for spaces or line ends.
         if (started := time.monotonic()) >= self._due:
             self._draw()
             now = time.monotonic()
@@ -48,7 +50,7 @@ class LiveMarkdown:
     def _draw(self) -> None:
         lines = self._text.split("\n")
         # An unfinished line may yet join the block before it: "2" may become an item of a list.
-        blocks = [token.map[0] for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
+        blocks = [block.map[0] for block in parse_blocks("\n".join(lines[:-1])) if block.map]
         last = blocks[-1] if blocks else 0
         finished, self._text = "\n".join(lines[:last]), "\n".join(lines[last:])
         shown = self._lines(self._text, after_another=self._has_printed or bool(finished.strip()))
@@ -59,22 +61,16 @@ class LiveMarkdown:
 
     def _print(self, text: str) -> None:
         if lines := self._lines(text, after_another=self._has_printed):
-            self._console.print(Segments(segment for line in lines for segment in line), end="")
+            self._console.print(Segments(segment for line in lines for segment in line), end="", crop=False)
             self._has_printed = True
 
     def _lines(self, text: str, *, after_another: bool) -> list[list[Segment]]:
-        """With no padding, which would wrap in a narrower window, and be copied with the text."""
-        markdown = Markdown("", style=self._style, hyperlinks=False, code_theme="ansi_dark")
-        markdown.parsed = _PARSER.parse(text)
-        for token in (child for block in markdown.parsed for child in block.children or ()):
-            token.type = token.type.replace("softbreak", "hardbreak")  # a model's lines are meant as lines
-        lines = [_trimmed(line) for line in self._console.render_lines(markdown, pad=False)]
-        filled = [index for index, line in enumerate(lines) if line]
-        kept = [list[Segment]()] * after_another + lines[filled[0] : filled[-1] + 1] if filled else []
-        return [[*line, Segment.line()] for line in kept]
-
-
-def _trimmed(line: list[Segment]) -> list[Segment]:
-    while line and not line[-1].text.strip():
-        line = line[:-1]
-    return [*line[:-1], Segment(line[-1].text.rstrip(), line[-1].style)] if line else []
+        """The lines have no padding, which would wrap in a narrower window, and be copied with the text."""
+        lines = markdown_lines(text, self._console)
+        if lines and after_another:
+            lines.insert(0, Text())
+        for line in lines:
+            line.rstrip()
+        style = self._console.get_style(self._style)
+        styled = (Segment.apply_style(Text.assemble(line).render(self._console), style) for line in lines)
+        return [[*line, Segment.line()] for line in styled]

@@ -2,23 +2,17 @@
 
 import json
 import logging
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that text from a model or a file cannot send commands to the terminal."""
-    return _CONTROL.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+from tokenleap.reporting import printable as printable
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr)
+        note(prefix + record.getMessage())
 
 
 def show_notes() -> None:
@@ -28,6 +22,10 @@ def show_notes() -> None:
     logger.propagate = False
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def print_json(value: Any) -> None:

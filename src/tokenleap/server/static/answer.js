@@ -1,4 +1,4 @@
-// Draws one answer: its Markdown, coloured by drafter, and its figures.
+// This module draws one answer: its Markdown, coloured by drafter, and its figures.
 
 import { element, markdown } from "./markdown.js";
 
@@ -26,7 +26,7 @@ export function copyButton(text, label) {
 
 function coloured(text, drafter) {
   if (!drafter) return text;
-  if (!hues.has(drafter)) hues.set(drafter, (hues.size * 85 + 15) % 360); // for a drafter of any other name
+  if (!hues.has(drafter)) hues.set(drafter, (hues.size * 85 + 15) % 360); // A drafter may have any other name.
   const span = element("span", [text], { title: drafter });
   span.dataset.drafter = drafter;
   span.style.setProperty("--hue", hues.get(drafter));
@@ -41,7 +41,7 @@ function fill(box, text, spans, start) {
   while (walker.nextNode()) nodes.push(walker.currentNode);
   let cursor = 0, index = 0, spanStart = -start;
   for (const node of start < 0 ? [] : nodes) {
-    const from = text.indexOf(node.data, cursor);
+    const from = node.data === "•" ? -1 : text.indexOf(node.data, cursor);
     if (from < 0) continue;
     cursor = from + node.length;
     const pieces = [];

@@ -1,8 +1,9 @@
-// Chats in the browser's storage. Each has a key of its own, so that two tabs do not overwrite each other's.
+// Each chat has a key of its own in the browser's storage, so that two tabs do not overwrite each other's.
 
 const PREFIX = "tokenleap.chat.";
 const CURRENT = "tokenleap.current";
 const VERSION = 1;
+const lastSeen = new WeakMap(); // It gives each chat's JSON as this tab last read or wrote it.
 
 // A browser may refuse storage altogether. The page then works without it, and `save` says so.
 function attempt(action) {
@@ -13,28 +14,43 @@ function attempt(action) {
   }
 }
 
+const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}`;
+
 export function newChat(settings) {
-  return { version: VERSION, id: `${Date.now()}-${Math.random().toString(36).slice(2)}`, settings, turns: [] };
+  return { version: VERSION, id: newId(), settings, turns: [] };
 }
 
-// The newest first.
+function read(key) {
+  const stored = localStorage.getItem(key);
+  const chat = JSON.parse(stored);
+  lastSeen.set(chat, stored);
+  return chat;
+}
+
+// The newest comes first.
 export function savedChats() {
   const keys = (attempt(() => Object.keys(localStorage)) ?? []).filter((key) => key.startsWith(PREFIX));
-  const chats = keys.sort().reverse().map((key) => attempt(() => JSON.parse(localStorage.getItem(key))));
+  const chats = keys.sort().reverse().map((key) => attempt(() => read(key)));
   return chats.filter((chat) => chat?.version === VERSION && chat.turns?.length);
 }
 
-// The one that this tab had open, or in a new tab the newest.
+// This is the one that this tab had open, or in a new tab the newest.
 export function currentChat() {
   const id = attempt(() => sessionStorage.getItem(CURRENT));
   return savedChats().find((chat) => !id || chat.id === id);
 }
 
-// Returns whether it could.
+// The result says whether the chat is stored. If another tab has changed it meanwhile, this tab's becomes a copy.
 export function save(chat) {
   return attempt(() => {
+    if (chat.turns.length && JSON.stringify(chat) !== lastSeen.get(chat)) {
+      const stored = localStorage.getItem(PREFIX + chat.id);
+      if (stored !== null && stored !== lastSeen.get(chat)) chat.id = newId();
+      const text = JSON.stringify(chat);
+      localStorage.setItem(PREFIX + chat.id, text);
+      lastSeen.set(chat, text);
+    }
     sessionStorage.setItem(CURRENT, chat.id);
-    if (chat.turns.length) localStorage.setItem(PREFIX + chat.id, JSON.stringify(chat));
     return true;
   });
 }

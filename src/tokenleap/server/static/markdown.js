@@ -1,22 +1,25 @@
-// The Markdown that models write, as DOM nodes. Nothing is parsed as HTML, and an image is only a link to it.
+// This module turns the Markdown that models write into DOM nodes.
+// Nothing is parsed as HTML, and an image is only a link to it.
+// A mark is markup only where it can hardly be anything else, by the rules of the terminal's `markdown_parser.py`.
 
-const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
-const HEADING = /^ {0,3}(#{1,6})\s+(.*)/;
+const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,}(?=\s*\w*\s*$))\s*(.*)/s;
+const HEADING = /^ {0,3}(#{1,6})[ \t]+(\S.*)/s;
 const RULE = /^ {0,3}([-*_])(\s*\1){2,}\s*$/;
-const QUOTE = /^ {0,3}> ?/;
+const QUOTE = /^ {0,3}>(\s|$)/;
 const ITEM = /^( *)([-*+]|(\d{1,9})[.)])( +|$)/;
 const UNDER_HEADER = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~|#[\]])/,
-    /(?<!`)(?<ticks>`+)(?!`)(?<code>.{1,2000}?)(?<!`)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^\]]{1,500})\]\((?<url>https?:\/\/[^\s)]{1,2000})\)/,
-    /(?<![\w*])(?<mark>\*{1,3}|_{1,3}|~~)(?=[^\s*_])(?<inner>.{1,2000}?)(?<=\S)\k<mark>(?![\w*])/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
+
+const CODE = /(?<!`)(?<ticks>`+)(?!`)(?<code>.{1,2000}?)(?<!`)\k<ticks>(?!`)/u.source;
+const CELL = new RegExp(String.raw`(?<cell>(?:\\\||${CODE}|[^|])*)(?:\||$)`, "gu");
+const LINK = /!?\[(?<label>[^[\]]{1,500})\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]*\)){1,2000})\)/u.source;
+const UNSPACED = /[\u2e80-\u9fff\uac00-\ud7af\uff00-\uffef]/u.source; // These scripts put no spaces around a bold word.
+const WORD = /[\p{L}\p{N}_]/u.source;
+const OPENS = String.raw`(?:(?<!\S)|(?<=[(\["'“‘—])(?=[*~]+(?:${WORD}|\x60))|(?<=${UNSPACED})(?=\*\*|~~))`;
+const CLOSES = String.raw`(?=$|[\s—]|['’]s\b|-\p{L}|[.,;:!?)\]"'”’…]+(?![.,;:!?)\]"'”’…]|${WORD})|(?<=\*\*|~~)${UNSPACED})`;
+// A span holds whole pieces of code, so that a star in code never closes it.
+const INNER = /(?![\s.,;:/)\]]|(?<=\*)\*|(?<=~)~)(?<inner>(?:`[^`]*`|[^`]){1,2000}?)(?<![\s([{/^\\])/u.source;
+const SPAN = String.raw`${OPENS}(?<mark>\*{1,3}|~~)${INNER}\k<mark>${CLOSES}`;
+const INLINE = new RegExp([CODE, LINK, SPAN].join("|"), "gu");
 const MAX_DEPTH = 12;
 
 export function element(tag, children = [], properties = {}) {
@@ -25,9 +28,9 @@ export function element(tag, children = [], properties = {}) {
   return node;
 }
 
-// Each text node is a piece of `text`, in order, so that the caller can find where it came from.
+// Text nodes are pieces of `text`, in order, so that the caller can find where they came from.
 export function markdown(text) {
-  return blocks(text.split("\n"), 0);
+  return blocks(text.split(/\r?\n/), 0);
 }
 
 function blocks(lines, depth) {
@@ -49,8 +52,9 @@ function blocks(lines, depth) {
       at += 1;
     } else if ((match = line.match(FENCE))) {
       at += 1;
-      const closer = new RegExp(`^\\s*${match[2]}+\\s*$`);
+      const closer = new RegExp(`^\\s{0,${match[1].length + 3}}${match[2]}+\\s*$`);
       const code = take((each) => !closer.test(each)).map((each) => outdented(each, match[1].length));
+      if (match[3]) nodes.push(element("p", [match[3]], { className: "language" }));
       nodes.push(element("pre", [element("code", separated(code.map((each) => [each]), () => "\n"))]));
       at += 1;
     } else if ((match = line.match(HEADING))) {
@@ -63,13 +67,15 @@ function blocks(lines, depth) {
       const quoted = take((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, ""));
       nodes.push(element("blockquote", blocks(quoted, depth + 1)));
     } else if ((match = line.match(ITEM))) {
-      const [marker, indent, , number] = match;
+      const [marker, indent, written, number] = match;
       const tag = number ? "OL" : "UL";
-      if (nodes.at(-1)?.tagName !== tag) nodes.push(element(tag, [], number ? { start: Number(number) } : {}));
+      if (nodes.at(-1)?.tagName !== tag) nodes.push(element(tag));
       at += 1;
       const inside = take((each) => !each.trim() || each.search(/\S/) > indent.length + 1);
       const item = [line.slice(marker.length), ...inside.map((each) => outdented(each, marker.length))];
-      nodes.at(-1).append(element("li", blocks(item, depth + 1)));
+      // The browser would number the items by itself, and would show the signs of a diff as bullets.
+      const shown = element("span", [written === "*" ? "•" : written], { className: "marker" });
+      nodes.at(-1).append(element("li", [shown, element("div", blocks(item, depth + 1))]));
     } else if (startsTable(at)) {
       const [header, , ...rows] = take((each) => each.includes("|"));
       nodes.push(element("table", [row(header, "th"), ...rows.map((each) => row(each, "td"))]));
@@ -93,19 +99,18 @@ function paragraph(lines) {
 }
 
 function row(line, tag) {
-  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
-  return element("tr", cells.map((cell) => element(tag, inline(cell.trim()))));
+  const cells = [...line.trim().replace(/^\|/, "").matchAll(CELL)].filter(([whole]) => whole);
+  return element("tr", cells.map(({ groups }) => element(tag, inline(groups.cell.trim().replaceAll("\\|", "|")))));
 }
 
 function inline(text, depth = 0) {
   const nodes = [];
   let end = 0;
   for (const match of depth > MAX_DEPTH ? [] : text.matchAll(INLINE)) {
-    const { escaped, code, label, url, mark, inner } = match.groups;
+    const { code, label, url, mark, inner } = match.groups;
     nodes.push(text.slice(end, match.index));
     end = match.index + match[0].length;
-    if (escaped) nodes.push(escaped);
-    else if (code) nodes.push(element("code", [code]));
+    if (code) nodes.push(element("code", [code.replace(/^ (.*\S.*) $/, "$1")]));
     else if (url) nodes.push(element("a", inline(label, depth + 1), { href: url, title: url, target: "_blank", rel: "noreferrer" }));
     else {
       const tags = mark === "~~" ? ["del"] : [["em"], ["strong"], ["em", "strong"]][mark.length - 1];

@@ -1,4 +1,4 @@
-// The chat. Text from the user or the model enters the page only as text nodes.
+// This module runs the chat. Text from the user or the model enters the page only as text nodes.
 
 import { button, copyButton, draw, newPanel, wholeText } from "./answer.js";
 import { currentChat, newChat, remove, save, savedChats } from "./chats.js";
@@ -9,7 +9,7 @@ const view = byId("chat");
 const SETTINGS = ["system", "temperature", "think"];
 const settings = () => Object.fromEntries(SETTINGS.map((name) => [name, byId(name).value]));
 let chat;
-let running = null; // the AbortController of the request in progress
+let running = null; // It holds the AbortController of the request in progress.
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
@@ -27,7 +27,7 @@ async function* chunks(response) {
     const events = (rest + read.value).split("\n\n");
     rest = events.pop();
     for (const event of events) {
-      if (event.startsWith(":")) continue; // a keep-alive
+      if (event.startsWith(":")) continue; // This is a keep-alive.
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
@@ -38,7 +38,7 @@ async function* chunks(response) {
   throw new Error("The connection was lost.");
 }
 
-// Keeps the end in view, unless the reader has scrolled away.
+// The end stays in view, unless the reader has scrolled away.
 function following(change) {
   const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 120;
   change();
@@ -87,7 +87,7 @@ function redraw(turn) {
   return fresh;
 }
 
-// Times start at the first token. A replay finds its prompt cached, so including prefill would favour it.
+// Times start at the first token. A replay may find its prompt cached, so including prefill would favour it.
 async function stream(turn, title, extra) {
   const answer = { title, spans: [], content: "", reasoning: "", tokens: 0, passes: 0, seconds: 0, note: "", failed: false };
   turn.answers.push(answer);
@@ -119,6 +119,9 @@ async function stream(turn, title, extra) {
   keep();
   try {
     const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal: running.signal });
+    // The server names here what it was asked for and cannot do, such as to switch reasoning.
+    // The header may be cut inside a percent-escape, at which `decodeURIComponent` would throw.
+    answer.note = new URLSearchParams(`note=${response.headers.get("X-Tokenleap-Warning") ?? ""}`).get("note");
     for await (const { choices: [choice], drafts } of chunks(response)) {
       for (const [text, drafter] of drafts.spans) {
         if (answer.spans.length && answer.spans.at(-1)[1] === drafter) answer.spans.at(-1)[0] += text;
@@ -146,8 +149,14 @@ async function stream(turn, title, extra) {
 }
 
 async function generate(turn) {
+  const before = { ...turn };
   Object.assign(turn, { settings: settings(), seed: Math.floor(Math.random() * 2 ** 31), answers: [] });
-  await stream(turn, "With drafts", {});
+  const { tokens, note, failed } = await stream(turn, "With drafts", {});
+  if (!tokens && before.answers[0]?.tokens) {
+    // Regenerating gave nothing, so the earlier answer stays.
+    Object.assign(turn, before);
+    Object.assign(turn.answers[0], { note, failed });
+  }
   redraw(turn);
   keep();
 }
