@@ -18,7 +18,7 @@ from support.scripted import GREEDY, plain
 from support.serving import in_process, wait_until
 
 from tokenleap import Engine, Sampling
-from tokenleap.cli.terminal import printable
+from tokenleap.reporting import printable, progress
 
 SHORT = ["--temperature", 0, "--max-tokens", 24]
 
@@ -58,19 +58,48 @@ def test_what_is_piped_comes_before_a_prompt_that_need_not_be_quoted(llama_folde
     assert json.loads(out)["tokens"] == plain(target, [user(f"notes\n\n{asked}")], 24).tokens
 
 
-def test_a_pipe_that_is_open_but_silent_is_not_waited_for(llama_folder, target):
+@pytest.mark.parametrize(("words", "blocking"), [(["Hi"], True), (["-", "Hi"], False)])
+def test_a_slow_pipe_is_waited_for_to_its_end(llama_folder, target, words, blocking):
     theirs, ours = os.pipe()
-    command = [*COMMAND, "run", llama_folder, "Hi", "--json", *map(str, SHORT)]
-    done = subprocess.run(command, stdin=theirs, capture_output=True, timeout=60, check=True)
-    os.close(ours), os.close(theirs)
-    assert json.loads(done.stdout)["tokens"] == plain(target, [user("Hi")], 24).tokens
-    assert b"nothing has come on standard input" in done.stderr
+    os.set_blocking(theirs, blocking)
+    command = [*COMMAND, "run", llama_folder, *words, "--json", *map(str, SHORT)]
+    with subprocess.Popen(command, stdin=theirs, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert any(line.startswith(b"waiting for the end of standard input") for line in process.stderr)
+        os.write(ours, b"\n  late\n  notes\n")
+        os.close(ours), os.close(theirs)
+        out, _ = process.communicate(timeout=60)
+    assert json.loads(out)["tokens"] == plain(target, [user("  late\n  notes\n\nHi")], 24).tokens
+
+
+def test_a_pipe_without_an_end_is_refused():
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as writer:
+        done = subprocess.run([*COMMAND, "run", "any"], stdin=writer.stdout, capture_output=True, timeout=60)
+    assert done.returncode == 1 and b"more than 64 MiB" in done.stderr
+
+
+def test_a_file_gets_the_text_with_its_control_characters(llama_folder, target, tmp_path):
+    with (tmp_path / "out").open("wb") as out:
+        command = [*COMMAND, "run", llama_folder, "Hi", *map(str, SHORT)]
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=out, check=True)
+    text = plain(target, [user("Hi")], 24).text
+    assert (tmp_path / "out").read_bytes().decode().rstrip("\n") == text.rstrip("\n") != printable(text).rstrip("\n")
+
+
+@pytest.mark.parametrize("command", [["run"], ["serve", "--port", 0]])
+@pytest.mark.parametrize(
+    ("source", "message"), [("{{ messages }}\n{% if %}", "line 2: Expected an expression"), ("Text", "leaves out")]
+)
+def test_a_broken_chat_template_is_refused_at_the_start(llama_folder, tmp_path, command, source, message):
+    (path := tmp_path / "broken.jinja").write_text(source)
+    _, err = tokenleap(*command, llama_folder, "--chat-template", path, stdin=b"Hi", status=1)
+    assert err.splitlines()[-1].startswith("error: --chat-template") and message in err
 
 
 @pytest.mark.parametrize(
     ("ending", "status", "error"),
     [
         ("Hi <&-", 0, "prompt"),
+        ("Hi 0>/dev/null", 0, "prompt"),
         ("<&-", 1, "error: standard input is closed"),
         ("Hi >&-", 1, "error: standard output"),
         ("Hi 2>&-", 0, ""),
@@ -89,7 +118,7 @@ def test_short_help_and_version():
 
 
 def test_a_second_ctrl_c_ends_a_busy_server_with_one_line(llama_folder):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's children ignore it.
     with in_process(llama_folder) as server, socket.create_connection(("127.0.0.1", server.port)) as client:
         signal.signal(signal.SIGINT, before)
         client.sendall(
@@ -115,7 +144,17 @@ def test_show_drafts_colours_only_what_was_drafted(llama_folder, target):
 
 
 def test_model_text_cannot_drive_the_terminal():
-    assert printable("a\x1b]0;title\x07\x9b2J\r\n\tb") == "a\\x1b]0;title\\x07\\x9b2J\n\tb"
+    assert printable("a\x1b]0;title\x07\x9b2J\r\n\tb") == "a\\x1b]0;title\\x07\\u009b2J\n\tb"
+    value = "\x7f\x9b\u202e\u2067\u2028 é\u200d"
+    assert printable(json.dumps(value, ensure_ascii=False)) == '"\\u007f\\u009b\\u202e\\u2067\\u2028 é\u200d"'
+
+
+def test_a_name_in_a_progress_bar_cannot_drive_the_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress("a\x1b]0;title", 1):
+        pass
+    assert "a\\x1b]0;title" in capsys.readouterr().err
 
 
 def test_a_chat_keeps_its_history_until_cleared(llama_folder, target):

@@ -80,7 +80,7 @@ def hub_of(folder, monkeypatch, home, stall=False):
 
 def test_ctrl_c_ends_a_stalled_download_and_the_next_start_completes_it(llama_folder, target, tmp_path, monkeypatch):
     with hub_of(llama_folder, monkeypatch, tmp_path, stall=True) as stalled:
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's children would ignore it
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's children ignore it.
         process = subprocess.Popen([*COMMAND, "run", "owner/tiny", *RUN], stderr=subprocess.PIPE, text=True)
         signal.signal(signal.SIGINT, before)
         try:
@@ -104,7 +104,7 @@ def test_a_signal_is_handled_in_the_middle_of_a_long_pass(smollm_folder):
     expected = engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY)
 
     def interrupt(number, frame):
-        if frame.f_code is CpuProgram._run.__code__ and frame.f_locals.get("step"):  # its plan has steps left
+        if frame.f_code is CpuProgram._run.__code__ and frame.f_locals.get("step"):  # Its plan has steps left.
             raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGALRM, interrupt)

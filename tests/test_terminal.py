@@ -1,18 +1,13 @@
 """The chat, in a terminal."""
 
-import io
 import json
 import shutil
 from contextlib import ExitStack
 
 import pytest
-from rich.console import Console
 from support import tiny
 from support.dialects import SMOLLM3_LIKE
 from support.terminal import Terminal
-
-from tokenleap import OptionError
-from tokenleap.cli import conversation, live_markdown
 
 
 @pytest.fixture
@@ -120,33 +115,26 @@ def test_an_answer_that_is_cut_short_says_so(start):
     terminal.wait_for("cut short by --max-tokens")
 
 
-@pytest.mark.parametrize("size", [1, 7, 1000])
-def test_rendering_does_not_depend_on_how_the_text_arrives(monkeypatch, size):
-    monkeypatch.setattr(live_markdown, "_MIN_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(live_markdown, "_PAUSE_PER_COST", 0)
-    text, console = "Steps:\n\n1. one\n\n2. two\n\n```\na\n\nb\n```\nDone", Console(file=io.StringIO(), width=40)
-    with live_markdown.LiveMarkdown(console) as view:
-        for at in range(0, len(text), size):
-            view.add(text[at : at + size], "none")
-    words = [line.split() for line in console.file.getvalue().strip().split("\n")]
-    assert [line for line in words if line] == [["Steps:"], ["1", "one"], ["2", "two"], ["a"], ["b"], ["Done"]]
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_the_history_can_be_switched_off(start, tmp_path, monkeypatch, by_flag):
+    (tmp_path / "history").write_text(before := "\n# then\n+earlier\n")
+    monkeypatch.setenv("TOKENLEAP_NO_HISTORY", "" if by_flag else "1")
+    terminal = start(*["--no-history"] * by_flag)
+    terminal.send("secret\r")
+    terminal.type("\x1b[A\x1b[A!")
+    terminal.wait_for("> secret!")
+    assert (tmp_path / "history").read_text() == before
 
 
-def test_reasoning_is_dimmed():
-    console = Console(file=io.StringIO(), force_terminal=True, color_system="standard")
-    with live_markdown.LiveMarkdown(console) as view:
-        view.add("Hm.", "dim")
-        view.add("Yes.", "none")
-    assert "\x1b[2mHm." in console.file.getvalue() and "\x1b[2mYes." not in console.file.getvalue()
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [("notes", "not a saved chat"), ('{"tokenleap_chat": 2}', "upgrade"), ('{"tokenleap_chat": 1}', "messages")],
-)
-def test_a_file_that_is_no_chat_is_neither_loaded_nor_replaced(tmp_path, content, message):
-    (path := tmp_path / "notes.json").write_text(content)
-    for action in (conversation.load, conversation.Conversation().save):
-        with pytest.raises(OptionError, match=message):
-            action(str(path))
-    assert path.read_text() == content
+def test_a_history_that_cannot_be_written_warns_once_and_saving_asks(start, tmp_path):
+    (tmp_path / "history").mkdir()
+    terminal = start()
+    for line in ("one", "/save work", "/clear", "two"):
+        terminal.send(f"{line}\r")
+    terminal.type("/save work\r")
+    terminal.wait_for("Replace it? [y/N]")
+    terminal.type("y\r")
+    terminal.send("/help\r")
+    screen = "\n".join(terminal.lines)
+    assert screen.count("is not kept") == 1 and "Traceback" not in screen
+    assert json.loads((tmp_path / "chats/work.json").read_text())["messages"][0]["content"] == "two"

@@ -3,8 +3,9 @@
 import json
 import os
 import secrets
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,6 +24,16 @@ def data_folder() -> Path:
     """Holds what cannot be rebuilt."""
     home = os.environ.get("TOKENLEAP_HOME")
     return Path(home).expanduser() if home else platformdirs.user_data_path("tokenleap")
+
+
+def make_private(folder: Path) -> None:
+    """Closes a folder to other users, if it exists and is ours to change.
+
+    One that is shared on purpose, such as /tmp as `TOKENLEAP_HOME`, is left as it is.
+    """
+    with suppress(OSError):
+        if not folder.stat().st_mode & (stat.S_ISVTX | stat.S_IWOTH):
+            folder.chmod(0o700)
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Terminal:
     def __init__(self, home, *arguments):
         self.screen = pyte.HistoryScreen(80, 24, history=1000)
         self._fd, theirs = pty.openpty()
-        self.screen.write_process_input = self.type  # the answer to a question for the cursor's position
+        self.screen.write_process_input = self.type  # It answers questions for the cursor's position.
         self._stream, self.process = pyte.ByteStream(self.screen), None
         self.resize(24, 80)
         paths = os.pathsep.join(sys.path)

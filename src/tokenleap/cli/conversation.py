@@ -1,16 +1,19 @@
 """A chat's turns: which of them fit in the context, and the file that /save writes."""
 
 import json
+import os
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tokenleap.chat.messages import checked_messages
 from tokenleap.checkpoints.chat_template import Message
 from tokenleap.checkpoints.config import read_config
-from tokenleap.errors import CheckpointError, OptionError
-from tokenleap.files import data_folder, replacing
+from tokenleap.errors import CheckpointError, OptionError, PromptError
+from tokenleap.files import data_folder, make_private, replacing
 
 _FORMAT_KEY, _VERSION = "tokenleap_chat", 1
 
@@ -20,48 +23,83 @@ class Conversation:
     system: str | None = None
     think: bool | None = None
     messages: list[Message] = field(default_factory=list)
-    first_read: int = 0  # the messages before this one have left the context, but are still saved
+    first_read: int = 0  # The messages before this one have left the context, but are still saved.
+    _last_seen: dict[Path, dict[str, Any]] = field(default_factory=dict, init=False, compare=False)
 
     def prompt(self, question: str, start: int | None = None) -> list[Message]:
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]
         earlier = self.messages[self.first_read if start is None else start :]
         return [*opening, *earlier, {"role": "user", "content": question}]
 
-    def make_room(self, question: str, length: Callable[[list[Message]], float], context: int, answer: int) -> int:
-        """Leaves out the oldest turns, and returns how many. `answer` is the room that the answer needs.
+    def make_room(self, question: str, length: Callable[[list[Message]], float], context: int) -> int:
+        """Leaves out the oldest turns until half the context is free, and returns how many.
 
-        All that stays must then be read again, so it makes room for several more turns at once.
+        All that stays must then be read again, so it makes room for several more turns at once. The search starts at
+        the newest turn, so that its work depends on what stays and not on the length of the chat.
         """
-        if length(self.prompt(question)) + answer <= context:
-            return 0
-        starts = [i for i, message in enumerate(self.messages) if i > self.first_read and message["role"] == "user"]
-        starts += [len(self.messages)] * (self.first_read < len(self.messages))
-        for count, start in enumerate(starts, 1):
-            tokens = length(self.prompt(question, start))
-            if tokens <= context / 2 or (start == starts[-1] and tokens < context):
-                self.first_read = start
-                return count
-        return 0  # the question is too long by itself
+        if self.first_read == len(self.messages) or length(self.prompt(question, len(self.messages))) >= context:
+            return 0  # No turn is left to drop, or the question is too long by itself.
+        later = range(len(self.messages) - 1, self.first_read, -1)
+        starts = [len(self.messages), *(index for index in later if self.messages[index]["role"] == "user")]
 
-    def save(self, name: str) -> Path:
+        def is_too_long(start: int) -> bool:
+            return length(self.prompt(question, start)) > context / 2
+
+        bound = 1
+        while bound < len(starts) and not is_too_long(starts[bound]):
+            bound *= 2
+        kept = bisect_left(starts, True, bound // 2 + 1, min(bound, len(starts)), key=is_too_long) - 1
+        self.first_read = starts[kept]
+        return len(starts) - kept
+
+    def save(self, name: str, confirm: Callable[[str], bool]) -> Path | None:
+        """Asks before it replaces anything but what this chat itself last saved or loaded there."""
         path = _path(name)
-        if path.exists():
-            _read(path)  # only a saved chat is replaced
-        content = {_FORMAT_KEY: _VERSION, "system": self.system, "think": self.think, "messages": self.messages}
-        with replacing(path, mode=0o600) as file:
+        target, content = _target(path), self._content()
+        if os.path.lexists(target):
+            there = _read(target)  # This refuses any file that is not a saved chat.
+            is_ours = there._content() in (self._last_seen.get(target), content)
+            if not is_ours and not confirm(f"{path} holds another chat: {there.summary()}\nReplace it?"):
+                return None
+        if path.parent == _chats_folder():
+            for folder in (data_folder(), _chats_folder()):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(target, mode=0o600) as file:
             file.write(json.dumps(content, indent=2).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        self._last_seen[target] = content
         return path
+
+    def summary(self) -> str:
+        asked = [message["content"] for message in self.messages if message["role"] == "user"]
+        last = f" The last began: {' '.join(asked[-1].split()):.60}" if asked else ""
+        return f"{len(asked)} turn{'s' * (len(asked) != 1)}.{last}"
+
+    def _content(self) -> dict[str, Any]:
+        messages = checked_messages(self.messages)  # They are as `_read` would return them.
+        return {_FORMAT_KEY: _VERSION, "system": self.system, "think": self.think, "messages": messages}
 
 
 def load(name: str) -> Conversation:
     path = _path(name)
     if not path.exists():
-        saved = ", ".join(sorted(each.stem for each in _path("any").parent.glob("*.json")))
+        saved = ", ".join(sorted(each.stem for each in _chats_folder().glob("*.json")))
         raise OptionError(f"there is no {path}; the saved chats are: {saved or 'none'}")
-    return _read(path)
+    talk = _read(path)
+    talk._last_seen[_target(path)] = talk._content()
+    return talk
+
+
+def protect_stored_chats() -> None:
+    """An earlier release made these folders readable by all."""
+    make_private(data_folder())
+    make_private(_chats_folder())
 
 
 def _read(path: Path) -> Conversation:
+    if not path.is_file():
+        raise OptionError(f"not a saved chat: {path} is not a file")
     try:
         stored = read_config(path)
         if stored.count(_FORMAT_KEY) > _VERSION:
@@ -73,6 +111,17 @@ def _read(path: Path) -> Conversation:
         return Conversation(system, think, checked_messages(stored.get("messages")))
     except CheckpointError as error:
         raise OptionError(f"not a saved chat: {error}") from None
+    except PromptError as error:
+        raise OptionError(f"not a saved chat: {path}: {error}") from None
+
+
+def _target(path: Path) -> Path:
+    """Follows links. Unlike `Path.resolve`, it raises nothing if they make a loop."""
+    return Path(os.path.realpath(path))
+
+
+def _chats_folder() -> Path:
+    return data_folder() / "chats"
 
 
 def _path(name: str) -> Path:
@@ -80,4 +129,4 @@ def _path(name: str) -> Path:
         return Path(re.sub("^~/", lambda _: f"{Path.home()}/", name))
     if not re.fullmatch(r"\w[\w .-]{0,99}", name):
         raise OptionError("give a name of letters and digits, or a path")
-    return data_folder() / "chats" / f"{name}.json"
+    return _chats_folder() / f"{name}.json"

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenleap.checks import DEVICES
-from tokenleap.errors import OptionError
+from tokenleap.errors import OptionError, PromptError, first_line
 
 if TYPE_CHECKING:
     from tokenleap import Engine, Sampling
+    from tokenleap.checkpoints.chat_template import ChatTemplate
     from tokenleap.engine.core import EngineCore
     from tokenleap.engine.options import Options
     from tokenleap.models.loading import Model
@@ -86,7 +87,7 @@ class EngineFlags:
         if template:
             tokenizer, other = load_text(target.checkpoint, template)
             assert other
-            other.render([{"role": "user", "content": "Hi"}])  # A broken one is refused now, and not in every request.
+            _check_template(other)
             target = replace(target, tokenizer=tokenizer, template=other)
         return target, options
 
@@ -105,7 +106,7 @@ class SamplingFlags:
     def __post_init__(self) -> None:
         from tokenleap import Sampling
 
-        self.over(Sampling())  # a bad value is refused before a model is loaded
+        self.over(Sampling())  # A bad value is refused before a model is loaded.
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -121,6 +122,8 @@ def file_text(flag: str, path: Path) -> str:
         return decode_text(path.read_bytes())
     except ValueError as error:
         raise OptionError(f"{flag} {path}: {error}") from None
+    except OSError as error:
+        raise OptionError(f"{flag} {path}: {error.strerror}") from None
 
 
 def template_text(path: Path | None) -> str:
@@ -129,6 +132,21 @@ def template_text(path: Path | None) -> str:
     if path and not template.strip():
         raise OptionError(f"--chat-template {path} is empty")
     return template
+
+
+def _check_template(template: "ChatTemplate") -> None:
+    """Refuses a broken template now, and not in every request."""
+    from jinja2 import TemplateSyntaxError
+
+    question = "Is this shown?"
+    try:
+        prompt = template.render([{"role": "user", "content": question}])
+    except PromptError as error:
+        cause = error.__context__ or error
+        line = f"line {cause.lineno}: " if isinstance(cause, TemplateSyntaxError) else ""
+        raise OptionError(f"--chat-template is not a working chat template: {line}{first_line(cause)}") from None
+    if question not in prompt:
+        raise OptionError("--chat-template leaves out the user's message; give a Jinja chat template")
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

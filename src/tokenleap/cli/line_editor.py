@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
+from tokenleap.cli.piped import trimmed
+from tokenleap.errors import PromptError
 from tokenleap.files import data_folder
 from tokenleap.reporting import log
 
@@ -17,7 +20,7 @@ _QUOTES = '"""'
 
 
 class LineEditor:
-    def __init__(self, commands: Iterable[str]) -> None:
+    def __init__(self, commands: Iterable[str], *, keep_history: bool) -> None:
         keys = KeyBindings()
         keys.add("enter")(_on_enter)
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
@@ -26,7 +29,7 @@ class LineEditor:
             multiline=True,
             prompt_continuation="  ",
             key_bindings=keys,
-            history=_history(),
+            history=_History(data_folder() / "history") if keep_history else InMemoryHistory(),
             completer=WordCompleter(list(commands), sentence=True),
             complete_while_typing=False,
             reserve_space_for_menu=0,
@@ -37,16 +40,33 @@ class LineEditor:
         """Raises EOFError at Ctrl-D. Ctrl-C clears what has been typed."""
         while True:
             try:
-                text = self._session.prompt().strip()
+                return trimmed(self._session.prompt())
             except KeyboardInterrupt:
                 if not self._session.default_buffer.text:
                     print("Ctrl-D or /bye ends the chat.", file=sys.stderr)
-            else:
-                return text[3:-3].strip() if _is_quoted(text) else text
+
+
+def read_plainly() -> str:
+    """Reads a message as the editor does, where no output is a terminal that the editor could draw on."""
+    try:
+        text = input()
+        while _is_in_quotes(text):
+            text += f"\n{input()}"
+    except UnicodeDecodeError as error:
+        raise PromptError(f"what was typed is not valid {error.encoding.upper()}") from None
+    return trimmed(text)
+
+
+def unquoted(text: str) -> str:
+    return trimmed(text[3:-3]) if _is_quoted(text) else text
 
 
 def _is_quoted(text: str) -> bool:
     return len(text) >= 6 and text.startswith(_QUOTES) and text.endswith(_QUOTES)
+
+
+def _is_in_quotes(text: str) -> bool:
+    return text.lstrip().startswith(_QUOTES) and not _is_quoted(text.strip())
 
 
 def _on_enter(event: KeyPressEvent) -> None:
@@ -54,18 +74,35 @@ def _on_enter(event: KeyPressEvent) -> None:
     # A terminal marks a paste only while the editor runs, and some never do. Then the next line is already waiting.
     waiting = (each.key for each in event.app.key_processor.input_queue)
     pasted = sys.stdout.isatty() and not buffer.text.startswith("/") and any(not isinstance(k, Keys) for k in waiting)
-    if pasted or (buffer.text.startswith(_QUOTES) and not _is_quoted(buffer.text.rstrip())):
+    if pasted or _is_in_quotes(buffer.text):
         buffer.insert_text("\n")
     else:
         buffer.validate_and_handle()
 
 
-def _history() -> History:
-    path = data_folder() / "history"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
-    except OSError as error:
-        log.warning("what you type will not be kept in %s (%s)", path, error.strerror)
-        return InMemoryHistory()
-    return FileHistory(path)
+class _History(FileHistory):
+    """The chat goes on if the file cannot be read or written, with one warning."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._path, self._has_warned = path, False
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return super().load_history_strings()
+        except OSError as error:
+            self._warn(error)
+            return []
+
+    def store_string(self, string: str) -> None:
+        try:
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._path.touch(0o600)
+            super().store_string(string.encode(errors="replace").decode())
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            log.warning("what you type is not kept in %s (%s)", self._path, error.strerror)
+        self._has_warned = True

@@ -1,13 +1,17 @@
-"""Joins what is piped in with the prompt on the command line."""
+"""Reads what is piped in, and joins it with the prompt on the command line."""
 
-import select
+import errno
+import os
+import re
 import sys
+import threading
 
 from tokenleap.errors import PromptError
 from tokenleap.files import decode_text
 from tokenleap.reporting import log
 
-_GRACE_SECONDS = 1.0
+_QUIET_SECONDS = 1.0
+_MAX_BYTES = 64 << 20  # No context holds this much, and a pipe may never end.
 
 
 def is_terminal() -> bool:
@@ -15,23 +19,42 @@ def is_terminal() -> bool:
 
 
 def read_all(*, raw: bool) -> str:
+    """Waits for the end of the input, as `cat` does, and says so if that takes a while."""
     if sys.stdin is None:
         raise PromptError("standard input is closed; give the prompt as an argument")
+    remedy = "Ctrl-D ends it" if is_terminal() else "to go without it, add </dev/null"
+    reminder = threading.Timer(_QUIET_SECONDS, log.info, ["waiting for the end of standard input; %s", remedy])
+    reminder.start()
     try:
-        text = decode_text(sys.stdin.buffer.read())
+        text = decode_text(_read_bytes())
     except ValueError as error:
         raise PromptError(f"standard input: {error}") from None
-    return text if raw else text.strip()
+    finally:
+        reminder.cancel()
+    return text if raw else trimmed(text)
+
+
+def _read_bytes() -> bytes:
+    if os.name == "posix":
+        os.set_blocking(sys.stdin.fileno(), True)  # Otherwise a pause of the writer's would pass for the end.
+    try:
+        data = sys.stdin.buffer.read(_MAX_BYTES + 1)
+    except OSError as error:
+        if error.errno != errno.EBADF:
+            raise
+        return b""  # nohup leaves an input that cannot be read.
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"it has more than {_MAX_BYTES >> 20} MiB; shorten it")
+    return data
 
 
 def read_if_any(*, raw: bool) -> str:
-    """A script may leave a pipe open that it never writes to, so only one that has begun is waited for."""
-    if sys.stdin is None or is_terminal():
-        return ""
-    if select.select([sys.stdin], [], [], _GRACE_SECONDS)[0]:
-        return read_all(raw=raw)
-    log.info("nothing has come on standard input, so it is left out; to wait for it, put - before the prompt")
-    return ""
+    return "" if sys.stdin is None or is_terminal() else read_all(raw=raw)
+
+
+def trimmed(text: str) -> str:
+    """Strips the text, but the first of several lines keeps its indentation, as the others do."""
+    return re.sub(r"\A\s*\n", "", text).rstrip() if "\n" in text.strip() else text.strip()
 
 
 def joined(piped: str, given: str, *, raw: bool) -> str:

@@ -30,7 +30,7 @@ def run(
     model: ModelArgument,
     words: Annotated[
         list[str] | None,
-        Argument(metavar="[PROMPT]...", help="It follows what is piped in; - waits for that. With neither, a chat."),
+        Argument(metavar="[PROMPT]...", help="It follows what is piped in. With neither, a chat."),
     ] = None,
     *,
     system: Annotated[str | None, Option(help="A system message.")] = None,
@@ -50,6 +50,10 @@ def run(
     json: JsonFlag = False,
     persist_cache: PersistCacheFlag = False,
     chat_template: ChatTemplateFlag = None,
+    no_history: Annotated[
+        bool,
+        Option("--no-history", envvar="TOKENLEAP_NO_HISTORY", help="Keep nothing on disk of what is typed in a chat."),
+    ] = False,
     sampling_flags: SamplingFlags,
     engine_flags: EngineFlags,
 ) -> None:
@@ -59,9 +63,9 @@ def run(
     if max_tokens is not None:
         check_int("max_tokens", max_tokens, 1)
     words = words or ([] if piped.is_terminal() else ["-"])
-    waits = words[:1] == ["-"]
-    prompt = " ".join(words[waits:])
-    if waits:
+    reads_first = words[:1] == ["-"]
+    prompt = " ".join(words[reads_first:])
+    if reads_first:
         prompt = piped.joined(piped.read_all(raw=raw), prompt, raw=raw)
     if words and not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty")
@@ -80,8 +84,8 @@ def run(
     if not words:
         from tokenleap.cli.chat import Chat
 
-        return Chat(engine, talk, options, display, raw).run()
-    if not waits:  # only now, so that a slow writer has had the time that loading took
+        return Chat(engine, talk, options, display, raw).run(keep_history=not no_history)
+    if not reads_first:  # The writer has worked on while the model was loaded.
         prompt = piped.joined(piped.read_if_any(raw=raw), prompt, raw=raw)
     with engine.begin(prompt if raw else talk.prompt(prompt), think=think, **options) as generation:
         return display.show(generation)
