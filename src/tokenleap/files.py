@@ -1,6 +1,5 @@
 """The cache and data folders, atomic file writes, and the decoding of users' text files."""
 
-import json
 import os
 import secrets
 import stat
@@ -50,10 +49,12 @@ def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def decode_text(data: bytes) -> str:
-    """Decodes UTF-8, UTF-16 or UTF-32 and normalises line ends. Bad bytes raise a ValueError that names the line."""
+    """Decodes UTF-8 and normalises line ends. Anything else raises a ValueError that names the cause."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f"line {line} is not valid {error.encoding.upper()}; save the text as UTF-8") from None
+        raise ValueError(f"line {line} is not valid UTF-8; save the text as UTF-8") from None
+    if "\0" in text:
+        raise ValueError("it has NUL bytes, as UTF-16 and binary files do; save the text as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
