@@ -77,12 +77,14 @@ def test_a_pipe_without_an_end_is_refused():
     assert done.returncode == 1 and b"more than 64 MiB" in done.stderr
 
 
-def test_a_file_gets_the_text_with_its_control_characters(llama_folder, target, tmp_path):
+def test_a_file_gets_the_exact_text_in_any_locale(llama_folder, target, tmp_path):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     with (tmp_path / "out").open("wb") as out:
         command = [*COMMAND, "run", llama_folder, "Hi", *map(str, SHORT)]
-        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=out, check=True)
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=out, env=os.environ | ascii_only, check=True)
     text = plain(target, [user("Hi")], 24).text
     assert (tmp_path / "out").read_bytes().decode().rstrip("\n") == text.rstrip("\n") != printable(text).rstrip("\n")
+    assert not text.isascii()
 
 
 @pytest.mark.parametrize("command", [["run"], ["serve", "--port", 0]])

@@ -28,8 +28,8 @@ _HELP = '''/clear          start a new chat, with the same system message
 /load NAME      go on with a saved chat
 /back           return to the chat that /clear or /load left
 /bye            leave, as Ctrl-D does
-Enter sends. For several lines: paste them, press Alt-Enter, or put them between """.
-Up, Down and Ctrl-R find earlier messages. Ctrl-C stops an answer, or clears the line.'''
+Enter sends. For several lines, paste, press Alt-Enter, or """quote""" them.
+Up, Down and Ctrl-R find earlier messages. Ctrl-C stops an answer.'''
 
 
 class Chat:

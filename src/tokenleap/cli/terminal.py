@@ -21,7 +21,8 @@ def show_notes() -> None:
     logger.handlers = [_StderrHandler()]
     logger.propagate = False
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
+        # A locale's encoding may lack characters. Files and pipes get UTF-8, and such a terminal gets escapes.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def note(text: str) -> None:
