@@ -144,7 +144,8 @@ def test_ollamas_gemma_3_gets_the_template_that_it_lacks(tmp_path):
         "tokenizer.chat_template"
     )
     turns = [("system", "S"), ("user", "A "), ("assistant", "B"), ("user", "C")]
-    prompt = ChatTemplate(source, None, {"bos_token": "<bos>"}).render([{"role": r, "content": c} for r, c in turns])
+    template = ChatTemplate(source, Tokenizer(tiny.tokenizer(), None, []), {"bos_token": "<bos>"})
+    prompt = template.render([{"role": r, "content": c} for r, c in turns])
     said = ["user\nS\n\nA", "model\nB", "user\nC"]
     assert (
         prompt == "<bos>" + "".join(f"<start_of_turn>{each}<end_of_turn>\n" for each in said) + "<start_of_turn>model\n"

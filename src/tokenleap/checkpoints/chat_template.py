@@ -1,36 +1,34 @@
 """Renders a conversation with the model's own template, in Jinja's sandbox."""
 
-import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from itertools import chain
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenleap.checkpoints import harmony
-from tokenleap.checkpoints.reasoning import MARKERS
+from tokenleap.checkpoints.escaping import Escaper, to_json, unescaped
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.errors import PromptError, first_line
 
 Message = Mapping[str, Any]
-# These stay special in an assistant's text: templates find its reasoning by them, and some take calls only there.
-_ASSISTANTS_TAGS = {
-    *chain(*MARKERS),
-    "<|channel>",
-    "<|tool_call_start|>",
-    "<|tool_call_end|>",
-    "<|tool_call|>",
-    "<|/tool_call|>",
-}
+# Gemma 4's template ends the model's turn after a message with text, and writes no header if the model goes on.
+_GEMMA_HEADER = "<|turn>model\n"
+_GEMMA_LACKS_HEADER = re.compile(r"(?<=<turn\|>\n)(?!<\|turn>|\Z)")
 
 
 class TemplateError(PromptError):
     """What the template said. It may quote the messages."""
+
+
+class _Compiled(NamedTuple):
+    program: jinja2.Template
+    literals: frozenset[str]
 
 
 class ChatTemplate:
@@ -41,98 +39,102 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._named_tokens = named_tokens
         self.is_harmony = harmony.is_harmony(source)
-        self._kept: dict[tuple[str, ...], bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A template that has been used holds compiled code, which cannot be sent to another process."""
         return ChatTemplate, (self.source, self._tokenizer, self._named_tokens)
+
+    @property
+    def literals(self) -> frozenset[str]:
+        """The strings in the template, and the names of the attributes that it reads."""
+        return self._compiled.literals
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The prompt's text, by default up to the start of the assistant's answer. `variables` go to the template.
 
         With `continue_final_message`, the text ends where the last message's content does.
         """
+        return unescaped(self._escaped_prompt(messages, variables))
+
+    def encode(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
+        """The tokens of what `render` gives. Only the template's own text gives control tokens."""
+        parts = self._tokenizer.control_pattern.split(self._escaped_prompt(messages, variables))
+        return self._tokenizer.encode_parts([unescaped(part) for part in parts])
+
+    def _escaped_prompt(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+        escaped = [self._escaper.message(each) for each in (harmony.adapted(messages) if self.is_harmony else messages)]
+        variables = {name: self._escaper.value(value) for name, value in variables.items()}
         if variables.pop("continue_final_message", False):
-            end, last = secrets.token_hex(8), messages[-1]
-            ended = [*messages[:-1], {**last, "content": last["content"] + end}]
-            text, found, _ = self.render(ended, **variables | {"add_generation_prompt": False}).rpartition(end)
+            end = secrets.token_hex(8)
+            escaped[-1]["content"] += end
+            text, found, _ = self._run(escaped, variables | {"add_generation_prompt": False}).rpartition(end)
             if not found:
                 raise PromptError("the model's chat template leaves out the last message, so it cannot be continued")
             return text
-        defaults = {"add_generation_prompt": True, **self._named_tokens}
+        text = self._run(escaped, variables)
+        if not variables.get("add_generation_prompt", True):
+            return text
+        if self.is_harmony and variables.get("enable_thinking") is False:
+            return text + harmony.without_reasoning(may_call=bool(variables.get("tools")))
+        if _GEMMA_HEADER.strip() in self.source and text.endswith("<turn|>\n"):
+            asked = self._run([{"role": "user", "content": "?"}], variables)
+            return text + _GEMMA_HEADER + asked.rpartition(_GEMMA_HEADER)[2]
+        return text
+
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        program = self._compiled.program
+        defaults: dict[str, Any] = {"add_generation_prompt": True, **self._named_tokens}
         if "enable_thinking" in variables and "enable_thinking" not in self.source:
-            defaults["thinking"] = variables["enable_thinking"]  # Granite 3's name for it
-        ending = ""
+            defaults["thinking"] = variables["enable_thinking"]  # This is Granite 3's name for it.
         if self.is_harmony and variables.get("enable_thinking") is False:
             defaults["reasoning_effort"] = "low"
-            if variables.get("add_generation_prompt", True):
-                ending = harmony.without_reasoning(may_call=bool(variables.get("tools")))
+        if "functools[" in self.source:  # FireFunction's template fails without these.
+            defaults |= {"functions": "[]", "datetime": datetime.now().strftime("%b %d %Y")}
+        if {"thinking", "[THINK]"} <= self.literals and "reasoning_content" not in self.literals:
+            messages = [_with_thinking_block(message) for message in messages]
         try:
-            return self._template.render({"messages": self._adapted(messages)} | defaults | variables) + ending
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise TemplateError(f"the model's chat template rejected the messages: {first_line(error)}") from None
-
-    def keeps(self, *roles: str) -> bool:
-        """Whether it takes messages with these roles, in this order, and writes them all."""
-        if roles not in self._kept:
-            messages = [{"role": role, "content": f"message {index}"} for index, role in enumerate(roles)]
-            try:
-                self._kept[roles] = all(message["content"] in self.render(messages) for message in messages)
-            except PromptError:
-                self._kept[roles] = False
-        return self._kept[roles]
-
-    def encode(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
-        """Renders and tokenises. Special tokens that the template writes are parsed; those in a message are not.
-
-        To tell them apart, a random mark is put inside each special token of the input, and removed after rendering.
-        """
-        tokenizer, messages = self._tokenizer, self._adapted(messages)
-        mark = secrets.token_hex(8)
-
-        def mark_special(text: str, kept: Collection[str] = ()) -> str:
-            return tokenizer.special_pattern.sub(lambda m: m[0] if m[0] in kept else m[0][0] + mark + m[0][1:], text)
-
-        marked = _map_strings(messages, mark_special)
-        for given, message in zip(messages, marked, strict=True):
-            if given.get("role") == "assistant" and isinstance(given.get("content"), str):
-                message["content"] = mark_special(given["content"], _ASSISTANTS_TAGS)
-        rendered = self.render(marked, **_map_strings(variables, mark_special))
-        if mark not in rendered:
-            return tokenizer.encode(rendered)
-        tokens = []
-        for index, part in enumerate(tokenizer.special_pattern.split(rendered)):  # odd parts are special tokens
-            tokens += tokenizer.encode(part) if index % 2 else tokenizer.encode_literal(part.replace(mark, ""))
-        return tokens
-
-    def _adapted(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return harmony.adapted(messages) if self.is_harmony else messages
+            text = program.render({"messages": messages, **defaults, **variables})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            said = unescaped(first_line(error))
+            raise TemplateError(f"the model's chat template rejected the messages: {said}") from None
+        return _GEMMA_LACKS_HEADER.sub(_GEMMA_HEADER, text) if _GEMMA_HEADER.strip() in self.source else text
 
     @cached_property
-    def _template(self) -> jinja2.Template:
+    def _escaper(self) -> Escaper:
+        return Escaper(self._tokenizer, self.literals)
+
+    @cached_property
+    def _compiled(self) -> _Compiled:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         environment.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
         # The `generation` block marks the assistant's text for training, and renders as its body.
         source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", self.source)
-        return environment.from_string(re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source))
+        source = re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source)
+        try:
+            tree = environment.parse(source)
+            literals = frozenset(
+                [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+                + [node.data for node in tree.find_all(nodes.TemplateData)]
+                + [node.attr for node in tree.find_all(nodes.Getattr)]
+            )
+            return _Compiled(environment.from_string(tree), literals)
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateError(
+                f"the chat template has a syntax error on line {error.lineno}: {error.message}"
+            ) from None
+        except (SyntaxError, RecursionError) as error:  # Python finds these, such as a `break` outside a loop.
+            raise TemplateError(f"the chat template cannot be compiled: {getattr(error, 'msg', error)}") from None
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys, unlike the text that models are trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _with_thinking_block(message: Message) -> Message:
+    """Mistral's templates read reasoning only from the content."""
+    if not (reasoning := message.get("reasoning_content")) or not isinstance(message.get("content"), str):
+        return message
+    blocks = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+    return {**message, "content": blocks}
 
 
 def _raise(message: str) -> NoReturn:

@@ -4,7 +4,9 @@ Its chat template has no switch for reasoning, and refuses some conversations th
 """
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -27,28 +29,35 @@ def without_reasoning(*, may_call: bool) -> str:
 
 def adapted(messages: Sequence[_Message]) -> list[_Message]:
     """With no headers in an assistant's text, and with one call to a message, followed by its result."""
-    rest, result = list(messages), list[_Message]()
-    while rest:
-        message = rest.pop(0)
+    answers = (at for at, each in enumerate(messages) if each.get("role") == "assistant" and not each.get("tool_calls"))
+    last_answer, rewritten, placed = max(answers, default=-1), list[_Message](), set[int]()
+    for index, message in enumerate(messages):
         if message.get("role") != "assistant":
-            result.append(message)
+            rewritten += [] if index in placed else [message]
             continue
-        for each in _one_call_each(message):
-            result.append(each)
-            ids = [call.get("id") for call in each.get("tool_calls", ())]
-            results = next((at for at, later in enumerate(rest) if later.get("role") != "tool"), len(rest))
-            result += [rest.pop(at) for at in [at for at in range(results) if rest[at].get("tool_call_id") in ids][:1]]
-    return result
+        results: dict[object, deque[int]] = defaultdict(deque)
+        for at in takewhile(lambda at: messages[at].get("role") == "tool", range(index + 1, len(messages))):
+            results[messages[at].get("tool_call_id")].append(at)
+        for each in _one_call_each(message, answered=index < last_answer):
+            rewritten.append(each)
+            if "tool_calls" in each and (waiting := results[each["tool_calls"][0].get("id")]):
+                placed.add(at := waiting.popleft())
+                rewritten.append(messages[at])
+    return rewritten
 
 
-def _one_call_each(message: _Message) -> Iterator[_Message]:
-    before, _, content = str(message.get("content") or "").rpartition(FINAL)
-    if content.startswith(ANALYSIS):  # the answer was cut short
-        before, content = content, ""
+def _one_call_each(message: _Message, *, answered: bool) -> Iterator[_Message]:
+    """Text before a call joins the analysis. The template drops that once it is `answered`, so then it stands alone."""
+    content, calls, before = message.get("content") or "", message.get("tool_calls"), ""
+    if _HEADER.search(content := content if isinstance(content, str) else str(content)):
+        before, _, content = content.rpartition(FINAL)
+        if content.startswith(ANALYSIS):  # The answer was cut short.
+            before, content = content, ""
+        content = _HEADER.sub("", content)
     thinking = _HEADER.sub("", str(message.get("thinking") or before.removesuffix(NEXT)))
-    content, calls = _HEADER.sub("", content), message.get("tool_calls")
-    if not calls:
+    if not calls or (content and answered):
         yield {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
+        thinking = content = ""
     for index, call in enumerate(calls or ()):
         said = "" if index else "\n\n".join(filter(None, [thinking, content]))
         yield {"role": "assistant", "content": "", "thinking": said, "tool_calls": [call]}

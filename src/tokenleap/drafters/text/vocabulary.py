@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from tokenleap.checkpoints.tokenizer import Tokenizer
 
-_TAG = re.compile(r"<.+>|\[.+\]")
 _STRAY_BYTES = re.compile("([\udc80-\udcff]+)")  # as `surrogateescape` decodes them
 
 
@@ -19,9 +18,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.size = size
         self.piece = lru_cache(maxsize=None)(tokenizer.piece)
-        # Roles, reasoning tags and tool tags. Other added tokens, such as runs of spaces, are ordinary text.
-        added = tokenizer.core.get_added_tokens_decoder()
-        self.markers = {token for token, entry in added.items() if entry.special or _TAG.fullmatch(entry.content)}
+        self.markers = tokenizer.control_tokens
         # SentencePiece puts a space before a text. After a line break, which it joins to nothing, it does not.
         self._lead = "\n" if tokenizer.decode(tokenizer.encode("a")) != "a" else ""
         self._num_lead_tokens = len(tokenizer.encode(self._lead))
