@@ -1,4 +1,4 @@
-"""Any valid conversation, under every chat template that llama.cpp's sources hold."""
+"""Any valid conversation, under every chat template of ours, and every one that llama.cpp's sources hold."""
 
 import random
 import re
@@ -15,6 +15,8 @@ from tokenleap.chat.requests import ChatRequest
 from tokenleap.chat.tool_formats.detection import detect_tool_support
 from tokenleap.chat.tools import Tool, ToolSet
 from tokenleap.checkpoints.chat_template import ChatTemplate
+from tokenleap.checkpoints.go_template import bundled
+from tokenleap.checkpoints.ollama_templates import FORMATS
 from tokenleap.checkpoints.tokenizer import Tokenizer
 
 FOLDER = llama_cpp.MODELS / "templates"
@@ -26,9 +28,9 @@ NOT_FOR_CHAT = {
     "Qwen3-ASR": "transcribes speech",
     "google-translategemma-4b-it": "translates one text, and needs its languages",
 }
-pytestmark = pytest.mark.parametrize(
-    "name", sorted({path.stem for path in FOLDER.glob("*.jinja")} - {*NOT_FOR_CHAT})
-)  # With no names, pytest skips the tests.
+SOURCES = {path.stem: path.read_text() for path in FOLDER.glob("*.jinja") if path.stem not in NOT_FOR_CHAT}
+SOURCES |= {f"our {name}": bundled(*parts) for name, parts in FORMATS.items()}
+pytestmark = pytest.mark.parametrize("name", sorted(SOURCES))
 NAMED = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
 TAG = re.compile(r"<[|｜][^<>\s'{}~+]+>|<[/\w:]+[|｜]?>|\[/?[A-Z_]{3,}\]")
 NUM_HISTORIES = 25
@@ -37,7 +39,7 @@ NUM_HISTORIES = 25
 @cache
 def published(name):
     """The template, with a vocabulary in which every tag that it has is an added token, though not a special one."""
-    source, core = (FOLDER / f"{name}.jinja").read_text(), tiny.tokenizer()
+    source, core = SOURCES[name], tiny.tokenizer()
     tags = sorted({*TAG.findall(source), *NAMED.values(), "<tool_call>", "</tool_call>", "</tool_response>"})
     core.add_tokens(tags)
     tokenizer = Tokenizer(core, None, [tiny.END])
