@@ -13,7 +13,7 @@ from support.heads import Assistant, Head
 from support.scripted import GREEDY, Scripted, plain
 
 from tokenleap import Engine, Sampling, load_model
-from tokenleap.backends.gpu.device import Device
+from tokenleap.backends.triton.device import TritonDevice as Device
 from tokenleap.engine.tree import MergedTree
 
 PROMPT, LENGTH = tiny.some_tokens(19), 7

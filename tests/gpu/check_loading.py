@@ -9,7 +9,8 @@ from support.passes import logits_of
 
 from tokenleap import Engine, TokenleapError, load_model
 from tokenleap.backends.gpu import weights
-from tokenleap.backends.gpu.launches import Launch
+from tokenleap.backends.triton.calls import KernelCall
+from tokenleap.backends.triton.device import TritonDevice
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +27,10 @@ def test_sound_kernels_pass_the_check(tmp_path, family, caplog):
 def wrong(name, change):
     """Has the launches of one kernel take other arguments."""
 
-    def bind(launch, arena, bind=Launch.bind):
-        if launch.kernel.fn.__name__ == name:
-            arguments = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
-            launch = Launch(launch.kernel, launch.grid, tuple((arguments | change).values()), launch.options)
-        return bind(launch, arena)
+    def bind(call, arguments, bind=KernelCall.bind):
+        if call.kernel.fn.__name__ == name:
+            arguments = (dict(zip(call.kernel.arg_names, arguments, strict=True)) | change).values()
+        return bind(call, arguments)
 
     return bind
 
@@ -46,7 +46,7 @@ def wrong(name, change):
     ],
 )
 def test_a_faulty_kernel_gives_way_to_the_torch_backend(small_folder, monkeypatch, caplog, kernel, change, message):
-    monkeypatch.setattr(Launch, "bind", wrong(kernel, change))
+    monkeypatch.setattr(KernelCall, "bind", wrong(kernel, change))
     model = load_model(small_folder, device=DEVICE)
     assert model.backend.device.startswith("torch-")
     assert (message in caplog.text, f"Going on with {model.backend.device}" in caplog.text) == (True, True)
@@ -55,7 +55,7 @@ def test_a_faulty_kernel_gives_way_to_the_torch_backend(small_folder, monkeypatc
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_is_read(small_folder, monkeypatch):
-    monkeypatch.setattr(weights, "available_bytes", lambda device: 10**9)
+    monkeypatch.setattr(TritonDevice, "room_for_weights", lambda device: 10**9)
     monkeypatch.setattr(weights.GpuWeights, "allocate", None)
     with pytest.raises(TokenleapError, match=r"needs 0.3 MB for its weights and 1.07 GB to run.* has 1.00 GB free"):
         load_model(small_folder, device=DEVICE)

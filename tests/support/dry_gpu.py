@@ -1,4 +1,4 @@
-"""Runs the GPU backend's host code without running its kernels, and compiles those for a GPU that is not there."""
+"""Runs the Triton backend's host code without running its kernels, and compiles those for a GPU that is not there."""
 
 import re
 import subprocess
@@ -14,15 +14,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tokenleap.backends import backend_for
-from tokenleap.backends.gpu import GpuBackend
-from tokenleap.backends.gpu.device import Device
-from tokenleap.backends.gpu.launches import Launch
-from tokenleap.backends.gpu.plan import Plan
 from tokenleap.backends.gpu.weights import GpuWeights
+from tokenleap.backends.triton import TritonBackend
+from tokenleap.backends.triton.calls import KernelCall
+from tokenleap.backends.triton.device import TritonDevice
 
 
 def dry_backend(capability):
-    backend = GpuBackend("cuda:0", Device(torch.device("cpu"), hopper=capability == 90), backend_for("torch-cpu"))
+    backend = TritonBackend(TritonDevice(torch.device("cpu"), hopper=capability == 90), backend_for("torch-cpu"))
     backend.replacement = lambda *network: None
     return backend
 
@@ -30,15 +29,11 @@ def dry_backend(capability):
 @contextmanager
 def collected_launches():
     """Lists the bound launches. No weight is read and every result is zero, so an engine writes token 0."""
-    launches, bind = [], Launch.bind
-
-    def collect(launch, arena):
-        launches.append(bind(launch, arena))
-        return partial(int)
+    launches, bind_call, bind_all = [], KernelCall.bind, TritonDevice.bind
 
     with (
-        mock.patch.object(Launch, "bind", collect),
-        mock.patch.object(Plan, "launch", lambda plan: None),
+        mock.patch.object(KernelCall, "bind", lambda *arguments: launches.append(bind_call(*arguments))),
+        mock.patch.object(TritonDevice, "bind", lambda *arguments: bind_all(*arguments) and partial(int)),
         mock.patch.object(GpuWeights, "finish", lambda weights, label: weights.allocate()),
     ):
         yield launches

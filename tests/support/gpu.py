@@ -1,4 +1,4 @@
-"""The GPU backend under test: in Triton's interpreter, or on the device that `make gpu-check` names."""
+"""The Triton backend under test: in the interpreter, or on the device that `make gpu-check` names."""
 
 import os
 from dataclasses import replace
@@ -19,7 +19,7 @@ HALF, SINGLE = 2.0**-11, 2.0**-24  # the largest relative errors of rounding to 
 def gpu_backend(**changes):
     """Without the check at load, which has its own tests. On a real GPU, `changes` to the device are ignored."""
     backend = backend_for(DEVICE)
-    assert not backend.device.startswith("torch"), "the GPU backend cannot run here"
+    assert not backend.device.startswith("torch"), "the Triton backend cannot run here"
     backend.replacement = lambda *network: None
     if DEVICE == "triton-cpu":
         backend._device = replace(backend._device, **changes)

@@ -24,9 +24,9 @@ def backend_for(device: str) -> Backend:
             f'the device {device} needs PyTorch; in tokenleap\'s source folder, run: pip install ".[torch]"'
         )
     if device.startswith(("cuda", "triton")):
-        from tokenleap.backends.gpu import gpu_backend
+        from tokenleap.backends.triton import triton_backend
 
-        return gpu_backend(device)
+        return triton_backend(device)
     from tokenleap.backends.pytorch import TorchBackend
 
     return TorchBackend(device)

@@ -21,6 +21,9 @@ Vector: TypeAlias = Any  # float32 weights of any other kind
 Context: TypeAlias = Any  # what the rows of a pass can attend to
 Array: TypeAlias = Any  # a result on the device; as in numpy, it has `tolist()`, and `array[list_of_rows]` is a copy
 
+# A sampler on a device looks at only this many of a row's best tokens.
+SHORTLIST = 64
+
 Role: TypeAlias = Literal["body", "vocabulary", "exact"]  # layers; embedding and head; never quantised
 
 

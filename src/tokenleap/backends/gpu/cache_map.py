@@ -1,28 +1,12 @@
 """Where each layer lies in a sequence's memory: in its blocks, its recurrent state, and its pending nodes' notes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-from triton import cdiv, next_power_of_2
+import numpy as np
 
 from tokenleap.backends.cache_specs import AttentionSpec, CacheSpec, DeltaSpec, HistorySpec
+from tokenleap.backends.gpu.buffers import Region
 from tokenleap.backends.gpu.device import Device
-
-
-@dataclass(frozen=True)
-class DeltaShape:
-    heads: int
-    key_dim: int
-    value_dim: int
-    padded_dim: int
-    values: int  # of the value dimensions, for one program
-    notes: int  # floats for a node
-    head_notes: int  # and for one head among them
-
-    def grid(self, first: int) -> tuple[int, int, int]:
-        return first, self.heads, cdiv(self.value_dim, self.values)
 
 
 def slot_width(spec: AttentionSpec) -> int:
@@ -30,7 +14,8 @@ def slot_width(spec: AttentionSpec) -> int:
     return spec.vectors * spec.heads * spec.head_dim
 
 
-def _head_notes(spec: DeltaSpec) -> int:
+def head_notes(spec: DeltaSpec) -> int:
+    """A node's notes hold each head's key, value, decay and beta."""
     return spec.key_dim + spec.value_dim + 2
 
 
@@ -52,15 +37,16 @@ class CacheMap:
                 places.append((self.state, self.notes))
                 by_spec.setdefault(spec, []).append(places[-1])
                 self.state += spec.bytes_read(0) // 4
-                self.notes += spec.width if isinstance(spec, HistorySpec) else spec.heads * _head_notes(spec)
-        self._places = device.upload(places, torch.int64)
+                self.notes += spec.width if isinstance(spec, HistorySpec) else spec.heads * head_notes(spec)
+
+        def upload(pairs: list[tuple[int, int]]) -> Region:
+            return device.upload(np.array(pairs, np.int64).reshape(-1, 2))
+
+        self._places = upload(places)
         self.widest = max((width for layers in by_table for _, width in layers), default=0)
-        self.table_layers = [device.upload(layers, torch.int64) for layers in by_table]  # each one's start and width
-        self.recurrent_places = {spec: device.upload(layers, torch.int64) for spec, layers in by_spec.items()}
+        self.table_layers = [upload(layers) for layers in by_table]  # each one's start and width
+        self.recurrent_places = {spec: upload(layers) for spec, layers in by_spec.items()}
 
-    def place(self, layer: int) -> Tensor:
-        return self._places[layer]
-
-    def delta_shape(self, spec: DeltaSpec) -> DeltaShape:
-        padded, values = next_power_of_2(max(spec.key_dim, spec.value_dim)), min(next_power_of_2(spec.value_dim), 32)
-        return DeltaShape(spec.heads, spec.key_dim, spec.value_dim, padded, values, self.notes, _head_notes(spec))
+    def place(self, layer: int) -> Region:
+        """Two numbers: an attention layer's start and its table, or another's start in the state and in notes."""
+        return self._places[layer : layer + 1]

@@ -1,89 +1,74 @@
-"""A CUDA GPU, or Triton's interpreter standing in for one."""
+"""All that the shared code asks of a GPU: to allocate, upload, launch and read."""
 
-import gc
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-_lock = threading.RLock()
+from tokenleap.backends.blocks import Bytes
+from tokenleap.backends.gpu.buffers import DType, Region, Staging
+from tokenleap.backends.gpu.launches import Launch
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The interpreter keeps a kernel's state in globals, and a capture must see no other work.
+class Device(Protocol):
+    """Work happens in the order of the calls, and only `read` and `synchronize` need wait for it.
 
-    So other threads wait, and so does the garbage collector: an engine that it frees would run its queued passes.
+    A call that returns new memory raises MemoryError if there is none. Memory is freed when nothing refers to it.
     """
-    with _lock:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
-
-
-@dataclass(frozen=True)
-class Device:
-    torch_device: torch.device
-    hopper: bool = False  # its tensor cores take their inputs in another order
-    rows_at_once: int = 1  # for one program of a kernel in which a row reads only itself
-    lanes: int = 16  # attention's programs for one key head
-
-    @classmethod
-    def cuda(cls, device: torch.device) -> "Device":
-        return cls(device, hopper=torch.cuda.get_device_capability(device)[0] == 9)
-
-    @classmethod
-    def interpreter(cls) -> "Device":
-        """It runs one program at a time, slowly, so it gets few and large ones."""
-        return cls(torch.device("cpu"), rows_at_once=16, lanes=2)
 
     @property
-    def is_cuda(self) -> bool:
-        return self.torch_device.type == "cuda"
+    def name(self) -> str:
+        """As the option `device` spells it."""
 
-    def zeros(self, count: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(count, dtype=dtype, device=self.torch_device)
+    @property
+    def lanes(self) -> int:
+        """How many programs share a key head's positions in attention."""
 
-    def upload(self, values: Sequence[Any] | NDArray[Any], dtype: torch.dtype) -> Tensor:
-        """Does not wait for the device's earlier work."""
-        return torch.tensor(values, dtype=dtype).to(self.torch_device, non_blocking=True)
+    def describe(self) -> str: ...
 
-    def staging(self, count: int, dtype: torch.dtype) -> Tensor:
-        """Host memory that a graph can copy from and to."""
-        return torch.zeros(count, dtype=dtype, pin_memory=self.is_cuda)
+    def arithmetic(self) -> str:
+        """Names whatever about the device and its kernels can change the bits of a result."""
 
-    @contextmanager
-    def launching(self) -> Iterator[None]:
-        if self.is_cuda:
-            with torch.cuda.device(self.torch_device):
-                yield
-        else:
-            with _undisturbed(), np.errstate(all="ignore"):  # masked lanes compute on anything
-                yield
+    def memory(self) -> tuple[int, int]:
+        """The bytes that the device has, and how many of them are free. It is asked often."""
 
-    def synchronize(self) -> None:
-        if self.is_cuda:
-            torch.cuda.current_stream(self.torch_device).synchronize()
+    def room_for_weights(self) -> int:
+        """The bytes that are free once all that nothing uses has been given back."""
+
+    def bandwidth_meter(self) -> Callable[[], float]: ...
+
+    def allocate(self, count: int, dtype: DType, *, zeroed: bool = True) -> Region: ...
+
+    def staging(self, count: int, dtype: DType) -> Staging:
+        """Zeros in host memory that the device reaches quickly."""
+
+    def upload(self, values: NDArray[Any]) -> Region:
+        """New memory that holds the values. As with `write` and `repack`, the caller may change those afterwards."""
+
+    def write(self, values: NDArray[Any], target: Region) -> None: ...
+
+    def repack(self, rows: Bytes, format: str, inputs: int, target: Region) -> None:
+        """Writes what `formats.repack` makes of a file's rows."""
+
+    def read(self, source: Region) -> NDArray[Any]: ...
+    def copy(self, source: Region, target: Region) -> None: ...
+    def clear(self, target: Region) -> None: ...
+
+    def join(self, parts: Sequence[Region], axis: int) -> Region:
+        """New memory that holds the parts, concatenated."""
+
+    def take(self, source: Region, rows: list[int]) -> Region:
+        """New memory that holds those rows."""
+
+    def bind(self, launches: Sequence[Launch], arena: Region) -> Callable[[], None]:
+        """Returns what starts the launches in order, with their buffers in `arena`, and allocates nothing."""
+
+    def launching(self) -> AbstractContextManager[None]:
+        """`capture`, and whatever it or `bind` returned, are called only inside this."""
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Returns what repeats the launches in one call. They must have run before, and must allocate nothing."""
-        if not self.is_cuda:
-            return launch
-        graph = torch.cuda.CUDAGraph()
-        with _undisturbed(), torch.cuda.stream(torch.cuda.Stream(self.torch_device)):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                launch()
-            finally:
-                graph.capture_end()
-        return graph.replay
+        """Returns the quickest way to repeat what `launch` starts. It has been called before."""
+
+    def synchronize(self) -> None:
+        """Waits for all work so far. Staging memory then holds what launches copied to it."""

@@ -1,4 +1,4 @@
-"""How matrices lie on a GPU, and how a GGUF file's blocks get there. `kernels/unpack.py` reads this layout.
+"""How matrices lie on a GPU, and how a GGUF file's blocks get there.
 
 A matrix is a grid of tiles of 64 outputs by 256 inputs, padded with zeros. A tile holds, in this order:
 
@@ -8,15 +8,17 @@ A matrix is a grid of tiles of 64 outputs by 256 inputs, padded with zeros. A ti
 - For K-quants, a word for each output: two float16 that multiply its scales and its bases.
 
 Within a plane, words are in the order in which a tensor core's threads need them, so no weight moves between threads.
+
+The repacking uses only what NumPy and torch spell alike, and takes the library as `xp`. So a backend whose arrays live
+on its device repacks there, and any other on the host.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+_Array: TypeAlias = Any  # of the library `xp`
 
 TILE_OUTPUTS, TILE_INPUTS = 64, 256
 PLANE_WORDS = 512
@@ -43,89 +45,120 @@ class Layout:
 class _Parts(NamedTuple):
     """Of blocks [outputs, blocks, bytes]. All are bytes, and begin with those two dimensions."""
 
-    codes: Tensor
-    scales: Tensor
-    factors: Tensor | None = None
+    codes: _Array
+    scales: _Array
+    factors: _Array | None = None
 
 
-def _shifts(bits: int, device: torch.device) -> Tensor:
+def _shifts(xp: ModuleType, bits: int, like: _Array) -> _Array:
     """Where the fields of a byte begin."""
-    return torch.arange(0, 8, bits, dtype=torch.uint8, device=device)
+    return xp.arange(0, 8, bits, dtype=xp.uint8, device=like.device)
 
 
-def _fields(data: Tensor, bits: int) -> Tensor:
+def _fields(xp: ModuleType, data: _Array, bits: int) -> _Array:
     """[..., n] to [..., 8 / bits, n]: the lowest field of every byte, then the next."""
-    return data[..., None, :] >> _shifts(bits, data.device)[:, None] & (1 << bits) - 1
+    return data[..., None, :] >> _shifts(xp, bits, data)[:, None] & (1 << bits) - 1
 
 
-def _runs(data: Tensor, bits: int, run: int) -> Tensor:
+def _runs(xp: ModuleType, data: _Array, bits: int, run: int) -> _Array:
     """The fields, for bytes of which each `run` holds its lowest fields first."""
-    return _fields(data.unflatten(2, (-1, run)), bits).flatten(2)
+    return _fields(xp, data.reshape(*data.shape[:2], -1, run), bits).reshape(*data.shape[:2], -1)
 
 
-def _half_bytes(values: Tensor) -> Tensor:
-    return values.half().contiguous().view(torch.uint8)
+def _padded(xp: ModuleType, data: _Array, *shape: int) -> _Array:
+    if data.shape == shape:
+        return data
+    padded = xp.zeros(shape, dtype=xp.uint8, device=data.device)
+    padded[tuple(map(slice, data.shape))] = data
+    return padded
 
 
-def _with_negated_base(factors: Tensor) -> Tensor:
-    return torch.cat([factors[..., :3], factors[..., 3:] ^ 0x80], 2)
+def _in_order(xp: ModuleType, data: _Array, *axes: int) -> _Array:
+    """Permutes the axes, and joins all but the first two."""
+    data = xp.moveaxis(data, axes, tuple(range(len(axes))))
+    return data.reshape(*data.shape[:2], -1)
 
 
-def _legacy(scale_bytes: int, fifth_bits: bool) -> Callable[[Tensor], _Parts]:
-    def parts(blocks: Tensor) -> _Parts:
-        fifth = _runs(blocks[..., scale_bytes : scale_bytes + 4], 1, 1) << 4 if fifth_bits else 0
-        return _Parts(_runs(blocks[..., -16:], 4, 16) | fifth, blocks[..., :scale_bytes])
+def _half_bytes(xp: ModuleType, values: _Array) -> _Array:
+    return xp.asarray(values, dtype=xp.float16).reshape(-1).view(xp.uint8).reshape(*values.shape[:2], -1)
+
+
+def _with_negated_base(xp: ModuleType, factors: _Array) -> _Array:
+    return xp.concat([factors[..., :3], factors[..., 3:] ^ 0x80], axis=2)
+
+
+def _with_no_base(xp: ModuleType, factor: _Array) -> _Array:
+    return _padded(xp, factor, *factor.shape[:2], 4)
+
+
+def _f16(xp: ModuleType, blocks: _Array) -> _Parts:
+    return _Parts(blocks, blocks[..., :0])
+
+
+def _q8_0(xp: ModuleType, blocks: _Array) -> _Parts:
+    return _Parts(blocks[..., 2:] ^ 0x80, blocks[..., :2])
+
+
+def _legacy(*, scale_bytes: int, bits: int) -> Callable[[ModuleType, _Array], _Parts]:
+    def parts(xp: ModuleType, blocks: _Array) -> _Parts:
+        codes = _runs(xp, blocks[..., -16:], 4, 16)
+        if bits == 5:
+            codes |= _runs(xp, blocks[..., scale_bytes : scale_bytes + 4], 1, 1) << 4
+        return _Parts(codes, blocks[..., :scale_bytes])
 
     return parts
 
 
-def _mxfp4(blocks: Tensor) -> _Parts:
-    return _Parts(_runs(blocks[..., 1:], 4, 16), _half_bytes(torch.exp2(blocks[..., :1].float() - 127)))
+def _mxfp4(xp: ModuleType, blocks: _Array) -> _Parts:
+    scales = xp.exp2(xp.asarray(blocks[..., :1], dtype=xp.float32) - 127)
+    return _Parts(_runs(xp, blocks[..., 1:], 4, 16), _half_bytes(xp, scales))
 
 
-def _iq4_xs(blocks: Tensor) -> _Parts:
-    numbers = (_runs(blocks[..., 4:8], 4, 1) | _runs(blocks[..., 2:4], 2, 1) << 4).float() - 32
-    factor = blocks[..., :2].contiguous().view(torch.float16)
-    return _Parts(_runs(blocks[..., 8:], 4, 16), _half_bytes(factor * numbers))
+def _iq4_xs(xp: ModuleType, blocks: _Array) -> _Parts:
+    numbers = _runs(xp, blocks[..., 4:8], 4, 1) | _runs(xp, blocks[..., 2:4], 2, 1) << 4
+    scales = blocks[..., :2].view(xp.float16) * (xp.asarray(numbers, dtype=xp.float32) - 32)
+    return _Parts(_runs(xp, blocks[..., 8:], 4, 16), _half_bytes(xp, scales))
 
 
-def _q2_k(blocks: Tensor) -> _Parts:
-    return _Parts(_runs(blocks[..., 16:80], 2, 32), blocks[..., :16], _with_negated_base(blocks[..., 80:]))
+def _q2_k(xp: ModuleType, blocks: _Array) -> _Parts:
+    return _Parts(_runs(xp, blocks[..., 16:80], 2, 32), blocks[..., :16], _with_negated_base(xp, blocks[..., 80:]))
 
 
-def _q3_k(blocks: Tensor) -> _Parts:
-    codes = _runs(blocks[..., 32:96], 2, 32) | _runs(blocks[..., :32], 1, 32) << 2
-    scales = _runs(blocks[..., 96:104], 4, 8) | _runs(blocks[..., 104:108], 2, 4) << 4
-    return _Parts(codes, scales + 96, functional.pad(blocks[..., 108:], (0, 2)))
+def _q3_k(xp: ModuleType, blocks: _Array) -> _Parts:
+    codes = _runs(xp, blocks[..., 32:96], 2, 32) | _runs(xp, blocks[..., :32], 1, 32) << 2
+    scales = _runs(xp, blocks[..., 96:104], 4, 8) | _runs(xp, blocks[..., 104:108], 2, 4) << 4
+    return _Parts(codes, scales + 96, _with_no_base(xp, blocks[..., 108:]))
 
 
-def _q4_k_or_q5_k(blocks: Tensor) -> _Parts:
+def _q4_k_or_q5_k(xp: ModuleType, blocks: _Array) -> _Parts:
     """The first four scales and bases have a byte each, whose spare bits top up the nibbles of the last four."""
-    fifth = _runs(blocks[..., 16:48], 1, 32) << 4 if blocks.shape[2] > 144 else 0
-    first = blocks[..., 4:12].unflatten(2, (2, 4))
-    numbers = torch.cat([first & 63, _fields(blocks[..., 12:16], 4) | first >> 6 << 4], 3)
-    return _Parts(_runs(blocks[..., -128:], 4, 32) | fifth, numbers.mT, _with_negated_base(blocks[..., :4]))
+    codes = _runs(xp, blocks[..., -128:], 4, 32)
+    if blocks.shape[2] > 144:
+        codes |= _runs(xp, blocks[..., 16:48], 1, 32) << 4
+    first = blocks[..., 4:12].reshape(*blocks.shape[:2], 2, 4)
+    numbers = xp.concat([first & 63, _fields(xp, blocks[..., 12:16], 4) | first >> 6 << 4], axis=3)
+    return _Parts(codes, numbers.mT, _with_negated_base(xp, blocks[..., :4]))
 
 
-def _q6_k(blocks: Tensor) -> _Parts:
-    codes = _runs(blocks[..., :128], 4, 64) | _runs(blocks[..., 128:192], 2, 32) << 4
-    return _Parts(codes, blocks[..., 192:208] ^ 0x80, functional.pad(blocks[..., 208:], (0, 2)))
+def _q6_k(xp: ModuleType, blocks: _Array) -> _Parts:
+    codes = _runs(xp, blocks[..., :128], 4, 64) | _runs(xp, blocks[..., 128:192], 2, 32) << 4
+    return _Parts(codes, blocks[..., 192:208] ^ 0x80, _with_no_base(xp, blocks[..., 208:]))
 
 
 class _Format(NamedTuple):
     layout: Layout
     block_bytes: int
-    parts: Callable[[Tensor], _Parts]
+    parts: Callable[[ModuleType, _Array], _Parts]
 
 
 FORMATS = {
-    "F16": _Format(Layout(16, scales="none"), 2, lambda blocks: _Parts(blocks, blocks[..., :0])),
-    "Q8_0": _Format(Layout(8, zero=128), 34, lambda blocks: _Parts(blocks[..., 2:] ^ 0x80, blocks[..., :2])),
-    "Q4_0": _Format(Layout(4, zero=8), 18, _legacy(2, False)),
-    "Q4_1": _Format(Layout(4, scales="affine"), 20, _legacy(4, False)),
-    "Q5_0": _Format(Layout(4, 1, zero=16), 22, _legacy(2, True)),
-    "Q5_1": _Format(Layout(4, 1, scales="affine"), 24, _legacy(4, True)),
-    "IQ4_NL": _Format(Layout(4, zero=8, values="iq4"), 18, _legacy(2, False)),
+    "F16": _Format(Layout(16, scales="none"), 2, _f16),
+    "Q8_0": _Format(Layout(8, zero=128), 34, _q8_0),
+    "Q4_0": _Format(Layout(4, zero=8), 18, _legacy(scale_bytes=2, bits=4)),
+    "Q4_1": _Format(Layout(4, scales="affine"), 20, _legacy(scale_bytes=4, bits=4)),
+    "Q5_0": _Format(Layout(4, 1, zero=16), 22, _legacy(scale_bytes=2, bits=5)),
+    "Q5_1": _Format(Layout(4, 1, scales="affine"), 24, _legacy(scale_bytes=4, bits=5)),
+    "IQ4_NL": _Format(Layout(4, zero=8, values="iq4"), 18, _legacy(scale_bytes=2, bits=4)),
     "IQ4_XS": _Format(Layout(4, zero=8, values="iq4"), 136, _iq4_xs),
     "MXFP4": _Format(Layout(4, values="fp4"), 17, _mxfp4),
     "Q2_K": _Format(Layout(2, scales="nibbles"), 84, _q2_k),
@@ -136,40 +169,39 @@ FORMATS = {
 }
 
 
-def repack(rows: Tensor, format: str, inputs: int, hopper: bool) -> Tensor:
-    """A file's rows, bytes [outputs, bytes per row], as the words of their tiles."""
+def repack(xp: ModuleType, rows: _Array, format: str, inputs: int, *, hopper: bool = False) -> _Array:
+    """A file's rows, bytes [a multiple of 64 outputs, bytes per row], as the words of their tiles."""
     layout, block_bytes, split = FORMATS[format]
-    parts = split(rows.unflatten(1, (-1, block_bytes)))
+    parts, tiles = split(xp, rows.reshape(len(rows), -1, block_bytes)), -(-inputs // TILE_INPUTS)
 
-    def tiled(part: Tensor) -> Tensor:
+    def tiled(part: _Array) -> _Array:
         """[output tiles, 64, input tiles, bytes]"""
-        part = part.flatten(1)
-        per_tile, tiles = part.shape[1] * TILE_INPUTS // inputs, -(-inputs // TILE_INPUTS)
-        part = functional.pad(part, (0, tiles * per_tile - part.shape[1], 0, -len(part) % TILE_OUTPUTS))
-        return part.reshape(-1, TILE_OUTPUTS, tiles, per_tile)
+        part = part.reshape(len(rows), -1)
+        per_tile = part.shape[1] * TILE_INPUTS // inputs
+        return _padded(xp, part, len(rows), tiles * per_tile).reshape(-1, TILE_OUTPUTS, tiles, per_tile)
 
     codes = tiled(parts.codes)
-    if layout.low >= 8:
-        pieces = [_planes(codes, 2, hopper)]
+    if layout.high:
+        fields = [_joined(xp, codes & (1 << layout.low) - 1, layout.low), _joined(xp, codes >> layout.low, layout.high)]
     else:
-        fields = [(codes & (1 << layout.low) - 1, layout.low), (codes >> layout.low, layout.high)]
-        pieces = [_planes(_joined(field, bits), 2, hopper) for field, bits in fields if bits]
+        fields = [codes if layout.low >= 8 else _joined(xp, codes, layout.low)]
+    pieces = [_planes(xp, field, 2, hopper) for field in fields]
     if layout.scales != "none":
-        pieces.append(_planes(tiled(parts.scales), 1, hopper))
+        pieces.append(_planes(xp, tiled(parts.scales), 1, hopper))
     if parts.factors is not None:
-        pieces.append(tiled(parts.factors).unflatten(1, (4, 2, 8)).permute(0, 4, 1, 3, 2, 5).flatten(2))
-    return torch.cat(pieces, 2).flatten().view(torch.int32)
+        pieces.append(_in_order(xp, tiled(parts.factors).reshape(-1, 4, 2, 8, tiles, 4), 0, 4, 1, 3, 2, 5))
+    return xp.concat(pieces, axis=2).reshape(-1).view(xp.int32)
 
 
-def _joined(fields: Tensor, bits: int) -> Tensor:
-    return (torch.unflatten(fields, 3, (-1, 8 // bits)) << _shifts(bits, fields.device)).sum(4, dtype=torch.uint8)
+def _joined(xp: ModuleType, fields: _Array, bits: int) -> _Array:
+    return (fields.reshape(*fields.shape[:3], -1, 8 // bits) << _shifts(xp, bits, fields)).sum(4, dtype=xp.uint8)
 
 
-def _planes(data: Tensor, halves: int, hopper: bool) -> Tensor:
+def _planes(xp: ModuleType, data: _Array, halves: int, hopper: bool) -> _Array:
     """[output tiles, 64, input tiles, 8 groups * halves * planes * 2 bytes] to each tile's planes.
 
     Output 16 * warp + 8 * upper + quad and group g are at 128 * warp + 16 * quad + 4 * thread + 2 * second + upper,
     where g is 4 * second + thread on Hopper, and 2 * thread + second on the others.
     """
     data = data.reshape(len(data), 4, 2, 8, data.shape[2], *((2, 4) if hopper else (4, 2)), halves, -1, 2)
-    return data.permute(0, 4, 8, 1, 3, *((6, 5) if hopper else (5, 6)), 2, 7, 9).flatten(2)
+    return _in_order(xp, data, 0, 4, 8, 1, 3, *((6, 5) if hopper else (5, 6)), 2, 7, 9)

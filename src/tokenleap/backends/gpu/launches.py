@@ -1,133 +1,374 @@
-"""Kernel launches whose buffers have no address yet, and how those buffers share one arena."""
+"""What a pass is made of: one record for each kernel that a device must have, which says what that kernel computes.
 
-from bisect import insort
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+A row's bits must not depend on the other rows. So a device may choose how many programs to start from `rows`, but no
+tile, split or order of sums. A kernel adds a view's parts in order as it reads them. It writes `packed` if that is not
+None. It leaves the cache alone for padding rows, which are those that the row table does not count.
+"""
 
-import torch
-from torch import Tensor
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-_ALIGNMENT = 256
+from tokenleap.backends.cache_specs import AttentionSpec, DeltaSpec, HistorySpec
+from tokenleap.backends.gpu.buffers import Best, Buffer, Memory, Packed, Pointer, Region, Staging, View
+from tokenleap.backends.gpu.matrix import GpuMatrix
+from tokenleap.backends.interface import AttentionMask, Experts
 
-
-@dataclass(eq=False)
-class Buffer:
-    nbytes: int
-    offset: int = 0  # in the arena, once it is placed
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """Into a buffer. As with a tensor, `pointer[n:]` is n elements further on."""
-
-    buffer: Buffer
-    dtype: torch.dtype
-    start: int = 0  # in bytes
-
-    def __getitem__(self, rest: slice) -> "Pointer":
-        return replace(self, start=self.start + rest.start * self.dtype.itemsize)
-
-    def within(self, arena: Tensor) -> Tensor:
-        return arena[self.buffer.offset + self.start : self.buffer.offset + self.buffer.nbytes].view(self.dtype)
-
-
-Memory: TypeAlias = Pointer | Tensor
-
-
-def new_buffer(count: int, dtype: torch.dtype = torch.float32) -> Pointer:
-    return Pointer(Buffer(-(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT), dtype)
-
-
-@dataclass(frozen=True)
-class Strides:
-    """x[r, c] is the sum, over p < parts, of the element at r * row + p * part + c // repeat."""
-
-    row: int
-    parts: int = 1
-    part: int = 0
-    repeat: int = 1
-
-
-class Packed(NamedTuple):
-    """Rows as products take them. See `kernels.rowwise.pack`."""
-
-    halves: Pointer
-    scales: Pointer
+# A table of jobs is int32, and begins with their number. Job j is at JOB_WORDS * (j + 1): its matrix, its number of
+# rows, and from JOB_ROWS on up to 16 of those rows.
+JOB_WORDS, JOB_ROWS = 32, 16
+CHUNK = 64  # A row's K best columns lie in the K chunks of this many columns that have the highest peaks.
 
 
 @dataclass(eq=False)
-class View:
-    """Where a value lies. Integers have a width of 1."""
-
-    memory: Memory
-    rows: int
-    width: int
-    strides: Strides
-    packed: Packed | None = None
-
-    @property
-    def is_dense(self) -> bool:
-        return self.strides == Strides(self.width)
-
-    def columns(self, start: int, stop: int) -> "View":
-        return View(self.memory[start:], self.rows, stop - start, self.strides)
-
-    def some_rows(self, start: int, count: int) -> "View":
-        return View(self.memory[start * self.strides.row :], count, self.width, self.strides)
-
-    def parts_within(self, arena: Tensor) -> Tensor:
-        """[parts, rows, width]"""
-        strides = self.strides
-        return bound(self.memory, arena).as_strided(
-            (strides.parts, self.rows, self.width), (strides.part, strides.row, 1)
-        )
-
-
-def operand(view: View | None) -> tuple[Memory | None, Strides | None]:
-    """The two arguments by which a kernel takes a value."""
-    return (view.memory, view.strides) if view else (None, None)
-
-
-def bound(memory: Memory, arena: Tensor) -> Tensor:
-    return memory.within(arena) if isinstance(memory, Pointer) else memory
-
-
-@dataclass
 class Launch:
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    options: dict[str, int] = field(default_factory=dict)
+    rows: int
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
-
-    def bind(self, arena: Tensor) -> partial[None]:
-        """With fusion, the compiler could round a product and a sum once in some rows and twice in others."""
-        arguments = [each.within(arena) if isinstance(each, Pointer) else each for each in self.arguments]
-        options = {"num_warps": 4, "enable_fp_fusion": False} | self.options
-        return partial(self.kernel.run, *arguments, grid=self.grid, warmup=False, **options)
+        return _buffers_in(vars(self).values())
 
 
-def place(launches: Sequence[Launch], lasting: Iterable[Buffer]) -> int:
-    """Gives each buffer the first gap that is free from its first launch to its last. Returns the arena's size."""
-    uses = [list(dict.fromkeys(lasting)), *(launch.buffers for launch in launches)]
-    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
-    last_use |= dict.fromkeys(uses[0], len(uses))
-    live: list[Buffer] = []  # by offset
-    size = 0
-    for index, buffers in enumerate(uses):
-        live = [buffer for buffer in live if last_use[buffer] >= index]
-        for buffer in buffers:
-            if buffer not in live:
-                buffer.offset = 0
-                for other in live:
-                    if other.offset - buffer.offset >= buffer.nbytes:
-                        break
-                    buffer.offset = max(buffer.offset, other.offset + other.nbytes)
-                insort(live, buffer, key=lambda each: each.offset)
-                size = max(size, buffer.offset + buffer.nbytes)
-    return size
+def _buffers_in(fields: Iterable[object]) -> list[Buffer]:
+    found = []
+    for field in fields:
+        memory = field.memory if isinstance(field, View) else field
+        if isinstance(memory, Pointer):
+            found.append(memory.buffer)
+        elif isinstance(field, tuple):
+            found += _buffers_in(field)
+    return found
+
+
+@dataclass(eq=False)
+class CopyIn(Launch):
+    """Brings all of `source`, which is `rows` numbers, to the device."""
+
+    source: Staging
+    target: Memory
+
+
+@dataclass(eq=False)
+class CopyOut(Launch):
+    """Fills all of `target`, which is `rows` numbers."""
+
+    source: Memory
+    target: Staging
+
+
+# In these, a row reads only itself.
+
+
+@dataclass(eq=False)
+class Combine(Launch):
+    """a + b if `name` is `add`, and otherwise name(a) * b. Without a name or `b`, it copies or only packs."""
+
+    a: View
+    b: View | None
+    out: View | None
+    packed: Packed | None
+    name: str = ""
+    limit: float = 0.0  # as in `Experts`
+
+
+@dataclass(eq=False)
+class AddAndNorm(Launch):
+    """The RMS norm of whole rows of `a`, or of a + b, which goes to `sums`."""
+
+    a: View
+    b: View | None
+    sums: View | None
+    weight: Region
+    out: View
+    packed: Packed | None
+    epsilon: float
+
+
+@dataclass(eq=False)
+class Softmax(Launch):
+    x: View
+    out: View
+
+
+@dataclass(eq=False)
+class CosSin(Launch):
+    """`Ops.rope_cos_sin`."""
+
+    positions: View
+    frequencies: Region
+    out: View
+    gain: float
+
+
+@dataclass(eq=False)
+class StepFunction(Launch):
+    """`Ops.step_function`."""
+
+    ids: View
+    values: Region
+    out: View
+    step: int
+
+
+@dataclass(eq=False)
+class Fetch(Launch):
+    """Copies a pass's input. `source` is its address, row stride and rows; the rows beyond those repeat the last."""
+
+    source: Memory
+    out: View
+
+
+@dataclass(eq=False)
+class Gather(Launch):
+    """x[indices], with zeros for a negative index."""
+
+    x: View
+    indices: View
+    out: View
+
+
+@dataclass(eq=False)
+class PickColumns(Launch):
+    """`Ops.pick_columns`."""
+
+    x: View
+    sources: Region
+    out: View
+
+
+@dataclass(eq=False)
+class RuleOut(Launch):
+    """-inf where the mask is, and `x` elsewhere."""
+
+    x: View
+    mask: View
+    out: View
+
+
+# These read matrices. Their `out` is as wide as whole tiles, and each of its parts sums an equal share of input tiles.
+
+
+@dataclass(eq=False)
+class Embed(Launch):
+    """table[ids], with each id clamped to the table."""
+
+    ids: View
+    table: GpuMatrix
+    out: View
+
+
+@dataclass(eq=False)
+class Product(Launch):
+    """`x` times `first` and the matrices that follow it, as far as `out` is wide. The bias goes to the first part."""
+
+    x: Packed
+    first: GpuMatrix
+    bias: Region | None
+    out: View
+
+
+@dataclass(eq=False)
+class GroupedProduct(Launch):
+    """Each job names a matrix, counted from `first`, and rows. Row r reads x[r // share], and is times factors[r]."""
+
+    x: Packed
+    first: GpuMatrix
+    biases: Region | None  # [matrices, outputs]
+    out: View
+    jobs: Memory
+    factors: Memory | None
+    share: int
+
+
+@dataclass(eq=False)
+class ChooseExperts(Launch):
+    """Writes each choice's expert and the factor of its output. Of experts that tie, the first is preferred.
+
+    Choice number row * experts.count + rank is the row's expert of that rank.
+    """
+
+    preference: View
+    weight: View
+    choices: Memory
+    factors: Memory
+    experts: Experts
+
+
+@dataclass(eq=False)
+class GroupChoices(Launch):
+    """Sorts the choices into jobs of one expert each. With a row table, padding rows get none."""
+
+    choices: Memory
+    jobs: Memory
+    table: Memory | None
+    experts: Experts
+
+
+# These work on the cache.
+
+
+class CacheLayer(NamedTuple):
+    table: Memory  # the pass's row table
+    place: Region  # as `CacheMap.place` gives it
+
+
+class RawHeads(NamedTuple):
+    """Heads that are yet to be normed, if there is a `weight`, and rotated, if there are `angles`."""
+
+    x: View
+    dim: int
+    weight: Region | None = None
+    epsilon: float = 0.0
+    angles: View | None = None
+
+
+@dataclass(eq=False)
+class PrepareHeads(Launch):
+    """Norms and rotates heads. They go to `out`, or as keys to the layer's slots, with any values `v`."""
+
+    heads: RawHeads
+    out: View | None
+    v: View | None
+    layer: CacheLayer | None
+
+
+class LaneSums(NamedTuple):
+    """Attention's results for each lane of positions. A lane with a total of 0 has no sums."""
+
+    sums: Pointer  # [rows, lanes, heads * head_dim]
+    totals: Pointer  # [rows, lanes, heads, 2]: the peak score, and the sum of weights
+    lanes: int
+
+
+@dataclass(eq=False)
+class Attend(Launch):
+    """`Ops.attention`, in lanes. A key's lane, and its turn in that lane's sum, depend on its position alone."""
+
+    q: View
+    layer: CacheLayer
+    out: LaneSums
+    spec: AttentionSpec
+    mask: AttentionMask
+    scale: float
+    cap: float
+
+
+@dataclass(eq=False)
+class MergeLanes(Launch):
+    """Finishes `Attend`."""
+
+    lanes: LaneSums
+    sinks: Region | None
+    out: View
+    packed: Packed | None
+    head_dim: int
+
+
+@dataclass(eq=False)
+class Convolve(Launch):
+    """`Ops.convolve`. It notes each node's input, and leaves the committed state alone."""
+
+    x: View
+    weight: Region
+    out: View
+    layer: CacheLayer
+    spec: HistorySpec
+    notes: int  # `CacheMap.notes`
+
+
+class DeltaLayer(NamedTuple):
+    cache: CacheLayer
+    spec: DeltaSpec
+    notes: int  # `CacheMap.notes`
+    key_heads: int
+    tiled: bool
+
+
+@dataclass(eq=False)
+class NoteDelta(Launch):
+    """Notes each head's key, value, decay and beta."""
+
+    k: View
+    v: View
+    log_decay: View
+    beta: View
+    layer: DeltaLayer
+
+
+@dataclass(eq=False)
+class WalkDelta(Launch):
+    """Finishes `Ops.delta_rule`: takes a copy of the committed state along the notes of each row's path."""
+
+    q: View
+    out: View
+    layer: DeltaLayer
+
+
+# These keep a path after a pass. Each covers several layers, with a row of `layers` or `places` for each.
+
+
+@dataclass(eq=False)
+class MoveSlots(Launch):
+    """Each of `rows` moves, in order, is a block's address and a slot in it, for the source and then for the target."""
+
+    moves: Region
+    layers: Region  # each one's start and width
+    widest: int
+
+
+@dataclass(eq=False)
+class CommitPath(Launch):
+    """Takes the committed state along the path of a `path_table`, to the very bits that a pass computed there."""
+
+    table: Region
+    places: Region
+    spec: HistorySpec | DeltaSpec
+    notes: int  # `CacheMap.notes`
+
+
+# These find each row's best columns, and sample among them. Of columns or chunks that tie, the first is better.
+
+
+@dataclass(eq=False)
+class ChunkPeaks(Launch):
+    """Each chunk's largest value, and its sum of exp(value - largest)."""
+
+    x: View
+    peaks: View
+    masses: View
+
+
+@dataclass(eq=False)
+class BestChunks(Launch):
+    """Also each row's log of the sum of exponentials, which is not finite if the row is no distribution."""
+
+    peaks: View
+    masses: View
+    chunks: View
+    log_totals: View
+
+
+@dataclass(eq=False)
+class BestColumns(Launch):
+    x: View
+    chunks: View
+    values: View
+    ids: View
+
+
+@dataclass(eq=False)
+class KeepBest(Launch):
+    """`x`, with -inf in all but the best columns."""
+
+    x: View
+    best: Best[View]
+    out: View
+
+
+@dataclass(eq=False)
+class ChooseTokens(Launch):
+    """`Ops.choose`, among the best columns."""
+
+    best: Best[View]
+    rules: View
+    out: View

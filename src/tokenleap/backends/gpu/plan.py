@@ -1,20 +1,19 @@
 """One pass at one shape: fixed launches on fixed memory, so a graph of them is right for every later call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from tokenleap.backends.gpu.buffers import INT64, Best, Pointer, Region, View, new_buffer, place
 from tokenleap.backends.gpu.cache_map import CacheMap
 from tokenleap.backends.gpu.device import Device
-from tokenleap.backends.gpu.launches import Pointer, View, bound, new_buffer, place
+from tokenleap.backends.gpu.launches import CopyIn, CopyOut
 from tokenleap.backends.gpu.planning.builder import Builder
 from tokenleap.backends.gpu.planning.mixers import Mixers
 from tokenleap.backends.gpu.planning.planner import Planner
-from tokenleap.backends.gpu.recorder import Recorder
-from tokenleap.backends.gpu.stream import Best
+from tokenleap.backends.gpu.recorder import Recorder, Value
 from tokenleap.backends.interface import PassFunction
 
 FETCH_WORDS = 3  # an input of floats is its address, its row stride and its rows
@@ -27,10 +26,10 @@ class Shape(NamedTuple):
 
 
 class Output(NamedTuple):
-    tensor: Tensor
+    region: Region
     origin: str | None  # the input that has as many rows
     on_host: NDArray[Any] | None
-    best: Best | None
+    best: Best[NDArray[Any]] | None
 
 
 class Plan:
@@ -41,9 +40,10 @@ class Plan:
         self.starts, self.table_start = dict[str, int](), 0
         for name, rows, width in shape.inputs:
             self.starts[name] = self.table_start
-            self.table_start += ((FETCH_WORDS if width else rows) + 1) // 2 * 2  # Triton compiles for 16-byte alignment
-        self._staged = device.staging(self.table_start + shape.table_words, torch.int64)
-        self.words, self._words = self._staged.numpy(), new_buffer(len(self._staged), torch.int64)
+            self.table_start += ((FETCH_WORDS if width else rows) + 1) // 2 * 2  # each starts on 16 bytes
+        staged = device.staging(self.table_start + shape.table_words, INT64)
+        self.words, self._words = staged.values, new_buffer(len(staged.values), INT64)
+        self._copy_in = CopyIn(len(self.words), staged, self._words)
 
         recorder, builder = Recorder(), Builder(device)
         self._results = function(recorder, None, **{each[0]: recorder.input(*each) for each in shape.inputs})
@@ -57,35 +57,42 @@ class Plan:
         self._narrow = {name: builder.dense(view) for name, view in self._views.items() if view.width == 1}
         self.launches = builder.launches
         lasting = [view.memory for view in (*self._shortlist, *self._views.values(), *self._narrow.values())]
-        self.size = place(self.launches, [each.buffer for each in (self._words, *lasting) if isinstance(each, Pointer)])
+        buffers = [each.buffer for each in (self._words, *lasting) if isinstance(each, Pointer)]
+        self.size = place((launch.buffers for launch in self.launches), buffers)
 
-    def bind(self, arena: Tensor) -> None:
-        self.arena = arena
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self.kernels: list[Callable[[], None]] = [launch.bind(arena) for launch in self.launches]
-        self._on_device = self._words.within(arena)[: len(self._staged)]
+    def bind(self, arena: Region) -> None:
+        self._arena, self._copies_out = arena, list[CopyOut]()
         self.outputs: Mapping[str, Output] = {name: self._output(name) for name in self._views}
+        self.launch = self._device.bind([self._copy_in, *self.launches, *self._copies_out], arena)
 
-    def upload(self) -> None:
-        self._on_device.copy_(self._staged, non_blocking=True)
+    def step_through(self, rows: int) -> dict[Value, NDArray[Any]]:
+        """For a check of the kernels: runs the pass launch by launch, and returns the first `rows` of each value.
 
-    def launch(self) -> None:
-        self.upload()
-        for kernel in self.kernels:
-            kernel()
-        for on_host, on_device in self._copies:
-            on_host.copy_(on_device, non_blocking=True)
+        It reads a value before a later launch can reuse its memory.
+        """
+        made: dict[int, list[Value]] = {}
+        for value, index in self.planner.made_by.items():
+            made.setdefault(index, []).append(value)
+        device, values = self._device, {}
+        with device.launching():
+            for index, launch in enumerate([self._copy_in, *self.launches], -1):
+                device.bind([launch], self._arena)()
+                for value in made.get(index, ()):
+                    parts = self.planner.views[value].parts_within(self._arena)
+                    summed = np.sum([device.read(part[:rows]) for part in parts], 0)
+                    values[value] = summed if value.width else summed[:, 0]
+        return values
 
     def _output(self, name: str) -> Output:
-        value, tensor = self._results[name], self._views[name].parts_within(self.arena)[0]
-        on_host = self._download(self._narrow[name]) if name in self._narrow else None
+        value, (region,) = self._results[name], self._views[name].parts_within(self._arena)
+        on_host = self._copy_out(self._narrow[name]) if name in self._narrow else None
         if on_host is not None and not value.width:
-            tensor, on_host = tensor[:, 0], on_host[:, 0]
-        best = Best(*map(self._download, self._shortlist)) if name == "logits" else None
-        return Output(tensor, value.origin, on_host, best)
+            region, on_host = region.shaped((len(region),), region.stride), on_host[:, 0]
+        best = Best(*map(self._copy_out, self._shortlist)) if name == "logits" else None
+        return Output(region, value.origin, on_host, best)
 
-    def _download(self, view: View) -> NDArray[Any]:
-        on_host = self._device.staging(view.rows * view.width, view.memory.dtype)
+    def _copy_out(self, view: View) -> NDArray[Any]:
+        staged = self._device.staging(view.rows * view.width, view.memory.dtype)
         if view.rows:
-            self._copies.append((on_host, bound(view.memory, self.arena)[: len(on_host)]))
-        return on_host.numpy().reshape(view.rows, view.width)
+            self._copies_out.append(CopyOut(len(staged.values), view.memory, staged))
+        return staged.values.reshape(view.rows, view.width)

@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from tokenleap.backends.cache import Segment
+from tokenleap.backends.gpu.buffers import UINT8, Region
 from tokenleap.backends.gpu.plan import FETCH_WORDS, Plan, Shape
 from tokenleap.backends.gpu.row_table import row_table
 from tokenleap.backends.gpu.storage import GpuStorage
 from tokenleap.backends.gpu.stream import DeviceArray, Stream
 from tokenleap.backends.interface import Floats, PassFunction
-from tokenleap.backends.pytorch.block_store import allocating
 
 Input: TypeAlias = list[int] | Floats | DeviceArray
 
@@ -29,30 +28,29 @@ class GpuProgram:
     def __init__(self, function: PassFunction, stream: Stream) -> None:
         self._function, self._stream = function, stream
         self._plans: dict[Shape, Plan] = {}  # least recently used first
-        self._arena = stream.device.zeros(0, torch.uint8)
+        self._arena = stream.device.allocate(0, UINT8)
 
     def __call__(self, segments: Sequence[Segment], **inputs: Input) -> dict[str, DeviceArray]:
-        plan, tensors = self.prepare(segments, inputs)
-        self._stream.add(self, plan, (segments, tensors))
+        plan, regions = self.prepare(segments, inputs)
+        self._stream.add(self, plan, (segments, regions))
         if "logits" in plan.outputs:
             self._stream.flush()
         results = {}
-        for name, (tensor, origin, on_host, best) in plan.outputs.items():
+        for name, (region, origin, on_host, best) in plan.outputs.items():
             if segments:
                 assert origin, "padded rows cannot be split or stacked"
-                tensor = tensor[: len(inputs[origin])]
-            results[name] = DeviceArray(self._stream, tensor, None if on_host is None else on_host[: len(tensor)], best)
+                region = region[: len(inputs[origin])]
+            results[name] = DeviceArray(self._stream, region, None if on_host is None else on_host[: len(region)], best)
         return results
 
-    @allocating()
-    def prepare(self, segments: Sequence[Segment], inputs: Mapping[str, Input]) -> tuple[Plan, dict[str, Tensor]]:
-        """Returns the plan, with the call's integers written, and the tensors to which those point."""
+    def prepare(self, segments: Sequence[Segment], inputs: Mapping[str, Input]) -> tuple[Plan, dict[str, Region]]:
+        """Returns the plan, with the call's integers written, and the regions to which those point."""
         if self._stream.holds(self):
             self._stream.flush()
         step = _PADDING if segments else 1
-        tensors = {name: self._on_device(value) for name, value in inputs.items() if not isinstance(value, list)}
+        regions = {name: self._on_device(value) for name, value in inputs.items() if not isinstance(value, list)}
         shapes = tuple(
-            (name, -(-len(value) // step) * step, tensors[name].shape[1] if name in tensors else 0)
+            (name, -(-len(value) // step) * step, regions[name].shape[1] if name in regions else 0)
             for name, value in inputs.items()
         )
         storages = [each.storage for each in segments if isinstance(each.storage, GpuStorage)]
@@ -67,17 +65,17 @@ class GpuProgram:
             if isinstance(value, list):
                 plan.words[start : start + rows] = value + [0] * (rows - len(value))
             else:
-                plan.words[start : start + FETCH_WORDS] = tensors[name].data_ptr(), tensors[name].stride(0), len(value)
+                plan.words[start : start + FETCH_WORDS] = regions[name].address, regions[name].stride, len(value)
         plan.words[plan.table_start : plan.table_start + len(table)] = table
-        return plan, tensors
+        return plan, regions
 
-    def _on_device(self, value: Floats | DeviceArray) -> Tensor:
+    def _on_device(self, value: Floats | DeviceArray) -> Region:
         if not isinstance(value, DeviceArray):
-            return self._stream.device.upload(value, torch.float32).contiguous()
+            return self._stream.device.upload(np.asarray(value, np.float32))
         if value.stream is not self._stream:
             value.stream.flush()
-        is_own_result = value.tensor.untyped_storage().data_ptr() == self._arena.data_ptr()
-        return value.tensor.clone() if is_own_result else value.tensor
+        is_own_result = value.region.allocation is self._arena.allocation
+        return self._stream.device.join([value.region], 0) if is_own_result else value.region
 
     def _plan(self, shape: Shape) -> Plan:
         plan = self._plans.pop(shape, None)
@@ -85,7 +83,7 @@ class GpuProgram:
             plan = Plan(self._function, shape, self._stream.device)
             if plan.size > len(self._arena):
                 self._drop_plans(len(self._plans))
-                self._arena = self._stream.device.zeros(plan.size * 3 // 2, torch.uint8)
+                self._arena = self._stream.device.allocate(plan.size * 3 // 2, UINT8)
             self._drop_plans(len(self._plans) + 1 - _MAX_PLANS)
             plan.bind(self._arena)
         self._plans[shape] = plan

@@ -4,9 +4,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
-from tokenleap.backends.gpu.weights import GpuMatrix
+from tokenleap.backends.gpu.buffers import Region
+from tokenleap.backends.gpu.matrix import GpuMatrix
 from tokenleap.backends.interface import AttentionMask, Context, Experts
 
 STATEFUL = ("write_kv", "attention", "convolve", "delta_rule", "parent_rows")  # these take a context
@@ -39,7 +38,7 @@ class Recorder:
     def embed(self, table: GpuMatrix, ids: Value) -> Value:
         return self._by_row("embed", table.inputs, table, ids)
 
-    def linear(self, x: Value, weight: GpuMatrix, bias: Tensor | None = None) -> Value:
+    def linear(self, x: Value, weight: GpuMatrix, bias: Region | None = None) -> Value:
         return self._by_row("linear", weight.outputs, x, weight, bias)
 
     def linear_where(self, x: Value, weight: GpuMatrix, mask: Value) -> Value:
@@ -51,10 +50,10 @@ class Recorder:
     def experts(self, x: Value, experts: Experts, preference: Value, weight: Value) -> Value:
         return self._like(x, "experts", x, experts, preference, weight)
 
-    def norm(self, x: Value, weight: Tensor, epsilon: float) -> Value:
+    def norm(self, x: Value, weight: Region, epsilon: float) -> Value:
         return self._by_row("norm", x.width, x, weight, epsilon)
 
-    def rope_cos_sin(self, positions: Value, frequencies: Tensor, gain: float) -> Value:
+    def rope_cos_sin(self, positions: Value, frequencies: Region, gain: float) -> Value:
         return self._by_row("rope_cos_sin", 2 * len(frequencies), positions, frequencies, gain)
 
     def apply_rope(self, x: Value, cos_sin: Value, head_dim: int) -> Value:
@@ -71,14 +70,14 @@ class Recorder:
         scale: float,
         mask: AttentionMask,
         cap: float = 0,
-        sinks: Tensor | None = None,
+        sinks: Region | None = None,
     ) -> Value:
         return self._like(q, "attention", layer, q, scale, mask, cap, sinks)
 
     def parent_rows(self, context: Context, x: Value) -> Value:
         return self._like(x, "parent_rows", x)
 
-    def convolve(self, context: Context, layer: int, x: Value, weight: Tensor) -> Value:
+    def convolve(self, context: Context, layer: int, x: Value, weight: Region) -> Value:
         return self._like(x, "convolve", layer, x, weight)
 
     def delta_rule(
@@ -86,7 +85,7 @@ class Recorder:
     ) -> Value:
         return self._like(v, "delta_rule", layer, q, k, v, log_decay, beta, tiled)
 
-    def constant(self, vector: Tensor) -> Value:
+    def constant(self, vector: Region) -> Value:
         return self._new("constant", (vector,), 1, len(vector), None)
 
     def add(self, a: Value, b: Value | float) -> Value:
@@ -101,7 +100,7 @@ class Recorder:
     def gather(self, x: Value, rows: Value) -> Value:
         return self._new("gather", (x, rows), rows.rows, x.width, rows.origin)
 
-    def step_function(self, ids: Value, values: Tensor, step: int) -> Value:
+    def step_function(self, ids: Value, values: Region, step: int) -> Value:
         return self._by_row("step_function", 1, ids, values, step)
 
     def columns(self, x: Value, start: int, stop: int) -> Value:
@@ -120,7 +119,7 @@ class Recorder:
     def split(self, x: Value, count: int) -> list[Value]:
         return [self._part(x, index, count) for index in range(count)]
 
-    def pick_columns(self, x: Value, sources: Tensor) -> Value:
+    def pick_columns(self, x: Value, sources: Region) -> Value:
         return self._by_row("pick_columns", len(sources), x, sources)
 
     def keep_top(self, x: Value, count: int) -> Value:

@@ -1,39 +1,33 @@
-"""`Runtime` for the GPU backend."""
+"""`Runtime` for any GPU."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
-import torch
-import triton
-from torch import Tensor
 
 from tokenleap.backends.cache import Place
-from tokenleap.backends.cache_specs import BlockSpecs, CacheSpec
+from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
+from tokenleap.backends.gpu.buffers import Region
 from tokenleap.backends.gpu.cache_map import CacheMap
 from tokenleap.backends.gpu.device import Device
 from tokenleap.backends.gpu.program import GpuProgram
 from tokenleap.backends.gpu.storage import AddressTable, GpuBlockStore, GpuStorage
 from tokenleap.backends.gpu.stream import DeviceArray, Stream
-from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
-from tokenleap.backends.pytorch.block_store import allocating
-from tokenleap.backends.pytorch.runtime import TorchRuntime
-from tokenleap.backends.pytorch.sampling import SHORTLIST
+from tokenleap.backends.interface import SHORTLIST, Floats, PassFunction, SamplingRule
 
 
 class GpuRuntime:
     def __init__(self, device: Device) -> None:
         self._device, self._stream = device, Stream(device)
-        self._host, self._torch = CpuRuntime(1), TorchRuntime(device.torch_device, torch.float16)
+        self._host = CpuRuntime(1)
         self._maps: dict[Hashable, CacheMap] = {}
 
     def describe(self) -> str:
-        device = self._device.torch_device
-        return f"{device} ({torch.cuda.get_device_name(device)}, Triton)" if self._device.is_cuda else "triton-cpu"
+        return self._device.describe()
 
     def arithmetic(self) -> str:
-        return f"{self.describe()}, Triton {triton.__version__}"
+        return self._device.arithmetic()
 
     def compile(self, function: PassFunction) -> GpuProgram:
         return GpuProgram(function, self._stream)
@@ -41,7 +35,6 @@ class GpuRuntime:
     def new_block_store(self, specs: BlockSpecs) -> GpuBlockStore:
         return GpuBlockStore(specs, self._stream)
 
-    @allocating()
     def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> GpuStorage:
         tables = list(dict.fromkeys(place.table.on_device for place in places.values()))
         numbers = {layer: tables.index(place.table.on_device) for layer, place in places.items()}
@@ -50,19 +43,19 @@ class GpuRuntime:
         return GpuStorage(self._stream, self._maps[key], [each for each in tables if isinstance(each, AddressTable)])
 
     def state_bytes(self, specs: Sequence[CacheSpec], max_pending: int) -> int:
-        return self._torch.state_bytes(specs, max_pending)
+        return sum(spec.bytes_read(0) for spec in specs if not isinstance(spec, AttentionSpec))
 
     def memory(self) -> tuple[int, int]:
-        return self._torch.memory()
+        return self._device.memory()
 
     def bandwidth_meter(self) -> Callable[[], float]:
-        return self._torch.bandwidth_meter()
+        return self._device.bandwidth_meter()
 
-    def to_numpy(self, array: DeviceArray | Tensor) -> Floats:
-        return (array.ready() if isinstance(array, DeviceArray) else array).cpu().numpy()
+    def to_numpy(self, array: DeviceArray | Region) -> Floats:
+        return self._device.read(array.ready() if isinstance(array, DeviceArray) else array)
 
     def join(self, arrays: Sequence[DeviceArray], axis: int) -> DeviceArray:
-        return DeviceArray(self._stream, torch.cat([array.ready() for array in arrays], axis))
+        return DeviceArray(self._stream, self._device.join([array.ready() for array in arrays], axis))
 
     def rank(self, logits: DeviceArray, row: int, rule: SamplingRule, count: int) -> list[tuple[int, float]]:
         """The pass has brought back each row's best tokens. A rule that may pick another needs the whole row."""

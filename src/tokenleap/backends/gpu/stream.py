@@ -1,20 +1,19 @@
 """Queues passes until a result is needed, and then launches them as one graph."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from tokenleap.backends.gpu.buffers import Best, Region
 from tokenleap.backends.gpu.device import Device
 
 _MAX_GRAPHS = 128
 
 
 class Runnable(Hashable, Protocol):
-    def launch(self) -> None: ...
+    @property
+    def launch(self) -> Callable[[], None]: ...
 
 
 class Stream:
@@ -57,49 +56,45 @@ class Stream:
         self._graphs = {plans: replay for plans, replay in self._graphs.items() if plan not in plans}
 
 
-class Best(NamedTuple):
-    """Each row's shortlist, on the host."""
-
-    values: NDArray[np.float32]
-    ids: NDArray[np.int32]
-    log_totals: NDArray[np.float32]
-
-
 class DeviceArray:
     """An `Array` whose pass may still be queued. A pass also brings `on_host` or `best` back, if the result has one."""
 
-    __slots__ = ("best", "on_host", "stream", "tensor")
+    __slots__ = ("best", "on_host", "region", "stream")
 
     def __init__(
-        self, stream: Stream, tensor: Tensor, on_host: NDArray[Any] | None = None, best: Best | None = None
+        self,
+        stream: Stream,
+        region: Region,
+        on_host: NDArray[Any] | None = None,
+        best: Best[NDArray[Any]] | None = None,
     ) -> None:
-        self.stream, self.tensor, self.on_host, self.best = stream, tensor, on_host, best
+        self.stream, self.region, self.on_host, self.best = stream, region, on_host, best
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
+        return self.region.shape
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.nbytes
+        return self.region.nbytes
 
-    def ready(self) -> Tensor:
+    def ready(self) -> Region:
         self.stream.flush()
-        return self.tensor
+        return self.region
 
     def tolist(self) -> Any:
-        tensor = self.ready()
-        return (tensor if self.on_host is None else self.on_host).tolist()
+        region = self.ready()
+        return (self.stream.device.read(region) if self.on_host is None else self.on_host).tolist()
 
     def __len__(self) -> int:
-        return self.tensor.shape[0]
+        return len(self.region)
 
     def __getitem__(self, rows: slice | list[int]) -> "DeviceArray":
         if isinstance(rows, slice):
-            return DeviceArray(self.stream, self.tensor[rows])
+            return DeviceArray(self.stream, self.region[rows])
         if rows and rows == list(range(rows[0], rows[0] + len(rows))):
-            return DeviceArray(self.stream, self.ready()[rows[0] : rows[0] + len(rows)].clone())
-        return DeviceArray(self.stream, self.ready().index_select(0, self.stream.device.upload(rows, torch.int64)))
+            return DeviceArray(self.stream, self.stream.device.join([self.ready()[rows[0] : rows[0] + len(rows)]], 0))
+        return DeviceArray(self.stream, self.stream.device.take(self.ready(), rows))
 
     def __setitem__(self, rows: slice, values: "DeviceArray") -> None:
-        self.ready()[rows] = values.ready()
+        self.stream.device.copy(values.ready(), self.ready()[rows])

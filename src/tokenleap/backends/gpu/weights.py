@@ -1,73 +1,45 @@
-"""Brings a checkpoint's matrices to the device, still quantised, in the tiles of `formats.py`."""
+"""Brings a checkpoint's matrices to the device."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from tokenleap.backends.blocks import Bytes
-from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.machine import new_executor
-from tokenleap.backends.cpu.weights import file_rows, held_format, warn_of_widening
+from tokenleap.backends.cpu.weights import held_format, warn_of_widening
+from tokenleap.backends.gpu.buffers import INT32, UINT8, Region
 from tokenleap.backends.gpu.device import Device
-from tokenleap.backends.gpu.formats import FORMATS, TILE_INPUTS, TILE_OUTPUTS, Layout, repack
+from tokenleap.backends.gpu.formats import FORMATS, TILE_OUTPUTS
+from tokenleap.backends.gpu.matrix import GpuMatrix
 from tokenleap.backends.interface import Floats, Precision, Role
-from tokenleap.backends.pytorch.weights import available_bytes
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
 from tokenleap.reporting import format_bytes, progress
 
 _WORKING_BYTES = 1 << 30  # for the passes' buffers and the first blocks of the cache
-_VALUES_AT_ONCE = 1 << 23
+_VALUES_AT_ONCE = 1 << 25  # Repacking needs under ten bytes for each, which must fit in the working memory.
 
 
-@dataclass(eq=False)
-class GpuMatrix:
-    source: StoredTensor
-    format: str
-    start: int  # among the words of all matrices that were loaded with it
-    all_words: Tensor = field(init=False)
+class _Piece(NamedTuple):
+    """Some of a matrix's tiles of outputs."""
 
-    @property
-    def layout(self) -> Layout:
-        return FORMATS[self.format].layout
+    matrix: GpuMatrix
+    first_tile: int
+    tiles: int
 
-    @property
-    def outputs(self) -> int:
-        return self.source.num_rows
 
-    @property
-    def inputs(self) -> int:
-        return self.source.shape[-1]
+@dataclass
+class _Batch:
+    """Neighbours of one format and width are repacked as one matrix, since a model may have thousands of experts."""
+
+    pieces: list[_Piece] = field(default_factory=list)
+    tiles: int = 0
 
     @property
-    def output_tiles(self) -> int:
-        return -(-self.outputs // TILE_OUTPUTS)
-
-    @property
-    def input_tiles(self) -> int:
-        return -(-self.inputs // TILE_INPUTS)
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * self.output_tiles * self.input_tiles * self.layout.tile_words
-
-    @property
-    def words(self) -> Tensor:
-        """Its own, and those of the matrices after it."""
-        return self.all_words[self.start :]
-
-    def follows(self, other: "GpuMatrix") -> bool:
-        """Whether its tiles go on from the other's, as if both were one matrix."""
-        adjacent = self.all_words is other.all_words and self.start == other.start + other.nbytes // 4
-        return adjacent and (self.layout, self.inputs) == (other.layout, other.inputs)
-
-    def file_rows(self, executor: _native.Executor, start: int, stop: int) -> Bytes:
-        """As a GGUF file of its format would hold them, [rows, bytes]."""
-        if self.format == "F16":
-            return self.source.read_floats(start, stop).astype(np.float16).view(np.uint8)
-        return file_rows(executor, self.source, self.format, start, stop).reshape(stop - start, -1)
+    def file_bytes(self) -> int:
+        return self.tiles * TILE_OUTPUTS * self.pieces[0].matrix.file_row_bytes
 
 
 class GpuWeights:
@@ -78,8 +50,8 @@ class GpuWeights:
         self._matrices: list[GpuMatrix] = []
         self._num_words = 0
 
-    def vector(self, values: Floats) -> Tensor:
-        return self._device.upload(np.reshape(values, -1), torch.float32)
+    def vector(self, values: Floats) -> Region:
+        return self._device.upload(np.asarray(values, np.float32).reshape(-1))
 
     def matrix(self, tensor: StoredTensor, role: Role) -> GpuMatrix:
         format = held_format(tensor, role, self._precision, FORMATS)
@@ -89,26 +61,52 @@ class GpuWeights:
 
     def finish(self, label: str) -> None:
         warn_of_widening(label, [matrix.source for matrix in self._matrices], FORMATS)
-        size, available = 4 * self._num_words, available_bytes(self._device.torch_device)
+        size, available = 4 * self._num_words, self._device.room_for_weights()
         if size + _WORKING_BYTES > available:
             raise CheckpointError(
                 f"{label} needs {format_bytes(size)} for its weights and {format_bytes(_WORKING_BYTES)} to run, and "
-                f"{self._device.torch_device} has {format_bytes(available)} free; use a smaller quantisation, or "
+                f"{self._device.name} has {format_bytes(available)} free; use a smaller quantisation, or "
                 "device cpu"
             )
         self.allocate()
-        executor, _ = new_executor()
         with progress(f"loading {label}", size) as advance:
-            for matrix in self._matrices:
-                rest, step = matrix.words, max(_VALUES_AT_ONCE // matrix.inputs // TILE_OUTPUTS, 1) * TILE_OUTPUTS
-                for start in range(0, matrix.outputs, step):
-                    rows = torch.from_numpy(matrix.file_rows(executor, start, min(start + step, matrix.outputs)))
-                    words = repack(rows.to(rest.device), matrix.format, matrix.inputs, self._device.hopper)
-                    rest[: len(words)], rest = words, rest[len(words) :]
-                    advance(words.nbytes)
+            for nbytes in self._load(list(_batches(self._matrices))):
+                advance(nbytes)
 
     def allocate(self) -> None:
         """Gives the matrices their memory, and writes none of it."""
-        words = torch.empty(self._num_words, dtype=torch.int32, device=self._device.torch_device)
+        words = self._device.allocate(self._num_words, INT32, zeroed=False)
         for matrix in self._matrices:
             matrix.all_words = words
+
+    def _load(self, batches: Sequence[_Batch]) -> Iterator[int]:
+        """Yields the bytes that each batch takes on the device."""
+        executor, _ = new_executor()
+        staged = self._device.staging(max((batch.file_bytes for batch in batches), default=0), UINT8)
+        for batch in batches:
+            first, start, _ = batch.pieces[0]
+            rows = rest = staged.values[: batch.file_bytes].reshape(-1, first.file_row_bytes)
+            for matrix, first_tile, tiles in batch.pieces:
+                start_row, count = first_tile * TILE_OUTPUTS, tiles * TILE_OUTPUTS
+                own = matrix.file_rows(executor, start_row, min(start_row + count, matrix.outputs))
+                rest[: len(own)], rest[len(own) : count], rest = own, 0, rest[count:]
+            words = first.input_tiles * first.layout.tile_words  # for each tile of outputs
+            target = first.words[start * words : (start + batch.tiles) * words]
+            self._device.repack(rows, first.format, first.inputs, target)
+            yield target.nbytes
+
+
+def _batches(matrices: Sequence[GpuMatrix]) -> Iterator[_Batch]:
+    for (_, inputs), alike in groupby(matrices, lambda matrix: (matrix.format, matrix.inputs)):
+        batch, limit = _Batch(), max(_VALUES_AT_ONCE // inputs // TILE_OUTPUTS, 1)
+        for matrix in alike:
+            done = 0
+            while done < matrix.output_tiles:
+                if batch.tiles == limit:
+                    yield batch
+                    batch = _Batch()
+                tiles = min(matrix.output_tiles - done, limit - batch.tiles)
+                batch.pieces.append(_Piece(matrix, done, tiles))
+                batch.tiles, done = batch.tiles + tiles, done + tiles
+        if batch.pieces:
+            yield batch

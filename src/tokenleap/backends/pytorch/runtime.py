@@ -12,10 +12,9 @@ from torch import Tensor
 from tokenleap.backends.cache import Place
 from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
-from tokenleap.backends.interface import Floats, PassFunction, SamplingRule
+from tokenleap.backends.interface import SHORTLIST, Floats, PassFunction, SamplingRule
 from tokenleap.backends.pytorch.block_store import TorchBlockStore, allocating
 from tokenleap.backends.pytorch.program import Capture, TorchProgram, cuda_capture
-from tokenleap.backends.pytorch.sampling import SHORTLIST
 from tokenleap.backends.pytorch.storage import TorchStorage
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-# Only this many of a row's best tokens are looked at on the device.
-SHORTLIST = 64
+from tokenleap.backends.interface import SHORTLIST
 
 
 def _signed(word: int) -> int:

@@ -1,1 +1,1 @@
-"""Turns a recorded pass into launches. No tile, split or compile-time argument is chosen from the number of rows."""
+"""Turns a recorded pass into launches. No split of a sum is chosen from the number of rows."""

@@ -3,19 +3,17 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-import torch
-from torch import Tensor
-
-from tokenleap.backends.gpu.launches import Memory, Strides, View
+from tokenleap.backends.gpu.buffers import Memory, Region, Strides, View
+from tokenleap.backends.gpu.launches import RawHeads
 from tokenleap.backends.gpu.planning import products, shortlist
 from tokenleap.backends.gpu.planning.builder import Builder, new_view
-from tokenleap.backends.gpu.planning.mixers import Mixers, RawHeads, prepare_heads
+from tokenleap.backends.gpu.planning.mixers import Mixers, prepare_heads
 from tokenleap.backends.gpu.recorder import STATEFUL, Value
 
 
 class Planner:
     def __init__(self, builder: Builder, inputs: Mapping[str, Memory], mixers: Mixers | None) -> None:
-        """`inputs` has the integers themselves, and for floats what `kernels.rowwise.fetch` takes."""
+        """`inputs` has the integers themselves, and for floats what `Fetch` takes."""
         self._builder, self._inputs, self._mixers = builder, inputs, mixers
         self.views: dict[Value, View] = {}
         self.made_by: dict[Value, int] = {}  # the index of a launch, for the values that have memory of their own
@@ -116,9 +114,7 @@ class Planner:
         raise AssertionError(value.op)
 
     def _operand(self, b: Value | float) -> View:
-        if isinstance(b, Value):
-            return self.view(b)
-        return View(self._builder.device.upload([b], torch.float32), 1, 1, Strides(0))
+        return self.view(b) if isinstance(b, Value) else self._builder.number(b)
 
     def _linear(self, value: Value) -> View:
         """Also plans the other products of the same rows whose matrices lie next to its own."""
@@ -135,7 +131,7 @@ class Planner:
             self._note(product, view)
         return self.views[value]
 
-    def _whole_norm(self, x: Value, weight: Tensor, epsilon: float, out: View) -> View:
+    def _whole_norm(self, x: Value, weight: Region, epsilon: float, out: View) -> View:
         if x.op == "add" and x not in self.views:
             a, b = map(self._operand, x.arguments)
             self._note(x, self._builder.add_and_norm(a, b, weight, epsilon, out))

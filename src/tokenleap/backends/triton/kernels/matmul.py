@@ -2,13 +2,12 @@
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import dot, inline, kernel
-from tokenleap.backends.gpu.kernels.rowwise import own_rows
-from tokenleap.backends.gpu.kernels.unpack import halves, load_tile, weight_pairs
+from tokenleap.backends.gpu import launches
+from tokenleap.backends.triton.kernels import dot, inline, kernel
+from tokenleap.backends.triton.kernels.rowwise import own_rows
+from tokenleap.backends.triton.kernels.unpack import halves, load_tile, weight_pairs
 
-# A table of jobs begins with their number. Job j is at JOB_WORDS * (j + 1): its matrix, its number of rows, and from
-# JOB_ROWS on those rows.
-JOB_WORDS, JOB_ROWS = tl.constexpr(32), tl.constexpr(16)
+JOB_WORDS, JOB_ROWS = tl.constexpr(launches.JOB_WORDS), tl.constexpr(launches.JOB_ROWS)
 
 
 @kernel

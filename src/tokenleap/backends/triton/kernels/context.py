@@ -1,10 +1,10 @@
-"""Reads the table of rows that `row_table.py` describes."""
+"""Reads the table of rows that `gpu/row_table.py` describes."""
 
 import triton
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import inline
 from tokenleap.backends.gpu.row_table import ROW_WORDS, Row
+from tokenleap.backends.triton.kernels import inline
 
 _ROW_WORDS = tl.constexpr(ROW_WORDS)
 

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import inline, kernel
+from tokenleap.backends.triton.kernels import inline, kernel
 
 
 @inline

@@ -1,10 +1,10 @@
-"""Turns the tiles of `formats.py` into float16 weights. A *pair* is two float16 in one 32-bit integer."""
+"""Turns the tiles of `gpu/formats.py` into float16 weights. A *pair* is two float16 in one 32-bit integer."""
 
 import numpy as np
 import triton
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import INTERPRETED, inline
+from tokenleap.backends.triton.kernels import INTERPRETED, inline
 
 # A pair of 1024.0, whose lowest ten bits count in ones: or-ing in a code converts it. Kernels take it as an argument,
 # since an instruction has room for only one constant, and the mask is another.

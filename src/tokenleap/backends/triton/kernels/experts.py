@@ -2,9 +2,9 @@
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import kernel
-from tokenleap.backends.gpu.kernels.matmul import JOB_ROWS, JOB_WORDS
-from tokenleap.backends.gpu.kernels.rowwise import own_rows, read
+from tokenleap.backends.triton.kernels import kernel
+from tokenleap.backends.triton.kernels.matmul import JOB_ROWS, JOB_WORDS
+from tokenleap.backends.triton.kernels.rowwise import own_rows, read
 
 
 @kernel

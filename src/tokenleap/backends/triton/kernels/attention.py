@@ -7,9 +7,9 @@ whether its ancestors are committed, in a chain or in a tree.
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import dot, inline, kernel
-from tokenleap.backends.gpu.kernels.context import cache_rows, field, slots_of
-from tokenleap.backends.gpu.kernels.rowwise import own_rows, own_tile, pack, read, tanh
+from tokenleap.backends.triton.kernels import dot, inline, kernel
+from tokenleap.backends.triton.kernels.context import cache_rows, field, slots_of
+from tokenleap.backends.triton.kernels.rowwise import own_rows, own_tile, pack, read, tanh
 
 
 @inline

@@ -1,11 +1,12 @@
-"""Top-K and the sampler. A row's K best columns lie in the K chunks with the highest peaks."""
+"""Top-K and the sampler."""
 
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import inline, kernel
-from tokenleap.backends.gpu.kernels.rowwise import own_rows, own_tile, read
+from tokenleap.backends.gpu import launches
+from tokenleap.backends.triton.kernels import inline, kernel
+from tokenleap.backends.triton.kernels.rowwise import own_rows, own_tile, read
 
-CHUNK = tl.constexpr(64)
+CHUNK = tl.constexpr(launches.CHUNK)
 
 
 @kernel

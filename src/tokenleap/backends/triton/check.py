@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenleap.backends.cache import CacheLayout, Segment
 from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.machine import new_executor
+from tokenleap.backends.gpu.buffers import Best, Region
 from tokenleap.backends.gpu.device import Device
-from tokenleap.backends.gpu.plan import Plan
+from tokenleap.backends.gpu.matrix import GpuMatrix
 from tokenleap.backends.gpu.recorder import STATEFUL, Value
 from tokenleap.backends.gpu.runtime import GpuRuntime
-from tokenleap.backends.gpu.stream import DeviceArray
-from tokenleap.backends.gpu.weights import GpuMatrix
-from tokenleap.backends.interface import Experts, PassFunction
+from tokenleap.backends.interface import Experts, Floats, PassFunction
 from tokenleap.backends.pytorch.context import PassContext, SequenceView, segment_metadata
 from tokenleap.backends.pytorch.ops import TorchOps
 from tokenleap.backends.pytorch.runtime import TorchRuntime
@@ -41,7 +41,7 @@ class KernelError(Exception):
 
 def check_kernels(device: Device, function: PassFunction, specs: Sequence[CacheSpec], vocabulary: int) -> None:
     """`function` takes `tokens`, `positions` and `wanted`, and gives `logits`."""
-    runtime, reference = GpuRuntime(device), _Reference()
+    runtime, reference = GpuRuntime(device), _Reference(device)
     program = runtime.compile(function)
     hosts = runtime, TorchRuntime(torch.device("cpu"), torch.float32)
     cache, host_cache = (CacheLayout(each, specs, 64).new_cache() for each in hosts)
@@ -50,34 +50,20 @@ def check_kernels(device: Device, function: PassFunction, specs: Sequence[CacheS
         (segment, positions), (host_segment, _) = cache.extend(tokens, parents), host_cache.extend(tokens, parents)
         inputs = {"tokens": tokens, "positions": positions, "wanted": list(range(len(tokens)))[::-1]}
         plan, _ = program.prepare([segment], inputs)
-        reference.compare(plan.trace, _launch_by_launch(device, plan, len(tokens)), host_segment)
-        expected = plan.outputs["logits"].tensor[: len(tokens)].clone()
-        _check_logits(program([segment], **inputs)["logits"], expected)  # the second time, as a graph
+        reference.compare(plan.trace, plan.step_through(len(tokens)), host_segment)
+        expected = device.read(plan.outputs["logits"].region[: len(tokens)]).copy()
+        logits = program([segment], **inputs)["logits"]  # the second time, as a graph
+        _check_logits(runtime.to_numpy(logits), logits.best, expected)
         cache.keep(path)
         host_cache.keep(path)
 
 
-def _launch_by_launch(device: Device, plan: Plan, rows: int) -> dict[Value, Tensor]:
-    """Reads each value before a later launch can reuse its memory."""
-    made: dict[int, list[Value]] = {}
-    for value, launch in plan.planner.made_by.items():
-        made.setdefault(launch, []).append(value)
-    values = {}
-    with device.launching():
-        for index, step in enumerate([plan.upload, *plan.kernels], -1):
-            step()
-            for value in made.get(index, ()):
-                summed = plan.planner.views[value].parts_within(plan.arena)[:, :rows].cpu().sum(0)
-                values[value] = summed if value.width else summed[:, 0]
-    return values
-
-
-def _check_logits(logits: DeviceArray, expected: Tensor) -> None:
-    if not np.array_equal(logits.ready().cpu(), expected.cpu(), equal_nan=True):
+def _check_logits(logits: Floats, best: Best[NDArray[Any]] | None, expected: Floats) -> None:
+    if not np.array_equal(logits, expected, equal_nan=True):
         raise KernelError("a pass gave other logits when it was repeated")
-    assert logits.best
-    values, ids, log_totals = (torch.tensor(each[: len(expected)]) for each in logits.best)
-    rows = expected.cpu()
+    assert best
+    values, ids, log_totals = (torch.tensor(each[: len(expected)]) for each in best)
+    rows = torch.tensor(expected)
     if rows.isfinite().all() and not (
         rows.gather(1, ids.long()).equal(values)
         and values.sort(descending=True).values.equal(rows.topk(values.shape[1]).values)
@@ -108,11 +94,13 @@ class _Expected(NamedTuple):
 
 
 class _Reference:
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._executor, _ = new_executor(1)
         self._seen: set[Hashable] = set()
 
-    def compare(self, trace: Sequence[Value], computed: Mapping[Value, Tensor], segment: Segment) -> None:
+    def compare(self, trace: Sequence[Value], read: Mapping[Value, NDArray[Any]], segment: Segment) -> None:
+        computed = {value: torch.from_numpy(values) for value, values in read.items()}
         context = PassContext([SequenceView(segment, segment_metadata(segment))])
         ops, known = TorchOps(context), dict(computed)
 
@@ -123,7 +111,7 @@ class _Reference:
                 return [on_host(each) for each in argument]
             if isinstance(argument, GpuMatrix):
                 return _HostMatrix(argument, range(argument.outputs), self._executor)
-            return argument.cpu() if isinstance(argument, Tensor) else argument
+            return torch.from_numpy(self._device.read(argument)) if isinstance(argument, Region) else argument
 
         for value in trace:
             if value.op != "input" and self._is_new(value):

@@ -7,9 +7,9 @@ replays the kept path. `places` has two numbers for a layer: where it starts in 
 import triton
 import triton.language as tl
 
-from tokenleap.backends.gpu.kernels import inline, kernel
-from tokenleap.backends.gpu.kernels.context import field, floats_at, slots_of
-from tokenleap.backends.gpu.kernels.rowwise import own_rows, own_tile, read
+from tokenleap.backends.triton.kernels import inline, kernel
+from tokenleap.backends.triton.kernels.context import field, floats_at, slots_of
+from tokenleap.backends.triton.kernels.rowwise import own_rows, own_tile, read
 
 
 @inline

@@ -1,0 +1,65 @@
+"""A matrix on a device, still quantised, in the tiles of `formats.py`."""
+
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+
+from tokenleap.backends.blocks import Bytes
+from tokenleap.backends.cpu import _native
+from tokenleap.backends.cpu.weights import file_rows
+from tokenleap.backends.gpu.buffers import Region, ceil_div
+from tokenleap.backends.gpu.formats import FORMATS, TILE_INPUTS, TILE_OUTPUTS, Layout
+from tokenleap.backends.stored import StoredTensor
+
+
+@dataclass(eq=False)
+class GpuMatrix:
+    source: StoredTensor
+    format: str
+    start: int  # among the words of all matrices that were loaded with it
+    all_words: Region = field(init=False)
+
+    @property
+    def layout(self) -> Layout:
+        return FORMATS[self.format].layout
+
+    @property
+    def outputs(self) -> int:
+        return self.source.num_rows
+
+    @property
+    def inputs(self) -> int:
+        return self.source.shape[-1]
+
+    @property
+    def output_tiles(self) -> int:
+        return ceil_div(self.outputs, TILE_OUTPUTS)
+
+    @property
+    def input_tiles(self) -> int:
+        return ceil_div(self.inputs, TILE_INPUTS)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.output_tiles * self.input_tiles * self.layout.tile_words
+
+    @property
+    def file_row_bytes(self) -> int:
+        return gguf.quant_shape_to_byte_shape((self.inputs,), gguf.GGMLQuantizationType[self.format])[0]
+
+    @property
+    def words(self) -> Region:
+        """Its own, and those of the matrices after it."""
+        return self.all_words[self.start :]
+
+    def follows(self, other: "GpuMatrix") -> bool:
+        """Whether its tiles go on from the other's, as if both were one matrix."""
+        adjacent = self.all_words is other.all_words and self.start == other.start + other.nbytes // 4
+        return adjacent and (self.layout, self.inputs) == (other.layout, other.inputs)
+
+    def file_rows(self, executor: _native.Executor, start: int, stop: int) -> Bytes:
+        """As a GGUF file of its format would hold them, [rows, bytes]."""
+        if self.format == "F16":
+            return self.source.read_floats(start, stop).astype(np.float16).view(np.uint8)
+        return file_rows(executor, self.source, self.format, start, stop).reshape(stop - start, -1)
