@@ -1,4 +1,4 @@
-"""Times the GPU backend on random Q4_K_M models of full size, beside the torch backend, transformers and the bandwidth.
+"""Times the Triton backend on random Q4_K_M models of full size, beside torch's, transformers and the bandwidth.
 
 python benchmarks/gpu.py [--device cuda] [--model NAME] [--small]
 """
@@ -68,7 +68,7 @@ def time_steps(target, draft, tokens_a_step):
 def time_backend(path, draft, device):
     target = load_model(path, quant="q4_0", device=device)
     if target.backend.device.startswith("torch") != device.startswith("torch"):
-        raise SystemExit("the GPU backend failed its check")
+        raise SystemExit("the Triton backend failed its check")
     timed = time_rows(target, None, DEPTH, "none")
     seconds = {each["rows"]: each["seconds"] for each in timed["passes"]}
     (plain, plain_host), (drafted, drafted_host) = (

@@ -84,6 +84,14 @@ def test_graphs_follow_the_text_the_tree_and_the_window(tmp_path, graphs, family
         assert_close(np.concatenate(seen), tiny.reference_logits(families.reference(family), text), TORCH_DEVICE)
 
 
+def test_a_shape_counts_as_warming_up_until_it_has_a_graph(llama_folder, graphs):
+    sequence, counts = Sequence(load_model(llama_folder, device=TORCH_DEVICE)), []
+    for rows in (1, 1, 1, 1, 1, 40):  # Forty rows are too many for a graph.
+        sequence.feed(TEXT[:rows])
+        counts.append((sequence.runner.runtime.num_warm_ups(), len(graphs())))
+    assert counts == [(1, 0), (2, 0), (3, 1), (3, 1), (3, 1), (3, 1)]
+
+
 def test_requests_share_graphs_that_keep_none_of_their_caches_alive(llama_folder, graphs):
     engine, storages = Engine.load(llama_folder, "none", device=TORCH_DEVICE), []
     budget = engine._core._loop.ctx.caches.budget

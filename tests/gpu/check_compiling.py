@@ -95,12 +95,17 @@ def test_the_other_families_kernels_compile(tmp_path, family):
 
 
 def test_no_binary_tile_or_split_depends_on_the_rows(files):
-    """A binary's hash covers its compile-time arguments, its warps and what Triton assumes of the other arguments."""
+    """A binary's hash covers its compile-time arguments, its warps and what Triton assumes of the other arguments.
+
+    Only attention's sets of lanes follow the text's length, and the interpreted tests show that they change no bit.
+    """
 
     def described(launch):
         names = launch.func.__self__.arg_names
-        numbers = [each for name, each in zip(names, launch.args, strict=True) if name != "rows" and np.isscalar(each)]
-        return dry_gpu.compiled(launch, 86).hash, launch.keywords["grid"][1:], numbers
+        arguments = {name: each for name, each in zip(names, launch.args, strict=True) if np.isscalar(each)}
+        numbers = [each for name, each in arguments.items() if name not in ("rows", "sets")]
+        grid = launch.keywords["grid"][1 : 2 if "first_row" in arguments else None]
+        return dry_gpu.compiled(launch, 86).hash, grid, numbers
 
     with dry_gpu.collected_launches() as launches:
         model, passes = dry_model(files[0], 86), []

@@ -1,4 +1,4 @@
-"""Each kind of draft on the GPU backend proposes what it does on the CPU, and changes no token."""
+"""Each kind of draft on the Triton backend proposes what it does on the CPU, and changes no token."""
 
 import math
 from unittest import mock

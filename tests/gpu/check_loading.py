@@ -1,4 +1,4 @@
-"""What the GPU backend does at load: it checks its kernels, and refuses what it cannot hold."""
+"""What the Triton backend does at load: it checks its kernels, and refuses what it cannot hold."""
 
 import gc
 

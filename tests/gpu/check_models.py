@@ -1,4 +1,4 @@
-"""Tiny models on the GPU backend: as on the CPU within rounding, and the same bits in any pass."""
+"""Tiny models on the Triton backend: as on the CPU within rounding, and the same bits in any pass."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,8 @@ from support.gpu import assert_logits_close, gpu_model, saved_family
 from support.passes import Sequence, logits_of
 
 from tokenleap import load_model
+from tokenleap.backends.gpu.launches import AttentionSplit
+from tokenleap.backends.gpu.planning import mixers
 from tokenleap.models.runner import SequenceInput
 
 TEXT = tiny.some_tokens(300)
@@ -34,7 +36,8 @@ def test_a_family_with_a_tree_and_rollback(tmp_path, family):
 @pytest.mark.parametrize("family", ["qwen3_moe", "lfm2_moe"])
 def test_a_row_is_the_same_bits_alone_and_among_other_sequences(tmp_path, family):
     """With real routing, quantised weights, and the grids of a real GPU."""
-    model = gpu_model(tiny.save_model(tmp_path, families.reference(family)), "q4_0", rows_at_once=1, lanes=16)
+    folder = tiny.save_model(tmp_path, families.reference(family))
+    model = gpu_model(folder, "q4_0", rows_at_once=1, attention_split=AttentionSplit())
     alone = logits_of(model, TEXT[:3], chunk=1)
     runner = Sequence(model).runner
     texts = [TEXT[50:64], TEXT[:3], TEXT[:2]]
@@ -42,13 +45,15 @@ def test_a_row_is_the_same_bits_alone_and_among_other_sequences(tmp_path, family
     assert_array_equal(runner.runtime.to_numpy(together)[14:], np.concatenate([alone, alone[:2]]))
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_the_same_bits_across_attentions_tiles_and_the_caches_blocks(tmp_path, window):
+@pytest.mark.parametrize("window", [None, 100, 200])
+def test_the_same_bits_across_attentions_tiles_and_spans_and_the_caches_blocks(tmp_path, monkeypatch, window):
+    """Rows that one pass takes with one set of lanes, another takes with two, and in turns of 48 rows."""
     folder = tiny.save_model(tmp_path, families.build("mistral", num_hidden_layers=1, sliding_window=window))
-    model = gpu_model(folder)
+    model = gpu_model(folder, attention_split=AttentionSplit(lanes=2, span=128, programs=8))
     whole = logits_of(model, TEXT[:262], chunk=128)
     assert_logits_close(whole, logits_of(load_model(folder, quant="none"), TEXT[:262]))
 
+    monkeypatch.setattr(mixers, "_MAX_LANE_SUMS", 48 * 4 * 64)
     sequence, tokens = Sequence(model, max_pending=131), TEXT[:8]
     for node, token in zip(PATH, TEXT[254:], strict=False):
         tokens[node] = token

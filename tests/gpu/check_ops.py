@@ -1,4 +1,4 @@
-"""Each operation and weight format of the GPU backend against the CPU backend."""
+"""Each operation and weight format of the Triton backend against the CPU backend."""
 
 import gguf
 import numpy as np
@@ -10,6 +10,7 @@ from support.gpu import HALF, SINGLE, Bench, gpu_backend, normal
 from tokenleap.backends import backend_for
 from tokenleap.backends.cache import CacheLayout
 from tokenleap.backends.cache_specs import AttentionSpec, DeltaSpec, HistorySpec
+from tokenleap.backends.gpu.launches import AttentionSplit
 from tokenleap.backends.interface import AttentionMask, Experts, Ops, SamplingFilter, SamplingRule
 
 # A GPU's exponential is 2 ** (x * log2(e)), so its error grows with x, which here stays under 16.
@@ -187,11 +188,14 @@ def through_the_cache(bench, spec, function, widths, passes=PASSES):
         (4, AttentionSpec(2, 128), {}),
         (3, AttentionSpec(1, 24, window=70), {"cap": 1.5}),
         (2, AttentionSpec(2, 80, window=3), {"sinks": True}),
-        (2, AttentionSpec(1, 256, latent=True), {}),
+        (2, AttentionSpec(1, 256, latent=True), {"sinks": True}),
     ],
     ids=["plain", "window and cap", "sinks", "latent"],
 )
-def test_tree_attention(cpu, gpu, heads, spec, options):
+def test_tree_attention(cpu, tmp_path, heads, spec, options):
+    """The text has three spans. Two key heads get two sets of lanes, one gets three, and a short window needs one."""
+    gpu = Bench(gpu_backend(attention_split=AttentionSplit(lanes=2, span=128, programs=6)), tmp_path)
+
     def attended(bench):
         sinks = bench.vector(normal(heads)) if options.get("sinks") else None
 

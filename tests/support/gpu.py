@@ -17,12 +17,16 @@ HALF, SINGLE = 2.0**-11, 2.0**-24  # the largest relative errors of rounding to 
 
 
 def gpu_backend(**changes):
-    """Without the check at load, which has its own tests. On a real GPU, `changes` to the device are ignored."""
+    """Without the check at load, which has its own tests.
+
+    On a real GPU, `changes` to the device are ignored, except that to attention's split.
+    """
     backend = backend_for(DEVICE)
     assert not backend.device.startswith("torch"), "the Triton backend cannot run here"
     backend.replacement = lambda *network: None
-    if DEVICE == "triton-cpu":
-        backend._device = replace(backend._device, **changes)
+    if DEVICE != "triton-cpu":
+        changes = {name: value for name, value in changes.items() if name == "attention_split"}
+    backend._device = replace(backend._device, **changes)
     return backend
 
 

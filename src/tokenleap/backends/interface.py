@@ -235,6 +235,12 @@ class Runtime(CacheDevice, Protocol):
         the logits are not finite.
         """
 
+    def num_warm_ups(self) -> int:
+        """Counts the work that later passes are spared: planning for a shape, compiling, and capturing a graph.
+
+        The time of a pass during which this rose says nothing of what such passes cost.
+        """
+
     def bandwidth_meter(self) -> Callable[[], float]:
         """A function that measures how many bytes per second the device reads from its memory."""
 

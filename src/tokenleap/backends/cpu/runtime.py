@@ -43,6 +43,9 @@ class CpuRuntime:
     def memory(self) -> tuple[int, int]:
         return unmapped_memory()
 
+    def num_warm_ups(self) -> int:
+        return 0  # One plan serves every shape.
+
     def join(self, arrays: Sequence[Floats], axis: int) -> Floats:
         return np.concatenate(arrays, axis)
 

@@ -19,6 +19,11 @@ def head_notes(spec: DeltaSpec) -> int:
     return spec.key_dim + spec.value_dim + 2
 
 
+def node_notes(spec: HistorySpec | DeltaSpec) -> int:
+    """The floats that a recurrent layer notes for a pending node."""
+    return spec.width if isinstance(spec, HistorySpec) else spec.heads * head_notes(spec)
+
+
 class CacheMap:
     """`tables` gives each attention layer the number of its block table. A block holds its layers in order."""
 
@@ -37,12 +42,14 @@ class CacheMap:
                 places.append((self.state, self.notes))
                 by_spec.setdefault(spec, []).append(places[-1])
                 self.state += spec.bytes_read(0) // 4
-                self.notes += spec.width if isinstance(spec, HistorySpec) else spec.heads * head_notes(spec)
+                self.notes += node_notes(spec)
 
         def upload(pairs: list[tuple[int, int]]) -> Region:
             return device.upload(np.array(pairs, np.int64).reshape(-1, 2))
 
-        self._places = upload(places)
+        self._places, self._split = upload(places), device.attention_split
+        heads = [spec.heads for spec in specs if isinstance(spec, AttentionSpec)]
+        self._max_sets = self._split.max_sets(min(heads)) if heads else 1
         self.widest = max((width for layers in by_table for _, width in layers), default=0)
         self.table_layers = [upload(layers) for layers in by_table]  # each one's start and width
         self.recurrent_places = {spec: upload(layers) for spec, layers in by_spec.items()}
@@ -50,3 +57,7 @@ class CacheMap:
     def place(self, layer: int) -> Region:
         """Two numbers: an attention layer's start and its table, or another's start in the state and in notes."""
         return self._places[layer : layer + 1]
+
+    def sets_for(self, slots: int) -> int:
+        """Enough of attention's sets for a text of this length. They double, so that a text needs few plans."""
+        return min(1 << (max(slots - 1, 0) // self._split.span).bit_length(), self._max_sets)

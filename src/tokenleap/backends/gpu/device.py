@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tokenleap.backends.blocks import Bytes
 from tokenleap.backends.gpu.buffers import DType, Region, Staging
-from tokenleap.backends.gpu.launches import Launch
+from tokenleap.backends.gpu.launches import AttentionSplit, Launch
 
 
 class Device(Protocol):
@@ -22,8 +22,7 @@ class Device(Protocol):
         """As the option `device` spells it."""
 
     @property
-    def lanes(self) -> int:
-        """How many programs share a key head's positions in attention."""
+    def attention_split(self) -> AttentionSplit: ...
 
     def describe(self) -> str: ...
 

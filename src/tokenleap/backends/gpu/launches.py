@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenleap.backends.cache_specs import AttentionSpec, DeltaSpec, HistorySpec
-from tokenleap.backends.gpu.buffers import Best, Buffer, Memory, Packed, Pointer, Region, Staging, View
+from tokenleap.backends.gpu.buffers import Best, Buffer, Memory, Packed, Pointer, Region, Staging, View, ceil_div
 from tokenleap.backends.gpu.matrix import GpuMatrix
 from tokenleap.backends.interface import AttentionMask, Experts
 
@@ -232,18 +232,37 @@ class PrepareHeads(Launch):
     layer: CacheLayer | None
 
 
-class LaneSums(NamedTuple):
-    """Attention's results for each lane of positions. A lane with a total of 0 has no sums."""
+@dataclass(frozen=True)
+class AttentionSplit:
+    """How programs share a key head's positions. A key's lane, and its turn there, depend on its position alone.
 
-    sums: Pointer  # [rows, lanes, heads * head_dim]
-    totals: Pointer  # [rows, lanes, heads, 2]: the peak score, and the sum of weights
-    lanes: int
+    The lanes of a set take tiles of positions in turn. Few key heads would leave most of a GPU idle, so they get more
+    sets, which take spans of positions in turn. A pass leaves out the sets that none of its texts reaches.
+    """
+
+    lanes: int = 16  # in a set
+    span: int = 4096  # Each further set costs prefill one more round of partial sums, so spans are long.
+    programs: int = 128  # One row of a long text gets at least this many.
+
+    def max_sets(self, key_heads: int, window: int = 0) -> int:
+        sets = ceil_div(self.programs, key_heads * self.lanes)
+        return min(sets, ceil_div(window, self.span)) if window else sets
+
+
+class LaneSums(NamedTuple):
+    """Attention's results for each lane. A lane with a total of 0 has no sums."""
+
+    sums: Pointer  # [rows, sets, lanes, heads * head_dim]
+    totals: Pointer  # [rows, sets, lanes, heads, 2]: the peak score, and the sum of weights
+    sets: int
+    split: AttentionSplit
 
 
 @dataclass(eq=False)
 class Attend(Launch):
-    """`Ops.attention`, in lanes. A key's lane, and its turn in that lane's sum, depend on its position alone."""
+    """`Ops.attention` in lanes, for the pass's rows from `first_row` on. `q` and `out` begin with that row."""
 
+    first_row: int
     q: View
     layer: CacheLayer
     out: LaneSums
@@ -255,7 +274,7 @@ class Attend(Launch):
 
 @dataclass(eq=False)
 class MergeLanes(Launch):
-    """Finishes `Attend`."""
+    """Finishes `Attend`. The sets are added in order, and an empty one changes no bit."""
 
     lanes: LaneSums
     sinks: Region | None

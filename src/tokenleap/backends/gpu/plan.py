@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     inputs: tuple[tuple[str, int, int], ...]  # each one's name, rows and width, which is 0 for integers
     cache: CacheMap | None  # if the pass has sequences
     table_words: int  # room for their row table
+    sets: int  # of attention's lanes
 
 
 class Output(NamedTuple):
@@ -47,7 +48,7 @@ class Plan:
 
         recorder, builder = Recorder(), Builder(device)
         self._results = function(recorder, None, **{each[0]: recorder.input(*each) for each in shape.inputs})
-        mixers = Mixers(builder, self._words[self.table_start :], shape.cache) if shape.cache else None
+        mixers = Mixers(builder, self._words[self.table_start :], shape.cache, shape.sets) if shape.cache else None
         self.trace = recorder.trace
         self.planner = Planner(builder, {name: self._words[start:] for name, start in self.starts.items()}, mixers)
         self.planner.plan_in_order(self.trace)

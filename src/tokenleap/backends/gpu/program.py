@@ -58,7 +58,9 @@ class GpuProgram:
         addresses = [s.addresses(each.length, len(each.parents)) for s, each in zip(storages, segments, strict=True)]
         table = row_table(segments, addresses, -(-sum(each.rows for each in segments) // step) * step)
         room = 1 << max((len(table).bit_length() + 1) // 2 * 2, 10)  # a power of four
-        plan = self._plan(Shape(shapes, storages[0].map if storages else None, room))
+        cache = storages[0].map if storages else None
+        sets = cache.sets_for(max(each.length + len(each.parents) for each in segments)) if cache else 1
+        plan = self._plan(Shape(shapes, cache, room, sets))
 
         for (name, rows, _), value in zip(shapes, inputs.values(), strict=True):
             start = plan.starts[name]
@@ -80,6 +82,7 @@ class GpuProgram:
     def _plan(self, shape: Shape) -> Plan:
         plan = self._plans.pop(shape, None)
         if plan is None:
+            self._stream.num_warm_ups += 1
             plan = Plan(self._function, shape, self._stream.device)
             if plan.size > len(self._arena):
                 self._drop_plans(len(self._plans))

@@ -5,12 +5,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
+from tokenleap.backends.budget import MemoryBudget
 from tokenleap.backends.cache import Place
-from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
+from tokenleap.backends.cache_specs import BlockSpecs, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
 from tokenleap.backends.gpu.buffers import Region
 from tokenleap.backends.gpu.cache_map import CacheMap
 from tokenleap.backends.gpu.device import Device
+from tokenleap.backends.gpu.notes import NotesPool, sequence_bytes
 from tokenleap.backends.gpu.program import GpuProgram
 from tokenleap.backends.gpu.storage import AddressTable, GpuBlockStore, GpuStorage
 from tokenleap.backends.gpu.stream import DeviceArray, Stream
@@ -22,6 +24,7 @@ class GpuRuntime:
         self._device, self._stream = device, Stream(device)
         self._host = CpuRuntime(1)
         self._maps: dict[Hashable, CacheMap] = {}
+        self._pools: dict[Hashable, NotesPool] = {}
 
     def describe(self) -> str:
         return self._device.describe()
@@ -35,18 +38,31 @@ class GpuRuntime:
     def new_block_store(self, specs: BlockSpecs) -> GpuBlockStore:
         return GpuBlockStore(specs, self._stream)
 
-    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> GpuStorage:
+    def new_storage(
+        self,
+        specs: Sequence[CacheSpec],
+        places: Mapping[int, Place],
+        max_pending: int,
+        budget: MemoryBudget | None = None,
+    ) -> GpuStorage:
         tables = list(dict.fromkeys(place.table.on_device for place in places.values()))
         numbers = {layer: tables.index(place.table.on_device) for layer, place in places.items()}
         if (key := (*specs, *numbers.items())) not in self._maps:
             self._maps[key] = CacheMap(self._device, specs, numbers)
-        return GpuStorage(self._stream, self._maps[key], [each for each in tables if isinstance(each, AddressTable)])
+        cache_map = self._maps[key]
+        if (pool_key := (cache_map, max_pending, budget)) not in self._pools:
+            self._pools[pool_key] = NotesPool(4 * cache_map.notes, max_pending, budget or MemoryBudget())
+        addresses = [each for each in tables if isinstance(each, AddressTable)]
+        return GpuStorage(self._stream, cache_map, addresses, self._pools[pool_key])
 
     def state_bytes(self, specs: Sequence[CacheSpec], max_pending: int) -> int:
-        return sum(spec.bytes_read(0) for spec in specs if not isinstance(spec, AttentionSpec))
+        return sequence_bytes(specs)
 
     def memory(self) -> tuple[int, int]:
         return self._device.memory()
+
+    def num_warm_ups(self) -> int:
+        return self._stream.num_warm_ups
 
     def bandwidth_meter(self) -> Callable[[], float]:
         return self._device.bandwidth_meter()

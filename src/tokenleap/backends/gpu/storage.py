@@ -1,15 +1,17 @@
 """The memory behind caches. Kernels find it by the addresses in the row table, so allocating changes no graph."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from io import BufferedIOBase
 
 import numpy as np
 
 from tokenleap.backends.blocks import BLOCK_SLOTS, Bytes, SeparateBlocks, blocks_for
 from tokenleap.backends.cache_specs import BlockSpecs, RowsSpec
-from tokenleap.backends.gpu.buffers import FLOAT16, FLOAT32, DType, Region, ceil_div
+from tokenleap.backends.gpu.buffers import FLOAT16, FLOAT32, DType, Region
 from tokenleap.backends.gpu.cache_map import CacheMap, slot_width
 from tokenleap.backends.gpu.launches import CommitPath, Launch, MoveSlots
+from tokenleap.backends.gpu.notes import NotesPool, rounded_nodes
 from tokenleap.backends.gpu.row_table import Addresses, path_table
 from tokenleap.backends.gpu.stream import DeviceArray, Stream
 from tokenleap.errors import OptionError
@@ -84,29 +86,32 @@ class GpuBlockStore(SeparateBlocks[Region]):
 class GpuStorage:
     """Notes of pending nodes take megabytes each in a large model, so they are allocated for a pass, until `keep`."""
 
-    def __init__(self, stream: Stream, cache_map: CacheMap, tables: Sequence[AddressTable]) -> None:
-        self.map, self._stream, self._tables = cache_map, stream, tables
+    def __init__(self, stream: Stream, cache_map: CacheMap, tables: Sequence[AddressTable], pool: NotesPool) -> None:
+        self.map, self._stream, self._tables, self._pool = cache_map, stream, tables, pool
         self._state = stream.device.allocate(cache_map.state, FLOAT32)
         self._notes = self._no_notes = stream.device.allocate(0, FLOAT32)
 
     def addresses(self, length: int, num_pending: int) -> Addresses:
         """May raise MemoryError."""
         if len(self._notes) < num_pending * self.map.notes:
-            notes = self._stream.device.allocate(ceil_div(num_pending, 16) * 16 * self.map.notes, FLOAT32, zeroed=False)
-            if len(self._notes):
-                self._stream.flush()
-                self._stream.device.copy(self._notes, notes[: len(self._notes)])
-            self._notes = notes
+            self._grow_notes(rounded_nodes(num_pending))
         tables = [table.first(blocks_for(length + num_pending)) for table in self._tables]
         return Addresses(tables, self._state.address, self._notes.address)
 
     def keep(self, length: int, path: Sequence[int]) -> None:
         launches = self._commit_launches(length, path) if path else []
         if launches or len(self._notes):
-            self._stream.flush()
-            with self._stream.device.launching():
-                self._stream.device.bind(launches, self._state)()
+            self._stream.launch_now(launches, self.map)
+            self._pool.give_back(self._notes.nbytes)
             self._notes = self._no_notes
+
+    def _grow_notes(self, nodes: int) -> None:
+        device, old, count = self._stream.device, self._notes, nodes * self.map.notes
+        make = partial(device.allocate, count, FLOAT32, zeroed=False)
+        self._notes = self._pool.grow(old.nbytes, 4 * count, make)
+        if len(old):
+            self._stream.flush()
+            device.copy(old, self._notes[: len(old)])
 
     def _commit_launches(self, length: int, path: Sequence[int]) -> list[Launch]:
         device, launches = self._stream.device, list[Launch]()

@@ -1,12 +1,13 @@
 """Queues passes until a result is needed, and then launches them as one graph."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from tokenleap.backends.gpu.buffers import Best, Region
+from tokenleap.backends.gpu.buffers import UINT8, Best, Region
 from tokenleap.backends.gpu.device import Device
+from tokenleap.backends.gpu.launches import Launch
 
 _MAX_GRAPHS = 128
 
@@ -21,8 +22,11 @@ class Stream:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.num_warm_ups = 0
         self._queue: dict[Hashable, tuple[Runnable, object]] = {}
         self._graphs: dict[tuple[Runnable, ...], Callable[[], None] | None] = {}  # least recently used first
+        self._launched: set[tuple[Hashable, type[Launch]]] = set()
+        self._no_arena = device.allocate(0, UINT8)
 
     def holds(self, program: Hashable) -> bool:
         return program in self._queue
@@ -37,6 +41,7 @@ class Stream:
             return
         queue, self._queue = self._queue, {}
         plans = tuple(plan for plan, _ in queue.values())
+        self.num_warm_ups += not self._graphs.get(plans)
 
         def launch() -> None:
             for plan in plans:
@@ -51,6 +56,15 @@ class Stream:
         self._graphs[plans] = replay
         if len(self._graphs) > _MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
+
+    def launch_now(self, launches: Sequence[Launch], layout: Hashable) -> None:
+        """For launches outside a pass, which have no buffers. Their kernels are compiled for each `layout`."""
+        self.flush()
+        if not self._launched >= (kinds := {(layout, type(launch)) for launch in launches}):
+            self._launched |= kinds
+            self.num_warm_ups += 1
+        with self.device.launching():
+            self.device.bind(launches, self._no_arena)()
 
     def forget(self, plan: Runnable) -> None:
         self._graphs = {plans: replay for plans, replay in self._graphs.items() if plan not in plans}

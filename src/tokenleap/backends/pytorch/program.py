@@ -50,10 +50,17 @@ class _Graph(NamedTuple):
 
 
 class TorchProgram:
-    def __init__(self, function: PassFunction, device: torch.device, new_capture: Callable[[], Capture | None]) -> None:
+    def __init__(
+        self,
+        function: PassFunction,
+        device: torch.device,
+        new_capture: Callable[[], Capture | None],
+        on_warm_up: Callable[[], None],
+    ) -> None:
         self._function = function
         self._device = device
         self._new_capture = new_capture
+        self._on_warm_up = on_warm_up
         self._capture = new_capture()
         self._runs: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, _Graph] = {}  # least recently used first
@@ -94,6 +101,7 @@ class TorchProgram:
 
         outputs = run()
         if self._capture and len(segments) <= 1 and all(segment.rows <= _MAX_GRAPHED_ROWS for segment in segments):
+            self._on_warm_up()  # If this shape keeps coming, it will be a graph, which is far quicker.
             self._runs[key] += 1
             if self._runs[key] == _RUNS_BEFORE_CAPTURE:
                 self._try_capture(self._capture, key, run, tensors, outputs)

@@ -24,6 +24,7 @@ class TorchRuntime:
         self._host = CpuRuntime(1)
         self._shortlisted: tuple[Tensor, Floats] | None = None
         self._programs: WeakSet[TorchProgram] = WeakSet()
+        self._num_warm_ups = 0
 
     def describe(self) -> str:
         return (
@@ -34,7 +35,7 @@ class TorchRuntime:
         return f"{self.describe()}, {self._dtype}, torch {torch.__version__}"
 
     def compile(self, function: PassFunction) -> TorchProgram:
-        self._programs.add(program := TorchProgram(function, self._device, self._new_capture))
+        self._programs.add(program := TorchProgram(function, self._device, self._new_capture, self._note_warm_up))
         return program
 
     def new_block_store(self, specs: BlockSpecs) -> TorchBlockStore:
@@ -79,6 +80,9 @@ class TorchRuntime:
         mass = 1.0 if sampled else float(np.exp(scores - log_total).sum())
         return [(token, p * mass) for token, p in self._host.rank(dense, 0, rule, count)]
 
+    def num_warm_ups(self) -> int:
+        return self._num_warm_ups
+
     def bandwidth_meter(self) -> Callable[[], float]:
         memory = torch.ones(1 << 28, device=self._device)
 
@@ -88,6 +92,9 @@ class TorchRuntime:
             return memory.nbytes / (time.perf_counter() - start)
 
         return measure
+
+    def _note_warm_up(self) -> None:
+        self._num_warm_ups += 1
 
     def _drop_graphs(self) -> None:
         """A graph holds the addresses of the blocks' tensors, which are about to change."""

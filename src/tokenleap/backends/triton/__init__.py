@@ -64,6 +64,6 @@ def triton_backend(name: str) -> Backend:
 
 def _falling_back(fallback: Backend, reason: str) -> Backend:
     log.warning(
-        "not using the GPU backend: %s. Going on with %s, which is slower and not exact", reason, fallback.device
+        "not using the Triton backend: %s. Going on with %s, which is slower and not exact", reason, fallback.device
     )
     return fallback

@@ -50,6 +50,8 @@ class AttentionShape:
     padded_dim: int
     queries: int  # for one program
     tile: int  # positions at once
+    lanes: int  # in a set
+    span_tiles: int
     window: int
     from_anchor: bool
     causal: bool
@@ -178,8 +180,9 @@ class KernelCalls:
                 return self._by_rows(attention.prepare_heads, rows, ceil_div(count, heads.at_once), *arguments)
             case launches.Attend():
                 return _attend(launch)
-            case launches.MergeLanes(rows, (sums, totals, lanes), sinks, out, packed, head_dim):
-                arguments = sums, totals, sinks, out.memory, *(packed or _ABSENT), rows, out.width, head_dim, lanes
+            case launches.MergeLanes(rows, (sums, totals, sets, split), sinks, out, packed, head_dim):
+                arguments = sums, totals, sinks, out.memory, *(packed or _ABSENT), rows, sets
+                arguments += out.width, head_dim, split.lanes
                 return self._by_rows(attention.merge, rows, ceil_div(out.width, 256), *arguments)
             case launches.MoveSlots(rows, moves, layers, widest):
                 return KernelCall(attention.move_slots, (len(layers), ceil_div(widest, 1024)), (moves, layers, rows))
@@ -234,13 +237,14 @@ class KernelCalls:
 
 
 def _attend(launch: launches.Attend) -> KernelCall:
-    q, spec, (sums, totals, lanes) = launch.q, launch.spec, launch.out
+    q, spec, (sums, totals, sets, split) = launch.q, launch.spec, launch.out
     heads, padded = q.width // spec.head_dim, max(_padded(spec.head_dim), 16)
     queries, tile = (32, 64) if padded <= 128 else (32, 32) if padded == 256 else (16, 16)  # to fit the registers
-    sizes = heads, spec.heads, spec.head_dim, padded, queries, tile
+    assert split.span % (split.lanes * tile) == 0, "each lane must have as many of a span's tiles"
+    sizes = heads, spec.heads, spec.head_dim, padded, queries, tile, split.lanes, split.span // tile
     shape = AttentionShape(*sizes, *launch.mask, spec.latent, float(launch.cap))
-    grid = ceil_div(launch.rows * heads // spec.heads, queries), spec.heads, lanes
-    arguments = *_operand(q), *launch.layer, sums, totals, launch.rows, float(launch.scale), shape
+    grid = ceil_div(launch.rows * heads // spec.heads, queries), spec.heads, sets * split.lanes
+    arguments = *_operand(q), *launch.layer, sums, totals, launch.first_row, launch.rows, float(launch.scale), shape
     # Unless it is given a limit, the assembler spills a few registers to make room for another block.
     options = {"num_warps": 4 if padded <= 64 else 8, "num_stages": 1, "maxnreg": 255}
     return KernelCall(attention.attend, grid, arguments, options)

@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from tokenleap.backends.blocks import Bytes
 from tokenleap.backends.gpu import formats
 from tokenleap.backends.gpu.buffers import FLOAT16, FLOAT32, INT32, INT64, UINT8, DType, Pointer, Region, bound
-from tokenleap.backends.gpu.launches import CopyIn, CopyOut, Launch
+from tokenleap.backends.gpu.launches import AttentionSplit, CopyIn, CopyOut, Launch
 from tokenleap.backends.pytorch.block_store import allocating
 from tokenleap.backends.pytorch.runtime import TorchRuntime
 from tokenleap.backends.pytorch.weights import available_bytes
@@ -100,7 +100,7 @@ class TritonDevice:
     torch_device: torch.device
     hopper: bool = False  # Its tensor cores take their inputs in another order.
     rows_at_once: int = 1  # for one program of a kernel in which a row reads only itself
-    lanes: int = 16
+    attention_split: AttentionSplit = field(default_factory=AttentionSplit)
 
     @classmethod
     def cuda(cls, device: torch.device) -> "TritonDevice":
@@ -109,7 +109,7 @@ class TritonDevice:
     @classmethod
     def interpreter(cls) -> "TritonDevice":
         """It runs one program at a time, slowly, so it gets few and large ones."""
-        return cls(torch.device("cpu"), rows_at_once=16, lanes=2)
+        return cls(torch.device("cpu"), rows_at_once=16, attention_split=AttentionSplit(lanes=2, programs=4))
 
     @property
     def is_cuda(self) -> bool:
@@ -127,7 +127,7 @@ class TritonDevice:
         return f"{self.name} ({torch.cuda.get_device_name(self.torch_device)}, Triton)" if self.is_cuda else self.name
 
     def arithmetic(self) -> str:
-        return f"{self.describe()}, Triton {triton.__version__}"
+        return f"{self.describe()}, Triton {triton.__version__}, {self.attention_split}"
 
     def memory(self) -> tuple[int, int]:
         return self._torch.memory()

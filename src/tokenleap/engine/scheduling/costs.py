@@ -18,8 +18,9 @@ _DRIFT = 0.03**2  # per pass, shared by all row counts: the machine's load, the 
 _SHAPE = [0.25**2 * math.log(min(a, b)) + 0.04**2 * (a == b) for a in _KNOTS for b in _KNOTS]
 _SHAPE_DRIFT = 0.001  # times that, per pass
 _MIN_DOUBT, _MAX_DOUBT = 0.08, 0.2  # standard deviations of a ratio of costs: always tolerated, and never
-_EXPLORING_SHARE = 0.003  # of the time that may go to trying row counts which could be cheaper than they seem
+_EXPLORING_SHARE = 0.003  # This share of the time may go to trying row counts that could be cheaper than they seem.
 _MIN_SLOPE = 0.02  # a row always costs something, or proposals with no chance would be verified too
+_MAX_WARM_UPS = 32  # If more passes in a row have to warm up, as when shapes never come back, that is their cost.
 
 
 class CostCurve:
@@ -107,6 +108,7 @@ class Costs:
 
     def __init__(self) -> None:
         self._curves: dict[int, CostCurve] = {}
+        self._warm_ups_in_a_row = 0
 
     def at(self, context: int, guess: float) -> CostCurve:
         """`guess` is the cost of one row, used only if nothing has been measured."""
@@ -126,9 +128,14 @@ class Costs:
         costs._curves = {int(band): CostCurve.measured_before(values) for band, values in stored.items()}
         return costs
 
-    def observe(self, context: int, rows: int, seconds: float) -> None:
+    def observe(self, context: int, rows: int, seconds: float, *, warmed_up: bool = False) -> bool:
+        """Returns whether the timing counts. It does not if the pass `warmed_up`: see `Runtime.num_warm_ups`."""
+        self._warm_ups_in_a_row = self._warm_ups_in_a_row + 1 if warmed_up else 0
+        if 0 < self._warm_ups_in_a_row <= _MAX_WARM_UPS:
+            return False
         self._curves[_band(context)] = curve = self.at(context, max(seconds, 1e-9))
         curve.observe(rows, seconds)
+        return True
 
 
 def _band(context: int) -> int:

@@ -15,7 +15,7 @@ from tokenleap.files import cache_folder, replacing
 
 _VERSION = 1
 _UNTRIED_HIT_RATE = 0.7
-# A weak draft with the right target is right a quarter of the time. It has under 4 % of 48 about once in 50,000.
+# A weak draft with the right target is right a quarter of the time, so it fails this test about once in 50,000 times.
 _ENOUGH_TRIES, _HOPELESS_HIT_RATE = 48, 0.04
 _PROVEN_HIT_RATE = 0.4
 

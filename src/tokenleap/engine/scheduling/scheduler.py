@@ -35,12 +35,21 @@ class SchedulerOutput(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, drafters: Sequence[Drafter], policy: DraftPolicy, clock: Clock, profile: Profile) -> None:
+    def __init__(
+        self,
+        drafters: Sequence[Drafter],
+        policy: DraftPolicy,
+        clock: Clock,
+        profile: Profile,
+        num_warm_ups: Callable[[], int] = int,
+    ) -> None:
         self.profile = profile
         self._drafters = drafters
         self._policy = policy
         self._adaptive = policy.schedule == "auto"
         self._clock = clock
+        self._num_warm_ups = num_warm_ups
+        self._warm_ups_before_pass = 0
         self._warned: set[str] = set()
         self._unsaved_steps = 0
 
@@ -67,6 +76,35 @@ class Scheduler:
 
     def schedule(self, requests: Sequence[RunningRequest], prefill_rows: int = 0) -> SchedulerOutput:
         """Drafts for requests that are decoding, in a pass that has `prefill_rows` other rows."""
+        output = self._draft(requests, prefill_rows)
+        self._warm_ups_before_pass = self._num_warm_ups()
+        return output
+
+    def observe_pass(self, trees: Sequence[MergedTree], inputs: Sequence[SequenceInput], seconds: float) -> None:
+        """The target took `seconds` for `inputs`. Prefill counts too: it shows what many rows cost, at no risk."""
+        if not self._drafters:
+            return
+        # No cost is learnt while all drafters sleep, since learning would slow a pass of a few milliseconds.
+        if len(inputs) > len(trees) or any(map(_anyone_awake, trees)):
+            context = sum(len(each.cache.tokens) for each in inputs) // len(inputs)
+            rows = sum(len(each.tokens) for each in inputs)
+            warmed_up = self._num_warm_ups() > self._warm_ups_before_pass
+            self.profile.target_costs.observe(context, rows, seconds, warmed_up=warmed_up)
+        for tree in trees:
+            for status in tree.request.statuses.values():
+                status.elapse(seconds / len(trees))
+        for profile in self.profile.drafters.values():
+            profile.unmeasured_seconds += seconds / max(len(trees), 1)
+        self._unsaved_steps += 1
+
+    def observe_token(self, tree: MergedTree, node: int, token: int) -> None:
+        """The target picked `token` after `node`. That scores every proposal made there, verified or not."""
+        for name, proposals in tree.proposals[node].items():
+            hit = tree.request.statuses[name].observe(proposals, token)
+            if profile := self.profile.drafters.get(name):
+                profile.first_choice.add(hit)
+
+    def _draft(self, requests: Sequence[RunningRequest], prefill_rows: int) -> SchedulerOutput:
         trees = [MergedTree(request, self._policy, partial(self._chance, request)) for request in requests]
         output = SchedulerOutput(trees, [[ROOT] for _ in trees])
         if not self._drafters or not any(tree.max_depth and _anyone_awake(tree) for tree in trees):
@@ -91,28 +129,6 @@ class Scheduler:
             output.nodes[i].append(node)
         return output
 
-    def observe_pass(self, trees: Sequence[MergedTree], inputs: Sequence[SequenceInput], seconds: float) -> None:
-        """The target took `seconds` for `inputs`. Prefill counts too: it shows what many rows cost, at no risk."""
-        if not self._drafters:
-            return
-        # While all drafters sleep, this is skipped: it would show beside a pass of a few milliseconds.
-        if len(inputs) > len(trees) or any(map(_anyone_awake, trees)):
-            context = sum(len(each.cache.tokens) for each in inputs) // len(inputs)
-            self.profile.target_costs.observe(context, sum(len(each.tokens) for each in inputs), seconds)
-        for tree in trees:
-            for status in tree.request.statuses.values():
-                status.elapse(seconds / len(trees))
-        for profile in self.profile.drafters.values():
-            profile.unmeasured_seconds += seconds / max(len(trees), 1)
-        self._unsaved_steps += 1
-
-    def observe_token(self, tree: MergedTree, node: int, token: int) -> None:
-        """The target picked `token` after `node`. That scores every proposal made there, verified or not."""
-        for name, proposals in tree.proposals[node].items():
-            hit = tree.request.statuses[name].observe(proposals, token)
-            if profile := self.profile.drafters.get(name):
-                profile.first_choice.add(hit)
-
     def _chance(self, request: RunningRequest, drafter: str, confidence: float) -> float:
         if drafter == ForcedDrafter.name:
             return confidence
@@ -136,7 +152,7 @@ class Scheduler:
         if not awake:
             return estimate
         profile = self.profile.drafters[drafter.name]
-        started, warm = self._clock(), profile.warm
+        started, was_warm, warm_ups = self._clock(), profile.warm, self._num_warm_ups()
         try:
             estimate = self._run_passes(index, trees, awake, estimate)
         except (DraftError, MemoryError) as error:
@@ -145,6 +161,7 @@ class Scheduler:
                 if not isinstance(error, NotFiniteError) or tree is error.tree:
                     tree.request.statuses[drafter.name].state = State.DISMISSED
         seconds = (self._clock() - started) / len(awake)
+        warm = was_warm and self._num_warm_ups() == warm_ups
         for tree in awake:
             tree.request.stats.by_drafter[drafter.name].seconds += seconds
             tree.request.statuses[drafter.name].charge(seconds if warm else 0.0)
@@ -173,13 +190,14 @@ class Scheduler:
                     for status in statuses if first else ():
                         status.decline(curve.seconds(draft_pass.rows), profile.unmeasured_seconds)
                     break
-            started = self._clock()
+            started, warm_ups = self._clock(), self._num_warm_ups()
             ran, draft_pass, first = draft_pass, next(passes, None), False
             seconds = self._clock() - started
-            if profile.warm:  # the first pass also records its operations and pages in its weights
-                costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds)
+            # On any backend, the first pass also records its operations and pages in its weights.
+            warmed_up = not profile.warm or self._num_warm_ups() > warm_ups
+            if timed := costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds, warmed_up=warmed_up):
                 profile.unmeasured_seconds = 0.0
-            one_off = ran.backlog or not profile.warm
+            one_off = ran.backlog or not timed
             estimate, profile.warm = estimate.after(curve.seconds(ran.rows) if one_off else seconds), True
         return estimate
 

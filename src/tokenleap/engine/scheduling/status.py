@@ -11,7 +11,7 @@ from enum import Enum, auto
 from tokenleap.engine.scheduling.calibration import DecayedRate
 from tokenleap.engine.scheduling.profile import DrafterProfile, is_hopeless
 
-TRIAL_SHARE = 0.01  # of decoding time, which trials that fail may take
+TRIAL_SHARE = 0.01  # Failed trials may use this share of decoding time.
 _HITS_TO_TRUST = 4
 _PATIENCE = 6  # steps in a row in which a trusted drafter may be left out, as it is while lookup is sure
 

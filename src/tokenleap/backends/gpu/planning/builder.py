@@ -44,6 +44,11 @@ def _new_packed(rows: int, width: int) -> Packed:
     return Packed(new_buffer(tiles * TILE_INPUTS, FLOAT16), new_buffer(tiles))
 
 
+def packed_from(row: int, packed: Packed, width: int) -> Packed:
+    tiles = row * ceil_div(width, TILE_INPUTS)
+    return Packed(packed.halves[tiles * TILE_INPUTS :], packed.scales[tiles:])
+
+
 def broadcast(b: View, like: View) -> View:
     row = b.strides.row if b.rows == like.rows else 0
     return View(b.memory, like.rows, like.width, replace(b.strides, row=row, repeat=ceil_div(like.width, b.width)))

@@ -15,9 +15,11 @@ from tokenleap.backends.gpu.launches import (
     RawHeads,
     WalkDelta,
 )
-from tokenleap.backends.gpu.planning.builder import Builder, new_view
+from tokenleap.backends.gpu.planning.builder import Builder, new_view, packed_from
 from tokenleap.backends.gpu.row_table import ROW_WORDS, Row
 from tokenleap.backends.interface import AttentionMask
+
+_MAX_LANE_SUMS = 1 << 26  # Rows that would need more floats than this take turns.
 
 
 def prepare_heads(builder: Builder, heads: RawHeads) -> View:
@@ -27,10 +29,10 @@ def prepare_heads(builder: Builder, heads: RawHeads) -> View:
 
 
 class Mixers:
-    """For a pass whose row table is at `table`."""
+    """For a pass whose row table is at `table`, and whose texts reach no more than `sets` sets of lanes."""
 
-    def __init__(self, builder: Builder, table: Memory, cache: CacheMap) -> None:
-        self._builder, self.table, self._cache = builder, table, cache
+    def __init__(self, builder: Builder, table: Memory, cache: CacheMap, sets: int) -> None:
+        self._builder, self.table, self._cache, self._sets = builder, table, cache, sets
 
     def attention_spec(self, layer: int) -> AttentionSpec:
         spec = self._cache.specs[layer]
@@ -43,11 +45,16 @@ class Mixers:
     def attention(
         self, layer: int, q: View, scale: float, mask: AttentionMask, cap: float, sinks: Region | None, out: View
     ) -> View:
-        builder, spec, lanes = self._builder, self.attention_spec(layer), self._builder.device.lanes
-        heads = q.width // spec.head_dim
-        sums = LaneSums(new_buffer(q.rows * lanes * q.width), new_buffer(q.rows * lanes * heads * 2), lanes)
-        builder.add(Attend(q.rows, q, self._layer(layer), sums, spec, mask, scale, cap))
-        builder.add(MergeLanes(q.rows, sums, sinks, out, out.packed, spec.head_dim))
+        builder, spec, split = self._builder, self.attention_spec(layer), self._builder.device.attention_split
+        heads, sets = q.width // spec.head_dim, min(self._sets, split.max_sets(spec.heads, mask.window))
+        lanes = sets * split.lanes
+        at_once = max(_MAX_LANE_SUMS // (lanes * q.width * 16), 1) * 16
+        for first in range(0, q.rows, at_once):
+            rows = min(at_once, q.rows - first)
+            sums = LaneSums(new_buffer(rows * lanes * q.width), new_buffer(rows * lanes * heads * 2), sets, split)
+            builder.add(Attend(rows, first, q.some_rows(first, rows), self._layer(layer), sums, spec, mask, scale, cap))
+            packed = out.packed and packed_from(first, out.packed, out.width)
+            builder.add(MergeLanes(rows, sums, sinks, out.some_rows(first, rows), packed, spec.head_dim))
         return out
 
     def parent_rows(self, x: View) -> View:

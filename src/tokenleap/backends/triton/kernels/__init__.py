@@ -1,4 +1,4 @@
-"""The Triton kernels. Only `rows`, and the first axis of a grid, may depend on the number of rows in a pass.
+"""The Triton kernels. Only `rows`, `first_row` and the first axis of a grid may depend on a pass's number of rows.
 
 A kernel takes each value as two arguments: a pointer `x`, and its `Strides`, `X`. An absent one is None in both.
 """
@@ -20,7 +20,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Triton would compile other code for one row, and for multiples of 16. One binary must serve every pass."""
-    return triton.jit(function, do_not_specialize=["rows"])
+    return triton.jit(function, do_not_specialize=["rows", "first_row", "sets"])
 
 
 def _interpreted_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:

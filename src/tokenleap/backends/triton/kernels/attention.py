@@ -1,8 +1,8 @@
 """Attention over shared blocks, and what prepares its heads.
 
-A row's keys are taken in tiles of fixed absolute positions, wherever the slots of those positions are. Tile t goes to
-lane t % LANES, a lane takes its tiles in order, and `merge` adds the lanes in order. So a row's sums are the same
-whether its ancestors are committed, in a chain or in a tree.
+A row's keys are taken in tiles of fixed absolute positions, wherever the slots of those positions are. `AttentionSplit`
+gives each tile its lane, a lane takes its tiles in order, and `merge` adds the lanes in order. So a row's sums are the
+same whether its ancestors are committed, in a chain or in a tree.
 """
 
 import triton.language as tl
@@ -75,14 +75,12 @@ def attend(
     place: tl.tensor,
     sums: tl.tensor,
     totals: tl.tensor,
+    first_row: tl.tensor,
     rows: tl.tensor,
     scale: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """The grid is (queries / SHAPE.queries, key heads, lanes), where a key head's queries are taken row by row.
-
-    `sums` is [rows, lanes, heads * dim]. `totals` is [rows, lanes, heads, 2]: the peak score, and the sum of weights.
-    """
+    """The grid is (queries / SHAPE.queries, key heads, sets * lanes). A key head's queries are taken row by row."""
     GROUP: tl.constexpr = SHAPE.heads // SHAPE.key_heads
     KEYS: tl.constexpr = SHAPE.key_heads * SHAPE.dim
     queries = tl.program_id(0) * SHAPE.queries + tl.arange(0, SHAPE.queries)
@@ -90,15 +88,19 @@ def attend(
     dims, lane, lanes = tl.arange(0, SHAPE.padded_dim)[None, :], tl.program_id(2), tl.num_programs(2)
     exists = (own < rows)[:, None] & (dims < SHAPE.dim)
     query = _finite_halves(read(q, Q, own[:, None].to(tl.int64), heads[:, None] * SHAPE.dim + dims, exists))
-    lowest, highest = _visible(table, tl.minimum(own, rows - 1), SHAPE)
+    lowest, highest = _visible(table, first_row + tl.minimum(own, rows - 1), SHAPE)
 
     peak = tl.full([SHAPE.queries], float("-inf"), tl.float32)
     total = tl.full([SHAPE.queries], 0, tl.float32)
     weighted = tl.full([SHAPE.queries, SHAPE.padded_dim], 0, tl.float32)
-    last = tl.minimum(((tl.program_id(0) + 1) * SHAPE.queries - 1) // GROUP + 1, tl.load(table).to(tl.int32))
+    last = first_row + tl.minimum(((tl.program_id(0) + 1) * SHAPE.queries - 1) // GROUP + 1, rows)
+    last = tl.minimum(last, tl.load(table).to(tl.int32))
+    # The lane's tiles repeat with this period, and begin with `first_tile`.
+    TURNS: tl.constexpr = SHAPE.span_tiles // SHAPE.lanes
+    period, first_tile = lanes * TURNS, lane // SHAPE.lanes * SHAPE.span_tiles + lane % SHAPE.lanes
     # First, the rows of each sequence share its committed tiles. Then those of each run share its last row's path.
     for by_run in tl.range(2, loop_unroll_factor=1):
-        row = tl.program_id(0) * SHAPE.queries // GROUP
+        row = first_row + tl.program_id(0) * SHAPE.queries // GROUP
         while row < last:
             stop = tl.minimum(
                 tl.where(by_run == 1, field(table, row, "run_end"), field(table, row, "segment_end")), last
@@ -110,9 +112,10 @@ def attend(
             committed = length // SHAPE.tile * SHAPE.tile
             start = tl.where(by_run == 1, tl.maximum(start, committed), start)
             end = tl.where(by_run == 1, end, committed)
-            first_tile = start // SHAPE.tile
-            first_tile += (lane + lanes - first_tile % lanes) % lanes
-            for tile in range(first_tile, (end + SHAPE.tile - 1) // SHAPE.tile, lanes):
+            first_turn = _turns_before(start // SHAPE.tile, first_tile, period, SHAPE)
+            end_turn = _turns_before((end + SHAPE.tile - 1) // SHAPE.tile, first_tile, period, SHAPE)
+            for turn in range(first_turn, end_turn):
+                tile = turn // TURNS * period + first_tile + turn % TURNS * SHAPE.lanes
                 positions = tile * SHAPE.tile + tl.arange(0, SHAPE.tile)
                 held = (positions >= start) & (positions < end)
                 slots = slots_of(table, stop - 1, positions, held) if SHAPE.causal else positions
@@ -125,7 +128,7 @@ def attend(
                 scores = dot(query, tl.trans(keys), tl.full([SHAPE.queries, SHAPE.tile], 0, tl.float32)) * scale
                 if SHAPE.cap > 0:
                     scores = SHAPE.cap * tanh(scores / SHAPE.cap)
-                seen = ((own >= row) & (own < stop))[:, None] & held[None, :]
+                seen = ((own >= row - first_row) & (own < stop - first_row))[:, None] & held[None, :]
                 seen &= (positions[None, :] >= lowest[:, None]) & (positions[None, :] < highest[:, None])
                 scores = tl.where(seen, scores, float("-inf"))
                 tile_peak = tl.max(scores, 1)
@@ -141,6 +144,14 @@ def attend(
     tl.store(totals + 2 * places, peak, own < rows)
     tl.store(totals + 2 * places + 1, total, own < rows)
     tl.store(sums + places[:, None] * SHAPE.dim + dims, weighted, exists & (total > 0)[:, None])
+
+
+@inline
+def _turns_before(tile: tl.tensor, first_tile: tl.tensor, period: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """How many of a lane's tiles lie before this one."""
+    TURNS: tl.constexpr = SHAPE.span_tiles // SHAPE.lanes
+    begun = (tl.maximum(tile % period - first_tile, 0) + SHAPE.lanes - 1) // SHAPE.lanes
+    return tile // period * TURNS + tl.minimum(begun, TURNS)
 
 
 @inline
@@ -160,22 +171,29 @@ def merge(
     packed: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
+    sets: tl.tensor,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     own, columns, exists = own_tile(rows, WIDTH, ROWS)
-    places = own * LANES + tl.arange(0, LANES)[None, :, None]
-    stats = totals + 2 * (places * (WIDTH // DIM) + columns // DIM)
-    peaks, weights = tl.load(stats, exists, other=0.0), tl.load(stats + 1, exists, other=0.0)
-    peak = tl.max(peaks, 1, keep_dims=True)
-    factors = tl.where(weights > 0, tl.exp(peaks - peak), 0.0)
-    total = tl.sum(weights * factors, 1, keep_dims=True)
+    peak = tl.full([ROWS, 1, 256], float("-inf"), tl.float32)
+    total, values = tl.full([ROWS, 1, 256], 0, tl.float32), tl.full([ROWS, 1, 256], 0, tl.float32)
+    for index in range(sets):
+        places = (own * sets + index) * LANES + tl.arange(0, LANES)[None, :, None]
+        stats = totals + 2 * (places * (WIDTH // DIM) + columns // DIM)
+        peaks, weights = tl.load(stats, exists, other=0.0), tl.load(stats + 1, exists, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(peaks, 1, keep_dims=True))
+        factors = tl.where(weights > 0, tl.exp(peaks - new_peak), 0.0)
+        shrink = tl.where(new_peak > peak, tl.exp(peak - new_peak), 1.0)
+        parts = tl.load(sums + places * WIDTH + columns, exists & (weights > 0), other=0.0)
+        total = total * shrink + tl.sum(weights * factors, 1, keep_dims=True)
+        values = values * shrink + tl.sum(parts * factors, 1, keep_dims=True)
+        peak = new_peak
     if sinks is not None:
         total += tl.exp(tl.load(sinks + columns // DIM, columns < WIDTH, other=0.0) - peak)
-    values = tl.load(sums + places * WIDTH + columns, exists & (weights > 0), other=0.0)
-    values = tl.where(total > 0, tl.sum(values * factors, 1, keep_dims=True) / total, 0.0)
+    values = tl.where(total > 0, values / total, 0.0)
     tl.store(out + own * WIDTH + columns, values, exists)
     if packed is not None:
         pack(values, packed, scales, own, tl.program_id(1), rows, WIDTH)
