@@ -108,7 +108,7 @@ def test_one_row_of_a_long_text_fills_the_gpu_and_a_short_text_pays_nothing_for_
 def test_prefill_of_a_long_text_takes_turns_to_stay_within_the_working_memory():
     found, size = attention_launches(*LATENT, 256, 100_000)
     assert [row for each in found for row in range(each.first_row, each.first_row + each.rows)] == list(range(256))
-    assert size < 300e6  # All rows at once would take 1.5 GB.
+    assert size < 350e6  # All rows at once would take 1.5 GB.
 
 
 @pytest.mark.parametrize("hopper", [False, True])

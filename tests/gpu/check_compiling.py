@@ -60,9 +60,11 @@ def test_the_kernels_of_a_model_and_its_drafts_fit_without_spills(files, capabil
     script = Scripted(prompt + [0] * 20)
     with dry_gpu.collected_launches() as launches:
         model = dry_model(target, capability)
-        sequence = Sequence(model)
+        sequence = Sequence(model, slots=10000, max_pending=16)
         sequence.pend([1, 2, 3], [-1, 0, 0])
         sequence.cache.keep([0, 2])  # a side branch
+        sequence.cache.move_to([0] * 9000)  # With few key heads, a long text gets more sets of lanes.
+        sequence.pend([1], [-1])
         engine = Engine(model, [script, *drafts], schedule="tree", max_draft=15, context=1024)
         result = engine.generate(prompt, max_tokens=20, sampling=GREEDY)
     assert result.stats.accepted > 0
@@ -103,7 +105,7 @@ def test_no_binary_tile_or_split_depends_on_the_rows(files):
     def described(launch):
         names = launch.func.__self__.arg_names
         arguments = {name: each for name, each in zip(names, launch.args, strict=True) if np.isscalar(each)}
-        numbers = [each for name, each in arguments.items() if name not in ("rows", "sets")]
+        numbers = [each for name, each in arguments.items() if name != "rows"]
         grid = launch.keywords["grid"][1 : 2 if "first_row" in arguments else None]
         return dry_gpu.compiled(launch, 86).hash, grid, numbers
 
@@ -114,7 +116,7 @@ def test_no_binary_tile_or_split_depends_on_the_rows(files):
             sequence.cache.move_to([0] * length)
             launches.clear()
             sequence.pend([0] * rows, [node // 2 - 1 for node in range(rows)])
-            passes.append([described(launch) for launch in launches])
+            passes.append([described(each) for each in launches if each.func.__self__.fn.__name__ != "fold_sets"])
     assert len(passes[0]) > 40
     assert all(each == passes[0] for each in passes)
     assembly = "".join({dry_gpu.compiled(launch, 86).asm["ptx"] for launch in launches})

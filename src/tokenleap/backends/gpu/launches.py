@@ -273,8 +273,18 @@ class Attend(Launch):
 
 
 @dataclass(eq=False)
+class FoldSets(Launch):
+    """Adds the sets in order, lane by lane, into one. If only the first has sums, they keep their bits."""
+
+    lanes: LaneSums
+    out: LaneSums
+    width: int
+    head_dim: int
+
+
+@dataclass(eq=False)
 class MergeLanes(Launch):
-    """Finishes `Attend`. The sets are added in order, and an empty one changes no bit."""
+    """Finishes `Attend`, from one set of lanes."""
 
     lanes: LaneSums
     sinks: Region | None

@@ -19,7 +19,7 @@ from tokenleap.backends.interface import PassFunction
 FETCH_WORDS = 3  # an input of floats is its address, its row stride and its rows
 
 
-class Shape(NamedTuple):
+class PassShape(NamedTuple):
     inputs: tuple[tuple[str, int, int], ...]  # each one's name, rows and width, which is 0 for integers
     cache: CacheMap | None  # if the pass has sequences
     table_words: int  # room for their row table
@@ -36,7 +36,7 @@ class Output(NamedTuple):
 class Plan:
     """The host writes a call's integers to `words`: each input's from `starts[name]`, and the row table last."""
 
-    def __init__(self, function: PassFunction, shape: Shape, device: Device) -> None:
+    def __init__(self, function: PassFunction, shape: PassShape, device: Device) -> None:
         self._device = device
         self.starts, self.table_start = dict[str, int](), 0
         for name, rows, width in shape.inputs:

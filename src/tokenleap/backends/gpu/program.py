@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.gpu.buffers import UINT8, Region
-from tokenleap.backends.gpu.plan import FETCH_WORDS, Plan, Shape
+from tokenleap.backends.gpu.plan import FETCH_WORDS, PassShape, Plan
 from tokenleap.backends.gpu.row_table import row_table
 from tokenleap.backends.gpu.storage import GpuStorage
 from tokenleap.backends.gpu.stream import DeviceArray, Stream
@@ -27,7 +27,7 @@ class GpuProgram:
 
     def __init__(self, function: PassFunction, stream: Stream) -> None:
         self._function, self._stream = function, stream
-        self._plans: dict[Shape, Plan] = {}  # least recently used first
+        self._plans: dict[PassShape, Plan] = {}  # least recently used first
         self._arena = stream.device.allocate(0, UINT8)
 
     def __call__(self, segments: Sequence[Segment], **inputs: Input) -> dict[str, DeviceArray]:
@@ -60,7 +60,7 @@ class GpuProgram:
         room = 1 << max((len(table).bit_length() + 1) // 2 * 2, 10)  # a power of four
         cache = storages[0].map if storages else None
         sets = cache.sets_for(max(each.length + len(each.parents) for each in segments)) if cache else 1
-        plan = self._plan(Shape(shapes, cache, room, sets))
+        plan = self._plan(PassShape(shapes, cache, room, sets))
 
         for (name, rows, _), value in zip(shapes, inputs.values(), strict=True):
             start = plan.starts[name]
@@ -79,7 +79,7 @@ class GpuProgram:
         is_own_result = value.region.allocation is self._arena.allocation
         return self._stream.device.join([value.region], 0) if is_own_result else value.region
 
-    def _plan(self, shape: Shape) -> Plan:
+    def _plan(self, shape: PassShape) -> Plan:
         plan = self._plans.pop(shape, None)
         if plan is None:
             self._stream.num_warm_ups += 1

@@ -35,7 +35,7 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
-class HeadsShape:
+class HeadTiles:
     count: int
     dim: int
     padded_dim: int
@@ -43,7 +43,7 @@ class HeadsShape:
 
 
 @dataclass(frozen=True)
-class AttentionShape:
+class AttentionTiles:
     heads: int
     key_heads: int
     dim: int
@@ -60,7 +60,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class DeltaShape:
+class DeltaTiles:
     heads: int
     key_dim: int
     value_dim: int
@@ -70,7 +70,7 @@ class DeltaShape:
     head_notes: int  # floats for one head among those
 
     @classmethod
-    def of(cls, spec: DeltaSpec, notes: int) -> "DeltaShape":
+    def of(cls, spec: DeltaSpec, notes: int) -> "DeltaTiles":
         padded, values = _padded(max(spec.key_dim, spec.value_dim)), min(_padded(spec.value_dim), 32)
         return cls(spec.heads, spec.key_dim, spec.value_dim, padded, values, notes, head_notes(spec))
 
@@ -174,15 +174,19 @@ class KernelCalls:
         match launch:
             case launches.PrepareHeads(rows, (x, dim, weight, epsilon, angles), out, v, layer):
                 count, padded = x.width // dim, _padded(dim)
-                heads = HeadsShape(count, dim, padded, min(_padded(count), ceil_div(512, padded)))
+                heads = HeadTiles(count, dim, padded, min(_padded(count), ceil_div(512, padded)))
                 arguments = *_operand(x), weight, *_operand(angles), out and out.memory, *_operand(v)
                 arguments += *(layer or _ABSENT), rows, float(epsilon), heads, angles.width // 2 if angles else 0
                 return self._by_rows(attention.prepare_heads, rows, ceil_div(count, heads.at_once), *arguments)
             case launches.Attend():
                 return _attend(launch)
-            case launches.MergeLanes(rows, (sums, totals, sets, split), sinks, out, packed, head_dim):
-                arguments = sums, totals, sinks, out.memory, *(packed or _ABSENT), rows, sets
-                arguments += out.width, head_dim, split.lanes
+            case launches.FoldSets(rows, (sums, totals, sets, split), folded, width, head_dim):
+                rows *= split.lanes
+                arguments = sums, totals, folded.sums, folded.totals, rows, sets, width, head_dim, split.lanes
+                return self._by_rows(attention.fold_sets, rows, ceil_div(width, 256), *arguments)
+            case launches.MergeLanes(rows, (sums, totals, _, split), sinks, out, packed, head_dim):
+                arguments = sums, totals, sinks, out.memory, *(packed or _ABSENT)
+                arguments += rows, out.width, head_dim, split.lanes
                 return self._by_rows(attention.merge, rows, ceil_div(out.width, 256), *arguments)
             case launches.MoveSlots(rows, moves, layers, widest):
                 return KernelCall(attention.move_slots, (len(layers), ceil_div(widest, 1024)), (moves, layers, rows))
@@ -196,10 +200,10 @@ class KernelCalls:
                 return self._by_rows(recurrent.convolve, rows, ceil_div(x.width, 256), *arguments)
             case launches.NoteDelta(rows, k, v, log_decay, beta, (layer, spec, notes, key_heads, tiled)):
                 arguments = *_operand(k), *_operand(v), *_operand(log_decay), *_operand(beta)
-                arguments += *layer, key_heads, int(tiled), DeltaShape.of(spec, notes)
+                arguments += *layer, key_heads, int(tiled), DeltaTiles.of(spec, notes)
                 return self._by_rows(recurrent.note_delta, rows, spec.heads, *arguments)
             case launches.WalkDelta(rows, q, out, (layer, spec, notes, key_heads, tiled)):
-                shape = DeltaShape.of(spec, notes)
+                shape = DeltaTiles.of(spec, notes)
                 arguments = q.memory, out.memory, *layer, key_heads, int(tiled), 0, shape
                 return KernelCall(recurrent.walk_delta, shape.grid(rows), arguments)
             case launches.CommitPath(_, table, places, HistorySpec(width, kept), notes):
@@ -207,7 +211,7 @@ class KernelCalls:
                 return KernelCall(recurrent.commit_history, (len(places), ceil_div(width, 256)), arguments)
             case launches.CommitPath(_, table, places, DeltaSpec() as spec, notes):
                 # A commit has no queries and no results, but must run a pass's binary, which takes floats for both.
-                shape, unused = DeltaShape.of(spec, notes), Region(table.allocation, FLOAT32, table.start, (1,))
+                shape, unused = DeltaTiles.of(spec, notes), Region(table.allocation, FLOAT32, table.start, (1,))
                 arguments = unused, unused, table, places, 1, 0, 1, shape
                 return KernelCall(recurrent.walk_delta, shape.grid(len(places)), arguments)
         return None
@@ -242,7 +246,7 @@ def _attend(launch: launches.Attend) -> KernelCall:
     queries, tile = (32, 64) if padded <= 128 else (32, 32) if padded == 256 else (16, 16)  # to fit the registers
     assert split.span % (split.lanes * tile) == 0, "each lane must have as many of a span's tiles"
     sizes = heads, spec.heads, spec.head_dim, padded, queries, tile, split.lanes, split.span // tile
-    shape = AttentionShape(*sizes, *launch.mask, spec.latent, float(launch.cap))
+    shape = AttentionTiles(*sizes, *launch.mask, spec.latent, float(launch.cap))
     grid = ceil_div(launch.rows * heads // spec.heads, queries), spec.heads, sets * split.lanes
     arguments = *_operand(q), *launch.layer, sums, totals, launch.first_row, launch.rows, float(launch.scale), shape
     # Unless it is given a limit, the assembler spills a few registers to make room for another block.

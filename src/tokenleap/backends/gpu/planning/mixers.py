@@ -8,6 +8,7 @@ from tokenleap.backends.gpu.launches import (
     CacheLayer,
     Convolve,
     DeltaLayer,
+    FoldSets,
     LaneSums,
     MergeLanes,
     NoteDelta,
@@ -46,13 +47,20 @@ class Mixers:
         self, layer: int, q: View, scale: float, mask: AttentionMask, cap: float, sinks: Region | None, out: View
     ) -> View:
         builder, spec, split = self._builder, self.attention_spec(layer), self._builder.device.attention_split
-        heads, sets = q.width // spec.head_dim, min(self._sets, split.max_sets(spec.heads, mask.window))
-        lanes = sets * split.lanes
-        at_once = max(_MAX_LANE_SUMS // (lanes * q.width * 16), 1) * 16
+        sets = min(self._sets, split.max_sets(spec.heads, mask.window))
+        at_once = max(_MAX_LANE_SUMS // (16 * sets * split.lanes * q.width), 1) * 16
+
+        def lane_sums(rows: int, sets: int) -> LaneSums:
+            floats = rows * sets * split.lanes * q.width
+            return LaneSums(new_buffer(floats), new_buffer(floats // spec.head_dim * 2), sets, split)
+
         for first in range(0, q.rows, at_once):
             rows = min(at_once, q.rows - first)
-            sums = LaneSums(new_buffer(rows * lanes * q.width), new_buffer(rows * lanes * heads * 2), sets, split)
+            sums = lane_sums(rows, sets)
             builder.add(Attend(rows, first, q.some_rows(first, rows), self._layer(layer), sums, spec, mask, scale, cap))
+            if sets > 1:
+                unfolded, sums = sums, lane_sums(rows, 1)
+                builder.add(FoldSets(rows, unfolded, sums, q.width, spec.head_dim))
             packed = out.packed and packed_from(first, out.packed, out.width)
             builder.add(MergeLanes(rows, sums, sinks, out.some_rows(first, rows), packed, spec.head_dim))
         return out

@@ -1,8 +1,8 @@
 """Attention over shared blocks, and what prepares its heads.
 
 A row's keys are taken in tiles of fixed absolute positions, wherever the slots of those positions are. `AttentionSplit`
-gives each tile its lane, a lane takes its tiles in order, and `merge` adds the lanes in order. So a row's sums are the
-same whether its ancestors are committed, in a chain or in a tree.
+gives each tile its lane, a lane takes its tiles in order, and `fold_sets` and `merge` add the lanes in order. So a
+row's sums are the same whether its ancestors are committed, in a chain or in a tree.
 """
 
 import triton.language as tl
@@ -163,6 +163,38 @@ def _visible(table: tl.tensor, row: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor
 
 
 @kernel
+def fold_sets(
+    sums: tl.tensor,
+    totals: tl.tensor,
+    folded_sums: tl.tensor,
+    folded_totals: tl.tensor,
+    rows: tl.tensor,
+    sets: tl.tensor,
+    WIDTH: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each lane of each row counts as one of `rows`. A lone set's numbers are only multiplied by 1 and added to 0."""
+    own, columns, exists = own_tile(rows, WIDTH, ROWS)
+    peak = tl.full([ROWS, 1, 256], float("-inf"), tl.float32)
+    total, values = tl.full([ROWS, 1, 256], 0, tl.float32), tl.full([ROWS, 1, 256], 0, tl.float32)
+    for index in range(sets):
+        places = (own // LANES * sets + index) * LANES + own % LANES
+        stats = totals + 2 * (places * (WIDTH // DIM) + columns // DIM)
+        set_peak, set_total = tl.load(stats, exists, other=0.0), tl.load(stats + 1, exists, other=0.0)
+        set_values = tl.load(sums + places * WIDTH + columns, exists & (set_total > 0), other=0.0)
+        shrink = tl.where(set_peak > peak, tl.exp(peak - set_peak), 1.0)
+        factor = tl.where(set_peak < peak, tl.exp(set_peak - peak), 1.0)
+        total, values = total * shrink + set_total * factor, values * shrink + set_values * factor
+        peak = tl.maximum(peak, set_peak)
+    folded = folded_totals + 2 * (own * (WIDTH // DIM) + columns // DIM)
+    tl.store(folded, peak, exists & (columns % DIM == 0))
+    tl.store(folded + 1, total, exists & (columns % DIM == 0))
+    tl.store(folded_sums + own * WIDTH + columns, values, exists)
+
+
+@kernel
 def merge(
     sums: tl.tensor,
     totals: tl.tensor,
@@ -171,29 +203,22 @@ def merge(
     packed: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
-    sets: tl.tensor,
     WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     own, columns, exists = own_tile(rows, WIDTH, ROWS)
-    peak = tl.full([ROWS, 1, 256], float("-inf"), tl.float32)
-    total, values = tl.full([ROWS, 1, 256], 0, tl.float32), tl.full([ROWS, 1, 256], 0, tl.float32)
-    for index in range(sets):
-        places = (own * sets + index) * LANES + tl.arange(0, LANES)[None, :, None]
-        stats = totals + 2 * (places * (WIDTH // DIM) + columns // DIM)
-        peaks, weights = tl.load(stats, exists, other=0.0), tl.load(stats + 1, exists, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(peaks, 1, keep_dims=True))
-        factors = tl.where(weights > 0, tl.exp(peaks - new_peak), 0.0)
-        shrink = tl.where(new_peak > peak, tl.exp(peak - new_peak), 1.0)
-        parts = tl.load(sums + places * WIDTH + columns, exists & (weights > 0), other=0.0)
-        total = total * shrink + tl.sum(weights * factors, 1, keep_dims=True)
-        values = values * shrink + tl.sum(parts * factors, 1, keep_dims=True)
-        peak = new_peak
+    places = own * LANES + tl.arange(0, LANES)[None, :, None]
+    stats = totals + 2 * (places * (WIDTH // DIM) + columns // DIM)
+    peaks, weights = tl.load(stats, exists, other=0.0), tl.load(stats + 1, exists, other=0.0)
+    peak = tl.max(peaks, 1, keep_dims=True)
+    factors = tl.where(weights > 0, tl.exp(peaks - peak), 0.0)
+    total = tl.sum(weights * factors, 1, keep_dims=True)
     if sinks is not None:
         total += tl.exp(tl.load(sinks + columns // DIM, columns < WIDTH, other=0.0) - peak)
-    values = tl.where(total > 0, values / total, 0.0)
+    values = tl.load(sums + places * WIDTH + columns, exists & (weights > 0), other=0.0)
+    values = tl.where(total > 0, tl.sum(values * factors, 1, keep_dims=True) / total, 0.0)
     tl.store(out + own * WIDTH + columns, values, exists)
     if packed is not None:
         pack(values, packed, scales, own, tl.program_id(1), rows, WIDTH)
