@@ -1,14 +1,19 @@
 """What the Triton backend does at load: it checks its kernels, and refuses what it cannot hold."""
 
 import gc
+import io
 
+import numpy as np
 import pytest
 from support import families, tiny
 from support.gpu import DEVICE, gpu_backend, gpu_model
 from support.passes import logits_of
 
 from tokenleap import Engine, TokenleapError, load_model
+from tokenleap.backends.cache import CacheLayout
+from tokenleap.backends.cache_specs import AttentionSpec, HistorySpec
 from tokenleap.backends.gpu import weights
+from tokenleap.backends.gpu.buffers import FLOAT32
 from tokenleap.backends.triton.calls import KernelCall
 from tokenleap.backends.triton.device import TritonDevice
 
@@ -64,6 +69,31 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(small_folder, mo
 def test_an_8_bit_cache_is_refused(small_folder):
     with pytest.raises(TokenleapError, match="kv_quant needs the device cpu"):
         Engine(gpu_model(small_folder), "none", kv_quant="q8_0")
+
+
+def test_a_stored_prefixs_blocks_and_state_come_back_as_they_were_written():
+    backend, specs = gpu_backend(), [AttentionSpec(2, 8), AttentionSpec(1, 24, latent=True), HistorySpec(10, 3)]
+    cache = CacheLayout(backend.runtime(1), specs, 300).new_cache()
+    slots, state = np.arange(5 * (32 + 24), dtype=np.float16), np.arange(30, dtype=np.float32)
+    (table,) = cache.tables
+    table.load(0, 5, io.BytesIO(slots.tobytes()))
+    table.move_to(5)
+    cache.storage.restore([state.view(np.uint8)])
+    saved = cache.storage.save()
+    cache.storage.restore(None)
+
+    block = backend._device.read(table.share(0).block.memory)
+    assert (block[:160].tolist(), block[256 * 32 :][:120].tolist()) == (slots[:160].tolist(), slots[160:].tolist())
+    assert table.read(0).tobytes() == slots.tobytes()
+    assert [each.tobytes() for each in cache.storage.read(saved + cache.storage.state())] == [
+        state.tobytes(),
+        bytes(120),
+    ]
+
+
+def test_memory_that_the_device_lacks_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        gpu_backend()._device.allocate(1 << 50, FLOAT32)
 
 
 def test_no_garbage_is_collected_during_a_capture_or_an_interpreted_launch():
