@@ -45,7 +45,7 @@ def test_json_with_sampling_flags_and_merged_drafts(llama_folder, sibling_folder
     assert stats["acceptance_rate"] == stats["accepted"] / stats["drafted"] > 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_piped_prompt(llama_folder, target, encoding):
     out, _ = tokenleap("run", llama_folder, "--json", *SHORT, stdin="é 日本\r\nline\r\n".encode(encoding))
     assert json.loads(out)["tokens"] == plain(target, [user("é 日本\nline")], 24).tokens

@@ -2,20 +2,15 @@ import pytest
 
 from tokenleap.files import decode_text, replacing
 
-MARKS = pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["no mark", "byte-order mark"])
+ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
-@MARKS
-def test_text_is_read_with_any_line_ends(mark):
-    assert decode_text(f"{mark}é一\r\ntwo\rthree 🙂\n".encode()) == "é一\ntwo\nthree 🙂\n"
-    assert decode_text(mark.encode()) == ""
-
-
-@MARKS
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_another_unicode_encoding_is_refused_and_never_misread(encoding, mark):
-    with pytest.raises(ValueError, match="save the text as UTF-8"):
-        decode_text(f"{mark}plain".encode(encoding))
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["no mark", "byte-order mark"])
+def test_text_is_read_in_any_unicode_encoding_with_any_line_ends(encoding, mark):
+    assert decode_text(f"{mark}é一\r\ntwo\rthree 🙂\n".encode(encoding)) == "é一\ntwo\nthree 🙂\n"
+    assert decode_text(f"{mark}a".encode(encoding)) == "a"
+    assert decode_text(mark.encode(encoding)) == ""
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])

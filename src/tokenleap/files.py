@@ -1,5 +1,7 @@
 """The cache and data folders, atomic file writes, and the decoding of users' text files."""
 
+import io
+import json
 import os
 import secrets
 import stat
@@ -49,12 +51,9 @@ def replacing(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def decode_text(data: bytes) -> str:
-    """Decodes UTF-8 and normalises line ends. Anything else raises a ValueError that names the cause."""
+    """Reads any Unicode encoding and any line ends. Bad bytes raise a ValueError that names the line."""
     try:
-        text = data.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f"line {line} is not valid UTF-8; save the text as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("it has NUL bytes, as UTF-16 and binary files do; save the text as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise ValueError(f"line {line} is not valid {error.encoding.upper()}; save the text as UTF-8") from None

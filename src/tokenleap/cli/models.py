@@ -8,9 +8,9 @@ import typer
 
 from tokenleap.cli import piped
 from tokenleap.cli.flags import JsonFlag, ModelArgument
-from tokenleap.cli.terminal import print_json, print_table, printable
+from tokenleap.cli.terminal import print_json, print_table
 from tokenleap.errors import CheckpointError, OptionError, TokenleapError
-from tokenleap.reporting import format_bytes, log
+from tokenleap.reporting import format_bytes, log, printable
 
 if TYPE_CHECKING:
     from tokenleap.checkpoints.downloads import Deletion, Download

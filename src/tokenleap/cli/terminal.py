@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tokenleap.reporting import printable as printable
+from tokenleap.reporting import printable
 
 
 class _StderrHandler(logging.Handler):

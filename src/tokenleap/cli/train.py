@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from tokenleap.cli.flags import DeviceFlag, JsonFlag, ModelArgument, with_groups
-from tokenleap.cli.terminal import print_json, printable
+from tokenleap.cli.terminal import print_json
+from tokenleap.reporting import printable
 
 
 @dataclass(frozen=True)
