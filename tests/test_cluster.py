@@ -208,18 +208,23 @@ def test_the_key_and_the_guards_hold(target):
         assert cluster.call(CHAT, body | {"mirostat": 1}, key).status == 400
 
 
-def test_later_turns_find_their_prefix_among_replicas(target):
+@pytest.mark.parametrize("single_user", [False, True])
+def test_later_turns_find_their_prefix_among_replicas(target, single_user):
+    """A single user's do so even if the answer that comes back is not the one that was given."""
+
     def converse(number):
         messages, found, before = [{"role": "system", "content": "Be brief. " * 9}], [], 0
         for turn in range(4):
             messages.append({"role": "user", "content": f"{number} asks for the {turn}th time"})
-            usage = cluster.reply(CHAT, {"messages": messages, "max_tokens": 8})["usage"]
+            usage = cluster.reply(CHAT, {"messages": messages, "max_tokens": 8, "logit_bias": {ord("x") - 33: 100}})[
+                "usage"
+            ]
             found.append(usage["prompt_tokens_details"]["cached_tokens"] >= before)
             before = usage["prompt_tokens"]
-            messages.append({"role": "assistant", "content": "So."})
+            messages.append({"role": "assistant", "content": "So." if single_user else "x" * 8})
         return found[1:]
 
-    with in_cluster(engines(target, 3)) as cluster, ThreadPoolExecutor(6) as pool:
+    with in_cluster(engines(target, 3), single_user=single_user) as cluster, ThreadPoolExecutor(6) as pool:
         assert list(pool.map(converse, range(9))) == [[True] * 3] * 9
         assert len(set(cluster.replicas.calls)) > 1
 
@@ -234,7 +239,7 @@ def test_arguments_mean_the_same_as_strings_and_as_values(tmp_path, monkeypatch)
     assert options == read_options({"model": "mine"} | values)
     assert (options.min_replicas, options.max_replicas, options.server.sampling) == (2, 5, {"top_k": 3})
     assert (options.replica.model, options.replica.engine.draft) == (mine := str(tmp_path / "mine"), ["lookup", mine])
-    assert (options.server.api_key, "secret" in repr(options.replica)) == ("secret", False)
+    assert (options.server.api_keys, "secret" in repr(options.replica)) == (["secret"], False)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +256,7 @@ def test_arguments_mean_the_same_as_strings_and_as_values(tmp_path, monkeypatch)
         ({"temperature": -1}, "temperature must be"),
         ({"quant": "q3"}, "quant must be"),
         ({"device": "cuda:1"}, "Ray chooses"),
-        ({"api_key": 1234}, "api_key must be a valid string$"),
+        ({"api_key": 1234}, "api_key must be a valid list$"),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(arguments, message):

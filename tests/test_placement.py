@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenleap.prefix_cache.keys import packed
 from tokenleap.ray import prompt_index
 from tokenleap.ray.placement import Placement
-from tokenleap.ray.prompt_index import PromptIndex, packed
+from tokenleap.ray.prompt_index import PromptIndex, Routed
 
 PARALLEL = 4
 prompts = st.lists(st.sampled_from([0, 1, 255, 256, 70_000]), min_size=1, max_size=6)
@@ -20,7 +21,7 @@ def test_the_index_finds_the_longest_prefix_that_a_search_of_all_prompts_does(ea
     for each in earlier:
         index.add(packed(each))
     longest = max((n for n in range(len(prompt) + 1) for each in earlier if each[:n] == prompt[:n]), default=0)
-    assert index.match(packed(prompt)).length == longest
+    assert index.match(Routed(packed(prompt))).length == longest
 
 
 def test_the_index_forgets_the_least_recently_sent(monkeypatch):
@@ -28,7 +29,7 @@ def test_the_index_forgets_the_least_recently_sent(monkeypatch):
     index = PromptIndex()
     for token in (1, 2, 3, 1, 4):
         index.add(packed([token] * 10))
-    assert [index.match(packed([token] * 10)).length for token in (1, 2, 3, 4)] == [10, 0, 10, 10]
+    assert [index.match(Routed(packed([token] * 10))).length for token in (1, 2, 3, 4)] == [10, 0, 10, 10]
 
 
 class Sender:
@@ -38,7 +39,7 @@ class Sender:
 
     def start(self, prompt, num_choices=1, stack=None):
         """Returns the replica that now runs it."""
-        call = (stack or self._stack).enter_context(self.placement.call(prompt, num_choices))
+        call = (stack or self._stack).enter_context(self.placement.call(Routed(packed(prompt)), num_choices))
         self.placement.accepted(call.ticket, self.placement.rank(call.ticket)[0])
         return call.replica
 
@@ -55,7 +56,7 @@ def sender():
 
 def test_a_burst_is_spread_before_any_replica_has_accepted(sender):
     with ExitStack() as stack:
-        calls = [stack.enter_context(sender.placement.call([number], 1)) for number in range(6)]
+        calls = [stack.enter_context(sender.placement.call(Routed(packed([number])), 1)) for number in range(6)]
         assert sorted(sender.placement.rank(call.ticket)[0] for call in calls) == list("aaabbb")
 
 

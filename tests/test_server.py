@@ -67,7 +67,7 @@ BAD_FIELDS = [
     ({"messages": []}, "messages is empty"),
     ({"messages": None}, "messages is missing"),
     ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
     ({"messages": [{"role": "user", "content": "x1" * 500_000}]}, "the prompt has about"),
     ({"temperature": "hot"}, "temperature"),
@@ -318,7 +318,7 @@ def test_the_second_turn_of_a_long_conversation_reads_only_what_is_new(long_fold
     engine._core._loop._runner.run = lambda sequences: (
         rows.extend(t for each in sequences for t in each.tokens) or run(sequences)
     )
-    with in_thread(engine, isolate=isolate) as server:
+    with in_thread(engine, isolate=isolate, single_user=not isolate) as server:
         first, second, messages = second_turn(server, "z" * 2000)
     cached = second.usage.prompt_tokens_details.cached_tokens
     assert cached == (0 if isolate else first.total_tokens - 1)
@@ -330,7 +330,7 @@ def test_a_thinking_template_does_not_defeat_a_hybrid_models_cache(tmp_path):
     target = load_model(tiny.save_model(tmp_path, families.reference("qwen3_5")))
     source = tiny.TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
     target = replace(target, template=ChatTemplate(source, target.tokenizer, {}))
-    with in_thread(engine_of(target)) as server:
+    with in_thread(engine_of(target), single_user=True) as server:
         _, second, messages = second_turn(server, "z" * 600)
     history = target.template.encode(messages[:1], add_generation_prompt=False)
     assert second.usage.prompt_tokens_details.cached_tokens == len(history)
@@ -413,18 +413,12 @@ def test_when_the_worker_dies_requests_fail_and_health_says_so(target):
         assert (health.status, json.loads(health.text)["status"]) == (503, "failed")
 
 
-def test_an_address_beyond_loopback_without_a_key_is_warned_of():
-    """With no model to load, the server never gets as far as listening."""
-    assert (
-        "warning: anyone who can reach" in tokenleap("serve", "./absent", "--host", "0.0.0.0", "--port", 0, status=1)[1]
-    )
-
-
 def test_bad_flags_get_one_line_before_a_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, message in [
             (["--port", taken.getsockname()[1]], "cannot listen"),
             (["--api-key", ""], "--api-key"),
+            (["--api-key", "k", "--no-api-key"], "contradicts"),
             (["--allow-origin", "app.example"], "--allow-origin"),
         ]:
             (line,) = tokenleap("serve", "./absent", *flags, status=1)[1].splitlines()
@@ -449,7 +443,7 @@ def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left(target):
             return updates
 
         scope = {"type": "http", "method": "POST", "path": CHAT, "query_string": b"", "server": ("127.0.0.1", 1)}
-        worker, model = SimpleNamespace(submit=submit, num_cores=1), engine_of(target)._core.model
+        worker, model = SimpleNamespace(submit=submit, num_cores=1, can_erase=False), engine_of(target)._core.model
         with app_over(worker, model, Metrics(dict), ServerOptions()) as app:
             await app(scope | {"headers": [(b"host", b"localhost")]}, receive, send)
         return len(sent)

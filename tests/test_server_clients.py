@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
@@ -19,6 +20,7 @@ from support.scripted import plain, with_end_token
 from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_process, in_thread, wait_until
 
 from tokenleap import Engine, Sampling, load_model
+from tokenleap.checkpoints.presets import PresetMessage, Presets
 from tokenleap.server import answering
 
 ASK = {"messages": HI, "max_tokens": 12, "seed": 5}
@@ -80,6 +82,38 @@ def test_unknown_fields_are_named_in_a_header_and_once_in_the_log(server, caplog
         ]
         assert json.loads(response.text)["choices"][0]["message"]["content"] == content_of(server, ASK)
     assert caplog.text.count("ignoring the field mirostat") == 1
+
+
+@pytest.mark.parametrize("field", [{"regex": "a+"}, {"lora": [{"id": 0, "scale": 1}]}, {"chat_template": "x"}])
+def test_a_field_that_promises_what_is_not_done_is_refused(server, field):
+    for path, body in ((CHAT, ASK), (TEXT, {"prompt": "a"}), (MESSAGES, ASK), (RESPONSES, {"input": "a"})):
+        assert f"{min(field)} is not supported" in server.call(path, body | field).text
+    assert server.call(CHAT, ASK | {min(field): []}).status == 200
+
+
+def test_documents_reach_the_prompt_of_a_chat_and_are_refused_elsewhere(server, target):
+    documents = {"documents": [{"title": "Notes", "text": "The sky is green."}, "So is the sea."]}
+    prompt = prompt_for(target, CHAT, ASK | documents)
+    assert "The sky is green." in prompt and "So is the sea." in prompt
+    assert "documents is not supported" in server.call(MESSAGES, ASK | documents).text
+
+
+def test_a_models_presets_are_the_defaults_of_its_requests(target):
+    exchange = (PresetMessage("user", "Ho"), PresetMessage("assistant", "Ha"))
+    presets = Presets("Be odd.", exchange, (), 5, 300, 7)
+    model = replace(target, checkpoint=replace(target.checkpoint, presets=presets))
+    engine, examples = Engine(model, "none", threads=1), [each._asdict() for each in exchange]
+    written = [said("system", "Be odd."), *examples, *HI]
+    text = plain(target, written, 9, Sampling(seed=7)).text
+    assert (engine.context, engine.generate(HI).tokens) == (300, plain(target, written, 5, Sampling(seed=7)).tokens)
+    assert engine.encode([said("system", "No."), *HI]) == target.template.encode(
+        [said("system", "No."), *examples, *HI]
+    )
+    stop = next(character for character in text[1:] if character.isascii() and character not in text[0])
+    model = replace(target, checkpoint=replace(target.checkpoint, presets=replace(presets, stops=(stop,))))
+    with in_thread(Engine(model, "none", threads=1)) as server:
+        assert content_of(server, {"messages": HI, "max_tokens": -1}) == text.partition(stop)[0]
+        assert content_of(server, {"messages": HI, "max_tokens": 9, "stop": "never"}) == text
 
 
 def test_a_strict_server_refuses_what_another_ignores_or_warns_of(server, target):

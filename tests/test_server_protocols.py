@@ -11,11 +11,12 @@ from pydantic import TypeAdapter
 from support import agents
 from support.batches import on_each_job
 from support.dialects import FAMILIES, SMOLLM3_LIKE, Speaker, reasoning_text, with_template
+from support.replicas import PROTOCOLS, asking
 from support.scripted import plain
 from support.serving import CHAT, HI, MESSAGES, RESPONSES, in_process, in_thread
 
 from tokenleap import Engine, Sampling
-from tokenleap.server.store import ResponseStore, Stored
+from tokenleap.server.store import ResponseStore
 
 HERMES = FAMILIES["qwen3"]
 CALL = HERMES.call("get_weather", {"city": "Paris"})
@@ -44,7 +45,7 @@ def scripted(padded_target, **options):
 
 @pytest.fixture
 def server(padded_target):
-    with scripted(padded_target) as server:
+    with scripted(padded_target, single_user=True) as server:
         yield server
 
 
@@ -78,7 +79,7 @@ def test_one_conversation_gives_the_same_tokens_in_every_protocol(target, siblin
     turns = [*HI, {"role": "assistant", "content": "Hello"}, {"role": "user", "content": "Again"}]
     system, options = [{"role": "system", "content": "Be brief."}], {"max_tokens": 40, "seed": 3}
     expected = plain(target, system + turns, 40, Sampling(seed=3))
-    with in_thread(Engine(target, sibling_folder, schedule="tree", max_draft=4, threads=1)) as server:
+    with in_thread(Engine(target, sibling_folder, schedule="tree", max_draft=4, threads=1), single_user=True) as server:
         for path, body, text_of in (
             (CHAT, {"messages": system + turns}, lambda reply: reply["choices"][0]["message"]["content"]),
             (
@@ -200,7 +201,7 @@ def test_free_form_and_namespaced_tools_are_called_and_hosted_ones_passed_over(s
     history.append({"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "Applied"})
     assert (
         server.call(RESPONSES, body | {"input": history}).headers["X-Tokenleap-Ignored"]
-        == "tools.patch.format, tools.web_search"
+        == "tools.patch.format, tools.web_search, input.web_search_call"
     )
     assert all(part in server.prompts[-1] for part in ("start: X", text, "Applied"))
 
@@ -229,12 +230,119 @@ def test_stored_responses(server, padded_target):
         assert isolated.call(f"{RESPONSES}/{isolated.reply(RESPONSES, {'input': 'Hi'})['id']}").status == 404
 
 
-def test_the_store_drops_the_least_recently_used():
-    store = ResponseStore(max_bytes=300)
-    for name, size in (("a", 100), ("b", 100), ("huge", 300), ("c", 100)):
-        store.add(Stored({"id": name}, [{"": "x" * size}]))
-        store.get("a")
-    assert [name for name in ("a", "b", "huge", "c") if store.get(name)] == ["a", "c"]
+def kept_by(store, added):
+    for owner, name, size in added:
+        store.add(owner, {"id": name, "output": []}, [{"": "x" * size}], None)
+    return [name for owner, name, _ in added if store.get(owner, name)]
+
+
+def test_the_store_drops_what_has_held_the_most_room_unused_of_the_key_that_holds_the_most(monkeypatch):
+    equal = [("k", "a", 100), ("k", "b", 100), ("k", "huge", 300), ("k", "c", 100)]
+    assert kept_by(ResponseStore(300), equal) == ["b", "c"]
+    large = [("k", "small", 10), *(("k", str(number), 4000) for number in range(9))]
+    assert kept_by(ResponseStore(10_000), large) == ["small", "7", "8"]
+    assert kept_by(ResponseStore(10_000), [("other", "first", 4000), *large[1:]]) == ["first", "8"]
+    monkeypatch.setattr("tokenleap.server.store.MAX_RESPONSES", 3)
+    assert kept_by(ResponseStore(), [("other", "first", 4000), *large]) == ["first", "7", "8"]
+
+
+def test_items_that_add_tools_or_carry_text_are_used_and_any_other_is_named(server):
+    search = {
+        "type": "tool_search",
+        "execution": "client",
+        "description": "Finds tools.",
+        "parameters": {"type": "object"},
+    }
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "added"}]},
+        {"type": "input_text", "text": "Bare text."},
+        {
+            "type": "agent_message",
+            "author": "planner",
+            "recipient": "coder",
+            "content": [{"type": "input_text", "text": "Begin."}],
+        },
+        {"type": "tool_search_call", "call_id": "1", "arguments": {"query": "sky"}},
+        {
+            "type": "tool_search_output",
+            "call_id": "1",
+            "tools": [{"type": "namespace", "name": "sky", "tools": [FUNCTION]}],
+        },
+        {"type": "shell_call_output", "output": [{"stdout": "Never shown."}]},
+    ]
+    server.script = lambda prompt: "\n".join(
+        [CALL.replace("get_", "sky.get_"), HERMES.call("tool_search", {"query": "sea"})]
+    )
+    response = server.call(RESPONSES, {"instructions": "Work.", "input": items, "tools": [search]})
+    assert response.headers["X-Tokenleap-Ignored"] == "input.shell_call_output"
+    first = openai.types.responses.Response.model_validate_json(response.text)
+    called, searched = first.output
+    assert (called.namespace, searched.type, searched.arguments) == ("sky", "tool_search_call", {"query": "sea"})
+    events = server.events(
+        RESPONSES, {"instructions": "Work.", "input": "More", "previous_response_id": first.id, "tools": [search]}
+    )
+    typed = [TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python(data) for _, data in events]
+    assert [item.type for item in typed[-1].response.output] == ["function_call", "tool_search_call"]
+    texts = [
+        "added",
+        "Bare text.",
+        "from planner to coder:\nBegin.",
+        '"query": "sky"',
+        "Tools found: sky.get_weather",
+        "Finds tools.",
+    ]
+    assert [(all(text in prompt for text in texts), "Never" in prompt) for prompt in server.prompts] == [
+        (True, False)
+    ] * 2
+
+
+def test_a_document_of_text_is_read_and_a_block_of_a_hosted_tool_is_named(server):
+    blocks = [
+        {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "One."}},
+        {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "Two."}]}},
+        {
+            "type": "search_result",
+            "title": "Hit",
+            "source": "a.example",
+            "content": [{"type": "text", "text": "Three."}],
+        },
+        {"type": "web_search_tool_result", "content": [{"type": "web_search_result", "title": "Four."}]},
+        {"type": "text", "text": "Sum up."},
+    ]
+    response = server.call(MESSAGES, {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1})
+    assert response.headers["X-Tokenleap-Ignored"] == "content.web_search_tool_result"
+    assert "Notes\nOne.\n\nTwo.\n\nHit\na.example\nThree.\n\nSum up." in server.prompts[0]
+
+
+def test_an_image_is_refused_only_in_the_newest_users_message(server):
+    image, url = {"type": "image", "source": {}}, {"type": "image_url", "image_url": {"url": "data:"}}
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
+    used = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}
+    returned = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [image]}]}
+    output = {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}
+    for path, field, history, part in (
+        (CHAT, "messages", [call, {"role": "tool", "tool_call_id": "1", "content": [url]}], url),
+        (MESSAGES, "messages", [used, returned], image),
+        (RESPONSES, "input", [{"type": "function_call", "call_id": "1", "name": "f"}, output], {"type": "input_image"}),
+    ):
+        shown = {"role": "user", "content": [part]}
+        server.reply(path, {field: [shown, *history], "max_tokens": 1})
+        assert server.prompts[-1].count("image") == 2
+        assert server.call(path, {field: [*HI, *history, shown]}).status == 400
+
+
+def test_each_protocol_tells_of_a_prompt_that_is_too_long_in_its_own_words(server):
+    text, count = "x" * 9000, server.reply(f"{MESSAGES}/count_tokens", asking(MESSAGES, "x" * 9000))["input_tokens"]
+    errors = {path: json.loads(server.call(path, asking(path, text)).text)["error"] for path in PROTOCOLS}
+    assert errors[MESSAGES]["message"].startswith(f"prompt is too long: {count} tokens > 8191 maximum")
+    assert errors[CHAT]["message"].startswith(
+        "This model's maximum context length is 8192 tokens. However, your messages"
+    )
+    assert errors[RESPONSES]["message"].startswith("Your input exceeds the context window of this model.")
+    assert errors[CHAT]["code"] == errors[RESPONSES]["code"] == "context_length_exceeded"
+    (first, _), *_, (last, data) = server.events(RESPONSES, {"input": text})
+    assert (first, last) == ("response.created", "response.failed")
+    assert data["response"]["error"] == {"code": "context_length_exceeded", "message": errors[RESPONSES]["message"]}
 
 
 def test_a_line_that_changes_with_each_request_does_not_defeat_the_cache(server):
@@ -253,7 +361,7 @@ def test_anthropics_errors_have_its_shape(padded_target):
     with scripted(padded_target, api_key="k") as server:
         for key, messages, kind, words in (
             ("wrong", HI, "authentication_error", "x-api-key"),
-            ("k", image, "invalid_request_error", "messages[0].content[0].type is image; only text"),
+            ("k", image, "invalid_request_error", "image"),
             ("k", [{"role": "user", "content": "x" * 9000}], "invalid_request_error", "prompt is too long"),
         ):
             client = anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0)

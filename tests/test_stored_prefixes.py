@@ -184,5 +184,5 @@ def test_a_server_that_was_killed_resumes_unless_it_isolates(llama_folder, flags
     for _ in range(2):
         with in_process(llama_folder, "--persist-cache", *flags) as server:
             usage = json.loads(server.call(TEXT, {"prompt": PROMPT, "max_tokens": 2}).text)["usage"]
-    assert usage["prompt_tokens_details"]["cached_tokens"] == (0 if flags else len(PROMPT) - 1)
+    assert usage["prompt_tokens_details"]["cached_tokens"] == (0 if flags else len(PROMPT) // 64 * 64)
     assert ("--persist-cache has no effect" in server.notes, folder.folder().exists()) == (bool(flags), not flags)

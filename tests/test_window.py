@@ -12,6 +12,7 @@ from support.scripted import GREEDY, plain
 from tokenleap import Engine, load_model
 from tokenleap.backends.cache import CacheLayout
 from tokenleap.drafters.window import SavedWindows, Window
+from tokenleap.prefix_cache.keys import Sharing, TextKeys
 from tokenleap.prefix_cache.prefixes import CacheManager, PrefixCache
 
 TEXT = list(range(5000))  # each token names its position
@@ -19,6 +20,7 @@ TEXT = list(range(5000))  # each token names its position
 
 def reader(target, size):
     window = Window(CacheLayout(target.backend.runtime(1), [], size).new_cache(), size)
+    window.keys = TextKeys(Sharing(), [])
 
     def read(length, limit, text=TEXT):
         tokens = window.unread(text[:length], limit)

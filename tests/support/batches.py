@@ -24,12 +24,12 @@ class Bench:
 
         self.loop._prefill_chunks = counted
 
-    def add(self, prompt, max_tokens=8, sampling=GREEDY, *, job=None, answer=0, **changes):
+    def add(self, prompt, max_tokens=8, sampling=GREEDY, **changes):
         """`changes` are to the front end's request."""
         options = AnswerOptions(max_tokens, asdict(sampling), num_top_logprobs=3)
         asked = ChatRequest(prompt, options) if isinstance(prompt[0], dict) else TextRequest([prompt], options)
         (request,) = prepare(self.model, replace(asked, **changes)).requests
-        self.batch.waiting.append(running := RunningRequest(self.model.tokenizer, request, answer, job=job))
+        self.batch.waiting.append(running := RunningRequest(self.model.tokenizer, request))
         return running
 
     def finish(self):

@@ -102,7 +102,8 @@ def listening(app, options):
 
 
 @contextmanager
-def in_thread(engine, **given):
+def in_thread(engine, api_key=None, **given):
+    given |= {"api_keys": [api_key]} if api_key else {}
     options = ServerOptions(port=0, **given)
     with local_app(engine._core, options) as app, listening(app, options) as port:
         yield Server(port, core=engine._core)

@@ -51,7 +51,7 @@ class Generation:
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._reader.tokens)
+        return list(self._reader.answer.tokens)
 
     @property
     def finish_reason(self) -> Ending | None:

@@ -58,7 +58,6 @@ class Reader:
             log.warning("%s", warning)
         self.answer: Answer = prepared.answers()[0]
         self.request = self.answer.request
-        self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] | None = None if self.request.num_top_logprobs is None else []
         self._pieces: list[str] = []
         is_string = isinstance(request, TextRequest) and isinstance(request.prompts[0], str)
@@ -73,7 +72,6 @@ class Reader:
         if update.error:
             raise update.error
         self._pieces.append(update.text)
-        self.tokens += update.tokens
         if self.logprobs is not None:
             self.logprobs += update.logprobs
         events = [each for each in self.answer.add(update) if each.kind == "text"]
@@ -92,4 +90,4 @@ class Reader:
         answer = self.answer
         assert answer.finish_reason is not None
         parts = answer.text("content"), answer.text("reasoning"), answer.calls, self.logprobs
-        return Result(self.text, self.tokens, answer.finish_reason, answer.stats, *parts)
+        return Result(self.text, answer.tokens, answer.finish_reason, answer.stats, *parts)

@@ -216,8 +216,8 @@ class BlockTable:
         if self._blocks.get(index) is not share.block:
             self._put(index, share.block)
 
-    def read(self, index: int) -> Bytes:
-        return self.pool.store.read(self._blocks[index].memory, self.slots_in(index))
+    def read(self, index: int, slots: int) -> Bytes:
+        return self.pool.store.read(self._blocks[index].memory, slots)
 
     def load(self, index: int, slots: int, file: BufferedIOBase) -> None:
         """Fills a new block from a file that goes on with what `read` gave for `slots` slots."""

@@ -33,6 +33,7 @@ class Answer:
     def __init__(self, request: Request, parser: OutputParser, *, silent: bool = False) -> None:
         self.request, self.silent = request, silent
         self.parts: list[Part] = []
+        self.tokens: list[int] = []
         self.stats = Stats(len(request.tokens), request.sampling.seed or 0)
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.finish_reason: Ending | None = None
@@ -40,7 +41,6 @@ class Answer:
         self.reasoning_tokens = 0  # It can be over by one step's tokens.
         self._parser = parser
         self._open: Part | None = None
-        self._num_tokens = 0
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -48,7 +48,7 @@ class Answer:
 
     @property
     def generated(self) -> int:
-        return 0 if self.silent else self._num_tokens
+        return 0 if self.silent else len(self.tokens)
 
     def text(self, kind: PartKind) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
@@ -56,13 +56,13 @@ class Answer:
     def add(self, update: Update) -> list[Event]:
         finish_reason = update.finish_reason
         self.stats, self.stop_string = update.stats, update.stop_string
+        self.tokens += update.tokens
         if update.prompt_logprobs is not None:
             self.prompt_logprobs = update.prompt_logprobs
         if self.silent:
             self.finish_reason = finish_reason and "length"
             return []
         events: list[Event] = []
-        self._num_tokens += len(update.tokens)
         for piece in self._parser.push(update.text, last=finish_reason is not None):
             if not self._open or self._open.kind != piece.kind or piece.call:
                 events += self._close()
@@ -74,7 +74,7 @@ class Answer:
             if piece.call:
                 events += self._close()
             elif piece.kind == "reasoning":
-                self.reasoning_tokens = self._num_tokens
+                self.reasoning_tokens = len(self.tokens)
         if finish_reason:
             self.finish_reason = "tool_calls" if self.calls and finish_reason == "stop" else finish_reason
             events += self._close()

@@ -15,6 +15,7 @@ from tokenleap.chat.requests import ChatRequest, Infill, TextRequest
 from tokenleap.engine.request import Request, ResumePoint
 from tokenleap.engine.text_model import TextModel
 from tokenleap.errors import OptionError
+from tokenleap.prefix_cache.keys import Sharing
 
 _CHARACTERS_A_TOKEN = 8  # This is generous, and keeps a huge prediction from being tokenised.
 
@@ -35,6 +36,7 @@ class _Prompt(NamedTuple):
     tokens: Sequence[int]
     form: AnswerForm
     resume_points: set[ResumePoint]
+    sharing: Sharing
     warnings: Sequence[str] = ()
 
 
@@ -51,16 +53,17 @@ def prepare(model: TextModel, request: ChatRequest | TextRequest, *, strict: boo
         )
     predicted = options.prediction[: _CHARACTERS_A_TOKEN * model.context]
     prediction = tuple(model.tokenizer.encode_literal(predicted)) if predicted else ()
-    limit = model.context if options.max_tokens is None else max(options.max_tokens, 1)
+    limit = model.presets.max_tokens or model.context if options.max_tokens is None else max(options.max_tokens, 1)
+    bias = dict(options.bias)
 
     requests = [
         Request(
             tuple(tokens),
             min(limit, model.context - len(tokens)),
             sampling,
-            tuple(options.stops),
+            tuple(options.stops or model.presets.stops),
             options.n,
-            dict(options.bias),
+            bias,
             form.grammar.source,
             form.end_tokens,
             form.reasoning,
@@ -71,8 +74,9 @@ def prepare(model: TextModel, request: ChatRequest | TextRequest, *, strict: boo
             isinstance(request, TextRequest) and request.score_prompts,
             # The same prompt, asked again, parts before its last token.
             frozenset({*points, ResumePoint(len(tokens) - 1, lasting=False)} if model.needs_snapshots else ()),
+            sharing,
         )
-        for tokens, form, points, _ in prompts
+        for tokens, form, points, sharing, _ in prompts
     ]
     warnings = dict.fromkeys(each for prompt in prompts for each in (*prompt.warnings, *prompt.form.grammar.warnings))
     return Prepared(requests, list(warnings), prompts[0].form.new_parser, silent=options.max_tokens == 0)
@@ -92,7 +96,7 @@ def _chat(model: TextModel, request: ChatRequest, strict: bool) -> _Prompt:
     check_tokens(model, prompt.tokens)
     form = chat_form(model, request, prompt.fitted, prompt.tokens, strict=strict)
     points = prompt.resume_points() if model.needs_snapshots else set()
-    return _Prompt(prompt.tokens, form, points, prompt.fitted.warnings)
+    return _Prompt(prompt.tokens, form, points, prompt.sharing(), prompt.fitted.warnings)
 
 
 def _texts(model: TextModel, request: TextRequest, strict: bool) -> Iterator[_Prompt]:
@@ -107,4 +111,4 @@ def _texts(model: TextModel, request: TextRequest, strict: bool) -> Iterator[_Pr
         else:
             tokens = prompt
         check_tokens(model, tokens)
-        yield _Prompt(tokens, form, set())
+        yield _Prompt(tokens, form, set(), Sharing(request.options.sender))

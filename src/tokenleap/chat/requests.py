@@ -7,20 +7,22 @@ from typing import Any
 from tokenleap.chat.tool_formats.base import Schema
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.checkpoints.chat_template import Message
+from tokenleap.prefix_cache.keys import OWNER, Sender
 
 
 @dataclass(frozen=True)
 class AnswerOptions:
-    max_tokens: int | None = None  # None goes on to the end of the context, and 0 only reads the prompt
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that the client has set
+    max_tokens: int | None = None  # None is the model's preset or else no limit, and 0 only reads the prompt.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # These fields of `Sampling` replace the model's.
     stops: Sequence[str] = ()
     n: int = 1
     bias: Mapping[int, float] = field(default_factory=dict)
-    num_top_logprobs: int | None = None  # None if no log-probabilities are wanted
+    num_top_logprobs: int | None = None  # It is None if no log-probabilities are wanted.
     prediction: str = ""
     drafting: bool = True
     schema: Schema | None = None
-    strict_schema: bool = False  # refuse what cannot be enforced of it, and do not only warn
+    strict_schema: bool = False  # What cannot be enforced of the schema is refused, and not only named.
+    sender: Sender = OWNER
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,10 @@ class ChatRequest:
     messages: Sequence[Message]
     options: AnswerOptions = AnswerOptions()
     tools: ToolSet = NO_TOOLS
-    think: bool | None = None  # None leaves reasoning as the template has it
+    think: bool | None = None  # None leaves reasoning as the template has it.
     continue_final_message: bool = False
     template_variables: Mapping[str, Any] = field(default_factory=dict)
-    effort: str | None = None  # of reasoning, for a model that has levels
+    effort: str | None = None  # It is the level of reasoning, for a model that has levels.
 
 
 @dataclass(frozen=True)
@@ -49,4 +51,4 @@ class Infill:
 class TextRequest:
     prompts: Sequence[str | list[int] | Infill]
     options: AnswerOptions = AnswerOptions()
-    score_prompts: bool = False  # whether their tokens get log-probabilities too
+    score_prompts: bool = False  # Their tokens get log-probabilities too.

@@ -30,10 +30,18 @@ class ServerFlags:
         float | None, Option(help="Memory for caches, running and idle. Default: a quarter of the device's.")
     ] = None
     persist_cache: PersistCacheFlag = False
-    isolate: Annotated[
-        bool, Option("--isolate", help="Keep no prefix cache or lookup history: timing can reveal others' text.")
+    single_user: Annotated[
+        bool,
+        Option("--single-user", help="All clients are you: reuse prefixes to the token, and keep lookup's history."),
     ] = False
-    api_key: Annotated[str | None, Option(envvar="TOKENLEAP_API_KEY", help="Require this key.")] = None
+    isolate: Annotated[bool, Option("--isolate", help="Share nothing between requests: keep no prefix cache.")] = False
+    api_key: Annotated[
+        list[str] | None,
+        Option(envvar="TOKENLEAP_API_KEY", help="Require this key. May be repeated: keys share no cached text."),
+    ] = None
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Let anyone who can reach --host use the model, with no key.")
+    ] = False
     allow_origin: Annotated[
         list[str] | None, Option(help="A web origin that may call the server, or *. May be repeated.")
     ] = None
@@ -56,7 +64,9 @@ class ServerFlags:
             self.queue,
             self.cache_gb,
             self.isolate,
-            self.api_key,
+            self.single_user,
+            self.api_key or (),
+            self.no_api_key,
             self.allow_origin or (),
             self.allow_host or (),
             self.strict,

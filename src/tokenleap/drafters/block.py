@@ -19,6 +19,7 @@ from tokenleap.models.drafts.block.context import Block, ContextRunner
 from tokenleap.models.drafts.block.heads import Heads
 from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.loading import Model, unread_weights
+from tokenleap.prefix_cache.keys import TextKeys
 
 
 class BackboneRunner(Protocol):
@@ -114,7 +115,7 @@ class BlockDrafter(Drafter):
     def tables(self, state: _State) -> list[BlockTable]:
         return self._backbone.tables(state.context)
 
-    def begin(self, state: _State, prompt: list[int], cached: int) -> None:
+    def begin(self, state: _State, prompt: list[int], cached: int, keys: TextKeys) -> None:
         self._backbone.begin(state.context, cached)
 
     def flush(self, state: _State, tokens: list[int]) -> None:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPasses, DraftTree
+from tokenleap.prefix_cache.keys import TextKeys
 
 _HISTORY_TOKENS = 1 << 17
 _MAX_MATCH = 32
-_GAP = -1  # between texts; it matches no token
+_GAP = -1  # It stands between texts, and matches no token.
 
 
 @dataclass
@@ -18,8 +20,14 @@ class _Corpus:
     """Earlier requests, then this one's text, with a gap at each end."""
 
     tokens: NDArray[np.int32]
-    start: int = 0  # of this request's text
-    num_copied: int = 0  # of this request's tokens
+    start: int = 0  # This request's text starts here.
+    num_copied: int = 0  # This many of the request's tokens are in it.
+    scope: bytes | None = None  # It is None unless the request's scope is one person's, and so has a history.
+
+
+class _Earlier(NamedTuple):
+    scope: bytes
+    text: list[int]
 
 
 class LookupDraft(Draft):
@@ -37,27 +45,30 @@ class LookupDrafter(Drafter):
         self.reset()
 
     def reset(self) -> None:
-        self._history: list[list[int]] = []
+        self._history: list[_Earlier] = []
 
     def new_state(self) -> _Corpus:
         return _Corpus(np.empty(0, np.int32))
 
-    def begin(self, state: _Corpus, prompt: list[int], cached: int) -> None:
+    def begin(self, state: _Corpus, prompt: list[int], cached: int, keys: TextKeys) -> None:
         # A conversation's earlier turns are in the prompt already.
-        self._history = [text for text in self._history if text != prompt[: len(text)]]
+        state.scope = keys.sender.scope if keys.sender.to_the_token else None
+        self._history = [each for each in self._history if each != (state.scope, prompt[: len(each.text)])]
         earlier = [_GAP]
-        for text in self._history:
-            earlier += text
-            earlier.append(_GAP)
+        for scope, text in self._history:
+            if scope == state.scope:
+                earlier += text
+                earlier.append(_GAP)
         state.start, state.num_copied = len(earlier), 0
         state.tokens = np.full(state.start + self._slots + 1, _GAP, np.int32)
         state.tokens[: state.start] = earlier
 
     def end(self, state: _Corpus, token_ids: list[int]) -> None:
-        self._history.append(token_ids[-_HISTORY_TOKENS:])
-        total = sum(map(len, self._history))
+        if state.scope is not None:
+            self._history.append(_Earlier(state.scope, token_ids[-_HISTORY_TOKENS:]))
+        total = sum(len(each.text) for each in self._history)
         while total > _HISTORY_TOKENS:
-            total -= len(self._history.pop(0))
+            total -= len(self._history.pop(0).text)
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[_Corpus]) -> DraftPasses:
         for tree, state in zip(trees, states, strict=True):

@@ -22,6 +22,7 @@ from tokenleap.models.layouts import check_supported
 from tokenleap.models.loading import identity_of
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import NORMED, SequenceInput, run_sequences
+from tokenleap.prefix_cache.keys import TextKeys
 
 
 def is_mtp_draft(checkpoint: Checkpoint) -> bool:
@@ -141,7 +142,7 @@ class HeadDrafter(_MtpDrafter):
     def tables(self, state: _HeadState) -> list[BlockTable]:
         return [*state.cache.tables, state.target_states]
 
-    def begin(self, state: _HeadState, prompt: list[int], cached: int) -> None:
+    def begin(self, state: _HeadState, prompt: list[int], cached: int, keys: TextKeys) -> None:
         state.cache.move_to(prompt[: max(cached, 1)], first=1)
 
     def commit(self, state: _HeadState, captured: Mapping[int, Array], rows: list[int]) -> None:

@@ -10,6 +10,7 @@ from tokenleap.backends.cache_specs import RowsSpec
 from tokenleap.backends.interface import Array, Runtime, SamplingRule
 from tokenleap.errors import DraftError
 from tokenleap.models.loading import Model
+from tokenleap.prefix_cache.keys import TextKeys
 from tokenleap.prefix_cache.prefixes import CacheManager
 
 ROOT = 0
@@ -135,8 +136,11 @@ class Drafter:
         """
         return []
 
-    def begin(self, state: Any, prompt: list[int], cached: int) -> None:
-        """A new state gets its request. Its tables hold the first `cached` tokens, for which there is no `commit`."""
+    def begin(self, state: Any, prompt: list[int], cached: int, keys: TextKeys) -> None:
+        """A new state gets its request. Its tables hold the first `cached` tokens, for which there is no `commit`.
+
+        A drafter that keeps any text for later requests must file it by `keys`, or its hits would tell of that text.
+        """
 
     def flush(self, state: Any, tokens: list[int]) -> None:
         """Brings the tables up to `tokens`, which are all that the target has committed."""

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenleap.backends.cache import CacheLayout
-from tokenleap.backends.interface import Array, Floats
+from tokenleap.backends.interface import Array, Floats, SamplingRule
 from tokenleap.drafters.protocol import DrafterContext, DraftPasses, TokenTree
 from tokenleap.drafters.shortlist import Shortlist
 from tokenleap.drafters.stepwise import Expansion, StepwiseDrafter
 from tokenleap.drafters.window import SavedWindows, Window
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import ModelRunner, SequenceInput
+from tokenleap.prefix_cache.keys import TextKeys
 from tokenleap.prefix_cache.prefixes import PrefixCache
 
 
@@ -20,7 +24,8 @@ class SmallModelDrafter(StepwiseDrafter):
         """It reads at most `window` tokens of a text, or with 0 as many as the model can."""
         super().__init__(ctx)
         self._shortlist = shortlist
-        self._mask: dict[str, Floats] = {}  # for this step
+        self._mask: dict[str, Floats] = {}  # It covers all the trees of this step.
+        self._not_own: dict[TokenTree, NDArray[np.intp]] = {}
         self._runner = ModelRunner(model.network, ctx.runtime)
         self._window_size = min(window or ctx.slots, model.network.max_context)
         slots, specs = self._window_size + ctx.max_pending, model.network.cache_specs
@@ -32,7 +37,8 @@ class SmallModelDrafter(StepwiseDrafter):
     def new_state(self) -> Window:
         return Window(self._layout.new_cache(), self._window_size)
 
-    def begin(self, state: Window, prompt: list[int], cached: int) -> None:
+    def begin(self, state: Window, prompt: list[int], cached: int, keys: TextKeys) -> None:
+        state.keys = keys
         self._windows.resume(state, self._known(prompt[:-1]))
 
     def end(self, state: Window, token_ids: list[int]) -> None:
@@ -46,8 +52,24 @@ class SmallModelDrafter(StepwiseDrafter):
 
     def expand(self, trees: Sequence[TokenTree], states: Sequence[Window]) -> DraftPasses:
         if self._shortlist:
-            self._mask = {"mask": self._shortlist.mask(trees)}
+            mask, self._not_own = self._shortlist.masks(trees)
+            self._mask = {"mask": mask}
         return super().expand(trees, states)
+
+    def sampling_rule(self, tree: TokenTree, node: int) -> SamplingRule:
+        return self._within_shortlist(tree, tree.sampling_rule(node))
+
+    def _within_shortlist(self, tree: TokenTree, rule: SamplingRule) -> SamplingRule:
+        """What is on the shortlist for another request's sake is ruled out, or a proposal would tell of its text."""
+        if (not_own := self._not_own.get(tree)) is None:
+            return rule
+
+        def adjust(logits: Floats) -> None:
+            logits[not_own] = -np.inf
+            if rule.adjust:
+                rule.adjust(logits)
+
+        return rule._replace(adjust=adjust)
 
     def unread(self, tree: TokenTree, state: Window) -> list[int]:
         return state.unread(tree.token_ids, tree.max_backlog)

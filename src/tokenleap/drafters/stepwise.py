@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenleap.backends.cache import Cache
-from tokenleap.backends.interface import Array
+from tokenleap.backends.interface import Array, SamplingRule
 from tokenleap.drafters.protocol import (
     ROOT,
     Drafter,
@@ -94,8 +94,11 @@ class StepwiseDrafter(Drafter):
             for row, (each, node) in enumerate(rows_of(active)):
                 self.add_children(each.tree, node, logits, row)
 
+    def sampling_rule(self, tree: TokenTree, node: int) -> SamplingRule:
+        return tree.sampling_rule(node)
+
     def add_children(self, tree: TokenTree, node: int, logits: Array, row: int) -> None:
-        rule = tree.sampling_rule(node)
+        rule = self.sampling_rule(tree, node)
         best = self.ctx.runtime.rank(logits, row, rule, tree.width)
         if not best and not rule.adjust:  # a grammar may rule out all of a reduced vocabulary
             raise NotFiniteError(tree)

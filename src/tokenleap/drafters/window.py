@@ -1,10 +1,12 @@
 """Which part of a text a small model reads: all of it if that is affordable, and otherwise its start and its end."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from tokenleap.backends.cache import Cache
+from tokenleap.prefix_cache.keys import Filing, TextKeys
 from tokenleap.prefix_cache.prefixes import PrefixCache
 
 _SINK_TOKENS = 4  # the first of a text are always read, since attention leans on them
@@ -17,6 +19,8 @@ class Window:
 
     The model sees no gaps: positions count the tokens that it has read, of which there are at most `size`.
     """
+
+    keys: TextKeys  # They are those of the target's text, from when the request begins.
 
     def __init__(self, cache: Cache, size: int) -> None:
         self.cache = cache
@@ -54,6 +58,17 @@ class Window:
         self.skipped += end - start - count
         return sink + token_ids[end - count + len(sink) : end]
 
+    def places(self, positions: Iterable[int]) -> Iterable[int]:
+        """For positions in the model's text, the last of the target's tokens that each can tell of."""
+        return positions
+
+    def filing(self, tokens: list[int]) -> Filing:
+        """For the tokens that it has read, or is about to. A text with gaps stays off the disk."""
+        intact = min(self.intact, len(tokens))
+        positions = chain(range(intact), range(intact + self.skipped, len(tokens) + self.skipped))
+        filing = self.keys.filing_of(tokens, self.places(positions))
+        return filing._replace(on_disk=0) if self.skipped else filing
+
     @property
     def _position(self) -> int:
         """In the text, of the next token to read."""
@@ -69,48 +84,51 @@ class Window:
 
 
 class _Gaps(NamedTuple):
-    tokens: list[int]
+    keys: list[int]
     intact: int
     skipped: int
 
 
 class SavedWindows:
-    """A small model's prefix cache. Its keys are the tokens that the model read, so a window with gaps fits too."""
+    """A small model's prefix cache. It files the tokens that the model read, so a window with gaps fits too."""
 
     def __init__(self, prefixes: PrefixCache) -> None:
         self._prefixes = prefixes
-        self._gaps: deque[_Gaps] = deque(maxlen=_SAVED_GAPS)  # the latest first
+        self._gaps: deque[_Gaps] = deque(maxlen=_SAVED_GAPS)  # The latest comes first.
 
     def resume(self, window: Window, token_ids: list[int]) -> None:
         """Gives an empty window what was read of this text before."""
-        for tokens, intact, skipped in self._gaps:
-            if token_ids[: len(tokens) + skipped][-_FINGERPRINT:] == tokens[-_FINGERPRINT:]:
-                self._prefixes.resume(window.cache, tokens)
-                if len(window.cache.tokens) == len(tokens):
+        own = window.filing(token_ids).keys
+        for keys, intact, skipped in self._gaps:
+            if own[: len(keys) + skipped][-_FINGERPRINT:] == keys[-_FINGERPRINT:]:
+                self._prefixes.resume(window.cache, keys)
+                if len(window.cache.tokens) == len(keys):
                     window.intact, window.skipped = intact, skipped
                     return
                 window.cache.reuse([])
                 break
-        self._prefixes.resume(window.cache, token_ids)
+        self._prefixes.resume(window.cache, own)
 
     def uncached_chunks(self, window: Window, tokens: list[int], size: int) -> Iterator[list[int]]:
         """Adds `tokens` to the window. The caller reads and commits each chunk that no other sequence has read."""
-        cache, persist = window.cache, not window.skipped
+        cache = window.cache
         text = cache.tokens + tokens
-        parting = self._prefixes.resume(cache, text)
+        filing = window.filing(text)
+        parting = self._prefixes.resume(cache, filing.keys)
         while (start := len(cache.tokens)) < len(text):
             yield text[start : parting if start < parting else None][:size]
-            self._prefixes.publish(cache, final=False, persist=persist)
+            self._prefixes.publish(cache, filing, final=False)
             if len(cache.tokens) == parting:
-                self._prefixes.snapshot(cache, lasting=True, persist=persist)
+                self._prefixes.snapshot(cache, filing, lasting=True)
 
     def save(self, window: Window) -> None:
-        cache, persist = window.cache, not window.skipped
+        cache = window.cache
         cache.keep([])
-        self._prefixes.publish(cache, final=True, persist=persist)
-        self._prefixes.snapshot(cache, lasting=False, persist=persist)
-        if window.skipped:
-            self._gaps.appendleft(_Gaps(list(cache.tokens), window.intact, window.skipped))
+        filing = window.filing(cache.tokens)
+        self._prefixes.publish(cache, filing, final=True)
+        self._prefixes.snapshot(cache, filing, lasting=False)
+        if window.skipped and len(filing.keys) >= window.intact + _FINGERPRINT:
+            self._gaps.appendleft(_Gaps(list(filing.keys), window.intact, window.skipped))
 
     def forget(self) -> None:
         self._gaps.clear()

@@ -5,11 +5,11 @@ from collections import Counter, deque
 from tokenleap.backends.cache import common_prefix
 from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.request import ResumePoint
-from tokenleap.engine.running import RunningRequest
+from tokenleap.engine.running import RunningRequest, Siblings
 from tokenleap.errors import OptionError
 
 MAX_PARALLEL = 128
-_WORTH_WAITING = 16  # tokens that another request is about to read
+_WORTH_WAITING = 16  # A request waits for another that is about to read this many of its tokens.
 
 
 class OutOfMemoryError(OptionError):
@@ -28,12 +28,12 @@ class Batch:
 
     def __init__(self, loop: DecodeLoop, parallel: int, *, isolate: bool = False) -> None:
         self.waiting: deque[RunningRequest] = deque()
-        self.running: list[RunningRequest] = []  # the oldest first
+        self.running: list[RunningRequest] = []  # The oldest comes first.
         self._loop = loop
         self._caches = loop.ctx.caches
         self.parallel = parallel
         self._isolate = isolate
-        self._full = False  # whether the next request must wait until one has left
+        self._full = False  # Memory is short, so the next request must wait until one has left.
         if isolate:
             loop.store_nothing()
 
@@ -64,10 +64,10 @@ class Batch:
         for request in self.running:
             request.awaited = 0
         while len(following) < len(self.waiting):
-            places = Counter(each.job for each in (*self.running, *following))
+            places = Counter(each.siblings for each in (*self.running, *following))
             request = self._next_in_turn(places, following)
             if self._full or places.total() >= self.parallel:
-                if places[request.job] or not self._make_way():
+                if places[request.siblings] or not self._make_way():
                     break
             elif self._follows_another(request):
                 following.append(request)
@@ -85,6 +85,8 @@ class Batch:
         if request in self.waiting:
             self.waiting.remove(request)
         if request in self.running:
+            if request.stats.generated or request.finish_reason:
+                request.keys.end()
             self._stop(request)
         self._full = False
         if isinstance(request.error, MemoryError):
@@ -97,16 +99,16 @@ class Batch:
         """Gets back within the budget, which a request that runs alone may exceed."""
         self._caches.budget.settle()
 
-    def _next_in_turn(self, places: Counter[object], following: list[RunningRequest]) -> RunningRequest:
-        if newcomer := next((each for each in self.waiting if not places[each.job]), None):
+    def _next_in_turn(self, places: Counter[Siblings], following: list[RunningRequest]) -> RunningRequest:
+        if newcomer := next((each for each in self.waiting if not places[each.siblings]), None):
             return newcomer
-        return min((each for each in self.waiting if each not in following), key=lambda each: places[each.job])
+        return min((each for each in self.waiting if each not in following), key=lambda each: places[each.siblings])
 
     def _make_way(self) -> bool:
         """Preempts the youngest choice of the job that runs the most. Returns False if no job runs several."""
-        counts = Counter(each.job for each in self.running)
-        youngest = max(reversed(self.running), key=lambda each: counts[each.job], default=None)
-        if youngest is None or counts[youngest.job] < 2:
+        counts = Counter(each.siblings for each in self.running)
+        youngest = max(reversed(self.running), key=lambda each: counts[each.siblings], default=None)
+        if youngest is None or counts[youngest.siblings] < 2:
             return False
         self._preempt(youngest)
         self._full = False
@@ -116,12 +118,13 @@ class Batch:
         """Whether a running request has yet to read or to score the start of this one's prompt, to share it then."""
         if request.num_unscored and any(each.prompt_logprobs is request.prompt_logprobs for each in self.running):
             return True
-        for leader in self.running if self._caches.in_memory else ():
-            if leader.decoding:
-                continue
-            common = common_prefix(leader.token_ids, resumable := request.resumable)
+        leaders = [each for each in self.running if self._caches.in_memory and not each.decoding]
+        resumable = request.resumable if leaders else []
+        for leader in leaders:
+            common = common_prefix(leader.keys.whole(), resumable)
             if common > len(leader.sequence.cache.tokens):
-                if common - self._loop.sequences.prefixes.tree.match(resumable).length < _WORTH_WAITING:
+                gain = common - self._loop.sequences.prefixes.tree.match(resumable).length
+                if gain < (1 if leader.asked is request.asked else _WORTH_WAITING):
                     continue
                 leader.awaited = min(leader.awaited or common, common)
                 leader.resume_points.add(ResumePoint(common, lasting=True))
@@ -171,7 +174,7 @@ class Batch:
                 if len(self.running) > 1:
                     self._preempt(self.running[-1])
                     continue
-                if self._caches.budget.evict_all(in_use_too=True):  # a block that is not shared needs no copy
+                if self._caches.budget.evict_all(in_use_too=True):  # A block that is not shared needs no copy.
                     continue
                 request.error = error
             index += 1
@@ -187,7 +190,7 @@ class Batch:
         except Exception as error:
             # Drafting or the pass failed, before anything was emitted.
             if len(requests) > 1:
-                for request in requests:  # alone, each shows whether it is the cause
+                for request in requests:  # Alone, each shows whether it is the cause.
                     if not request.over:
                         self._pass([request])
             elif isinstance(error, MemoryError) and self._caches.budget.free_all():

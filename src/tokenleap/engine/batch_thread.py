@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -13,6 +13,7 @@ from tokenleap.engine.job import Job
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Update
 from tokenleap.errors import TokenleapError
+from tokenleap.prefix_cache.keys import Sharing
 from tokenleap.reporting import log
 
 
@@ -83,6 +84,20 @@ class BatchThread:
         if self.failure:  # It may have failed just before it could see this job.
             self._fail_all()
         return updates
+
+    async def erase(self, sharing: Sharing, tokens: Sequence[int]) -> None:
+        """`EngineCore.erase`, between two passes."""
+        if self.failure:
+            raise self.failure
+        done: Future[None] = Future()
+
+        def erase() -> None:
+            self._core.erase(sharing, tokens)
+            done.set_result(None)
+
+        done.set_running_or_notify_cancel()  # It is carried out even if the caller stops waiting.
+        self._inbox.put(erase)
+        await asyncio.wrap_future(done)
 
     def _run(self) -> None:
         try:

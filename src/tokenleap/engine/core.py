@@ -17,12 +17,13 @@ from tokenleap.engine.loop import DecodeLoop
 from tokenleap.engine.options import Options
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Update
-from tokenleap.engine.running import RunningRequest
+from tokenleap.engine.running import RunningRequest, Siblings
 from tokenleap.engine.scheduling.profile import profile_path
 from tokenleap.engine.sequences import cache_manager
 from tokenleap.engine.text_model import TextModel
 from tokenleap.engine.tree import DraftPolicy
 from tokenleap.models.loading import Model, default_prefill_chunk, for_context
+from tokenleap.prefix_cache.keys import Sharing, keys_of_answered
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class EngineCore:
         self._caches = loop.ctx.caches
         self._default_budget = self._caches.budget.limit
         self._batch = Batch(loop, 1)
-        self._jobs: dict[Job, None] = {}
+        self._jobs: dict[Siblings, Job] = {}
         self.model = TextModel.of(target, context, needs_snapshots=loop.sequences.layout.needs_snapshots)
 
     @property
@@ -54,6 +55,11 @@ class EngineCore:
     @property
     def num_running(self) -> int:
         return len(self._batch.running)
+
+    @property
+    def persists(self) -> bool:
+        """Whether prefixes go to disk."""
+        return self._caches.folder is not None
 
     def set_limits(self, limits: BatchLimits) -> None:
         """The core must not be busy."""
@@ -70,7 +76,7 @@ class EngineCore:
         return Job(self.model.tokenizer, requests, lambda source: Grammar(self._vocabulary, source), outputs)
 
     def add(self, job: Job) -> None:
-        self._jobs[job] = None
+        self._jobs[job.siblings] = job
         self._refill(job)
 
     def admit(self) -> list[tuple[Job, Update]]:
@@ -84,8 +90,7 @@ class EngineCore:
 
     def cancel(self, job: Job) -> None:
         """A job that has ended is ignored."""
-        if job in self._jobs:
-            del self._jobs[job]
+        if self._jobs.pop(job.siblings, None):
             while job.started:
                 self._batch.remove(job.started.popitem()[0])
             self._batch.settle()
@@ -94,11 +99,15 @@ class EngineCore:
         """Forgets the prefixes in memory, lookup's history and the drafters' calibrations."""
         self._loop.reset()
 
+    def erase(self, sharing: Sharing, tokens: Sequence[int]) -> None:
+        """Deletes from the disk all that follows the opening of a prompt with its answer."""
+        self._loop.sequences.prefixes.erase(keys_of_answered(sharing, tokens), sharing.opening)
+
     def gauges(self) -> dict[str, float]:
         budget = self._caches.budget
         return {
             "requests_running": self.num_running,
-            "requests_waiting": len(self._batch.waiting) + sum(job.num_unstarted for job in list(self._jobs)),
+            "requests_waiting": len(self._batch.waiting) + sum(job.num_unstarted for job in [*self._jobs.values()]),
             "cache_slots": self._loop.sequences.prefixes.tree.num_texts,
             "cache_bytes": budget.idle,
             "cache_allocated_bytes": budget.allocated,
@@ -112,8 +121,7 @@ class EngineCore:
     def _updates(self, stepped: Iterable[RunningRequest]) -> list[tuple[Job, Update]]:
         updates = []
         for running in stepped:
-            job = running.job
-            assert isinstance(job, Job)
+            job = self._jobs[running.siblings]
             updates.append((job, running.take_update(job.started[running])))
             if running.over:
                 del job.started[running]
@@ -125,7 +133,7 @@ class EngineCore:
         while job.num_unstarted and len(job.started) < self._batch.parallel:
             self._batch.waiting.append(job.start_next())
         if not job.started:
-            del self._jobs[job]
+            del self._jobs[job.siblings]
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:

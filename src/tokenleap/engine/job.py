@@ -7,7 +7,7 @@ from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.engine.grammar import Grammar
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.request import Request
-from tokenleap.engine.running import RunningRequest
+from tokenleap.engine.running import RunningRequest, Siblings
 
 
 class Job:
@@ -28,6 +28,7 @@ class Job:
         self._scores: list[list[TokenLogprobs]] = [[] for _ in requests]
         choices = [(index, answer) for index, request in enumerate(requests) for answer in range(request.n)]
         self._unstarted = deque(each for each in enumerate(choices) if outputs is None or each[0] in outputs)
+        self.siblings = Siblings(len(self._unstarted))
         self.started: dict[RunningRequest, int] = {}  # Each choice that is in the batch has its number here.
 
     @property
@@ -38,7 +39,7 @@ class Job:
         choice, (index, answer) = self._unstarted.popleft()
         request, output = self._requests[index], self._outputs.get(choice, ())
         grammar = self._grammars[request.grammar].fork() if request.grammar else None
-        running = RunningRequest(self._tokenizer, request, answer, grammar, self)
+        running = RunningRequest(self._tokenizer, request, answer, grammar, self.siblings)
         if request.scores_prompt and not output:
             running.prompt_logprobs = self._scores[index]  # The choices share the list, so only one fills it.
         # Emitting its earlier output again puts its grammar where it was, and leaves it holding back the same bytes.

@@ -57,7 +57,7 @@ class DecodeLoop:
         request.resume_points = {point for point in points if point.length >= cached + _WORTH_A_SNAPSHOT}
         with self._timing(request):
             for drafter, state in zip(self.drafters, sequence.states, strict=True):
-                drafter.begin(state, request.token_ids, cached)
+                drafter.begin(state, request.token_ids, cached, request.keys)
         if self.drafters and not request.statuses:  # with none, decoding is plain even under a grammar or a prediction
             stats.by_drafter = {each.name: DrafterStats() for each in (*self.drafters, *request.drafters)}
             self._scheduler.admit(request)
@@ -76,9 +76,10 @@ class DecodeLoop:
         if sequence.intact and not request.error:
             for drafter, state in zip(self.drafters, sequence.states, strict=True):
                 drafter.end(state, request.token_ids)
+            filing = request.keys.filing(with_secret=True)  # One that is preempted finds all of its text again.
             with suppress(MemoryError):
-                self.sequences.publish(sequence, final=True)
-                self.sequences.snapshot(sequence, lasting=False)
+                self.sequences.publish(sequence, filing, final=True)
+                self.sequences.snapshot(sequence, filing, lasting=False)
 
     def detach(self, request: RunningRequest) -> None:
         self.sequences.release(request.sequence)
@@ -161,9 +162,10 @@ class DecodeLoop:
 
     def _publish(self, request: RunningRequest) -> None:
         """Each chunk of a prompt is shared at once, since other requests may be waiting for it."""
-        self.sequences.publish(request.sequence)
+        filing = request.keys.filing(with_secret=request.siblings.count > 1)
+        self.sequences.publish(request.sequence, filing)
         if here := [point for point in request.resume_points if point.length == len(request.sequence.cache.tokens)]:
-            self.sequences.snapshot(request.sequence, lasting=any(point.lasting for point in here))
+            self.sequences.snapshot(request.sequence, filing, lasting=any(point.lasting for point in here))
 
     @contextmanager
     def _timing(self, request: RunningRequest) -> Iterator[None]:

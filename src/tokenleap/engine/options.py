@@ -59,4 +59,4 @@ class Options:
         longest = target.network.max_context
         if self.context is not None and self.context > longest:
             raise OptionError(f"context is {self.context:,}, but {target.name} was made for at most {longest:,} tokens")
-        return int(self.context or min(longest, MAX_DEFAULT_CONTEXT))
+        return int(self.context or min(longest, max(target.checkpoint.presets.context or MAX_DEFAULT_CONTEXT, 2)))

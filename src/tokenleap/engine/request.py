@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.engine.sampling import Sampling
+from tokenleap.prefix_cache.keys import Sharing
 
 
 class ResumePoint(NamedTuple):
@@ -34,3 +35,4 @@ class Request:
     num_top_logprobs: int | None = None  # Unless it is None, each token is scored along with this many others.
     scores_prompt: bool = False
     resume_points: frozenset[ResumePoint] = frozenset()
+    sharing: Sharing = field(default_factory=Sharing)

@@ -1,7 +1,9 @@
 """The core's record of one choice of a request: its text so far, and the caches that it occupies."""
 
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
 from tokenleap.backends.interface import Floats, SamplingRule
@@ -11,18 +13,27 @@ from tokenleap.drafters.prediction import PredictionDrafter
 from tokenleap.drafters.protocol import Drafter
 from tokenleap.engine.grammar import Grammar
 from tokenleap.engine.logprobs import TokenLogprobs
-from tokenleap.engine.request import Request
+from tokenleap.engine.request import Request, ResumePoint
 from tokenleap.engine.results import FinishReason, Stats, Update
 from tokenleap.engine.sampling import Sampler
 from tokenleap.engine.scheduling.status import DrafterStatus
 from tokenleap.engine.sequences import SequenceState
 from tokenleap.engine.text_stream import Span, TextStream
+from tokenleap.prefix_cache.keys import TextKeys
+
+
+@dataclass(frozen=True, eq=False)
+class Siblings:
+    """The choices of one job. They have one turn in the batch, and share their prompts to the token."""
+
+    count: int = 1
+    secret: bytes = field(default_factory=secrets.token_bytes)
 
 
 class RunningRequest:
     """`token_ids` is the prompt and the output so far. While decoding, all but the last are in the sequence's cache.
 
-    `answer` says which of the request's `n` choices it is. Those with the same `job` share one turn in the batch.
+    `answer` says which of the request's `n` choices it is.
     """
 
     sequence: SequenceState  # It has one only while it is in the batch.
@@ -33,17 +44,20 @@ class RunningRequest:
         asked: Request,
         answer: int = 0,
         grammar: Grammar | None = None,
-        job: object = None,
+        siblings: Siblings | None = None,
     ) -> None:
-        self.asked, self.grammar, self.job = asked, grammar, job or object()
+        self.asked, self.grammar, self.siblings = asked, grammar, siblings or Siblings()
         self.token_ids = list(asked.tokens)
+        self.keys = TextKeys(asked.sharing, self.token_ids, self.siblings.secret)
         self.sampler = Sampler(asked.sampling, len(asked.tokens), answer, asked.bias)
         self.stats = Stats(len(asked.tokens), self.sampler.seed)
         self.end_tokens = tokenizer.end_tokens | asked.end_tokens
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.decoding = False  # Its sequence has read all of the text. One that was preempted reads it again.
-        self.resume_points = set(asked.resume_points)
+        self.resume_points = {at._replace(length=self.keys.boundary_before(at.length)) for at in asked.resume_points}
+        if self.siblings.count > 1:
+            self.resume_points.add(ResumePoint(len(asked.tokens) - 1, lasting=False))
         self.awaited = 0  # A waiting request will share this much of its prompt, and none less.
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # It is None unless they are to be scored.
@@ -73,8 +87,8 @@ class RunningRequest:
 
     @property
     def resumable(self) -> list[int]:
-        """The start of its text that a cache may supply. The target must run the rest, for their logits."""
-        return self.token_ids[: self.stats.prompt_tokens - 1 - self.num_unscored if self.num_unscored else -1]
+        """The keys of as much of its text as a cache may supply. The target must run the rest, for their logits."""
+        return self.keys.whole()[: self.stats.prompt_tokens - 1 - self.num_unscored if self.num_unscored else -1]
 
     def sampling_rule(self) -> SamplingRule:
         """How the target picks the next token."""

@@ -11,6 +11,7 @@ from tokenleap.backends.cache_specs import with_kv_quant
 from tokenleap.backends.interface import Runtime
 from tokenleap.drafters.protocol import Drafter, DrafterContext
 from tokenleap.prefix_cache.folder import PrefixFolder
+from tokenleap.prefix_cache.keys import Filing
 from tokenleap.prefix_cache.prefixes import CacheManager, PrefixCache
 
 _MAX_MARGIN = 1e9
@@ -53,28 +54,28 @@ class Sequences:
         identity = repr((target.identity, ctx.runtime.arithmetic(), fed))
         self.prefixes = PrefixCache(ctx.caches, self.layout, target.name, identity)
 
-    def start(self, tokens: Sequence[int]) -> SequenceState:
-        """A sequence that holds the longest cached prefix of `tokens`. It must be released."""
+    def start(self, keys: Sequence[int]) -> SequenceState:
+        """A sequence that holds the longest cached start of the text with these keys. It must be released."""
         sequence = SequenceState(self.layout.new_cache(), [], [])
         try:
             for drafter in self._drafters:
                 sequence.states.append(drafter.new_state())
                 sequence.drafter_tables += drafter.tables(sequence.states[-1])
-            sequence.parting = self.prefixes.resume(sequence.cache, tokens, sequence.drafter_tables)
+            sequence.parting = self.prefixes.resume(sequence.cache, keys, sequence.drafter_tables)
         except BaseException:
             self.release(sequence)
             raise
         return sequence
 
-    def publish(self, sequence: SequenceState, *, final: bool = False) -> None:
+    def publish(self, sequence: SequenceState, filing: Filing, *, final: bool = False) -> None:
         """Lets later requests start from what the sequence holds now."""
         for drafter, state in zip(self._drafters, sequence.states, strict=True):
             drafter.flush(state, sequence.cache.tokens)
-        self.prefixes.publish(sequence.cache, sequence.drafter_tables, final=final)
+        self.prefixes.publish(sequence.cache, filing, sequence.drafter_tables, final=final)
 
-    def snapshot(self, sequence: SequenceState, *, lasting: bool) -> None:
+    def snapshot(self, sequence: SequenceState, filing: Filing, *, lasting: bool) -> None:
         """For a sequence that has just been published."""
-        self.prefixes.snapshot(sequence.cache, sequence.drafter_tables, lasting=lasting)
+        self.prefixes.snapshot(sequence.cache, filing, sequence.drafter_tables, lasting=lasting)
 
     def release(self, sequence: SequenceState) -> None:
         sequence.cache.release()

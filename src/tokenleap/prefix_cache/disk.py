@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache as memoised
 from io import BufferedIOBase
@@ -12,21 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenleap.backends.blocks import BLOCK_SLOTS, BlockTable, blocks_for
-from tokenleap.backends.cache import Cache, common_prefix
+from tokenleap.backends.cache import Cache
 from tokenleap.backends.cpu import _native
-from tokenleap.prefix_cache.folder import Name, PrefixFolder, key_after
+from tokenleap.prefix_cache.folder import Name, PrefixFolder, digest_after
 from tokenleap.prefix_cache.tree import block_of
 
-VERSION = 1
-MIN_GAIN = 16  # tokens; fewer are computed sooner than a file is read or written
+VERSION = 2
+MIN_GAIN = 16  # Fewer tokens than this are computed sooner than a file is read or written.
 
 
 class Stored(NamedTuple):
     """What the disk has of a text."""
 
-    shared: int  # tokens in common with a stored text
-    length: int  # how many of them a sequence can go on from
-    blocks: list[tuple[Name, int]]  # each with the number of its tokens
+    shared: int  # It has this many keys in common with a stored text.
+    length: int  # A sequence can go on from this many of them.
+    blocks: list[tuple[Name, int]]  # Each comes with the number of its slots.
     snapshot: Name | None
 
 
@@ -36,24 +35,24 @@ class DiskPrefixes:
     def __init__(self, folder: PrefixFolder, label: str, identity: str, needs_snapshots: bool) -> None:
         self._folder, self._needs_snapshots = folder, needs_snapshots
         self._label = re.sub(r"[^A-Za-z0-9_-]+", "_", label)[-80:]
-        self._root = key_after(repr((VERSION, _code_digest(), np.__version__, identity)), ())
+        self._root = digest_after(repr((VERSION, _code_digest(), np.__version__, identity)), ())
+        folder.refresh()
+        for kind in ("block", "snapshot"):  # The root has the most children, and no request should wait for them.
+            folder.nearest(self._root, kind, ())
 
-    def find(self, tokens: Sequence[int]) -> Stored:
-        children = self._children()
+    def find(self, keys: Sequence[int]) -> Stored:
+        self._folder.refresh()
         blocks: list[tuple[Name, int]] = []
         shared = 0
-        while shared == len(blocks) * BLOCK_SLOTS < len(tokens):
-            own, parent = block_of(tokens, len(blocks)), blocks[-1][0].key if blocks else self._root
-            exact = Name(self._label, parent, key_after(parent, own), "block")
-            siblings = [exact] if exact in children[parent, "block"] else children[parent, "block"]
-            count, name = max(((common_prefix(self._folder.tokens(n), own), n) for n in siblings), default=(0, exact))
-            if not count:
+        while shared == len(blocks) * BLOCK_SLOTS < len(keys):
+            parent = blocks[-1][0].digest if blocks else self._root
+            if not (nearest := self._folder.nearest(parent, "block", block_of(keys, len(blocks)))):
                 break
-            blocks.append((name, len(self._folder.tokens(name))))
-            shared += count
+            blocks.append((nearest.name, nearest.length))
+            shared += nearest.shared
         if not self._needs_snapshots:
             return Stored(shared, shared, blocks, None)
-        length, snapshot = next(self._snapshots(children, tokens[:shared]), (0, None))
+        length, snapshot = next(self._snapshots(keys[:shared]), (0, None))
         return Stored(shared, length, blocks[: blocks_for(length)], snapshot)
 
     def load(self, stored: Stored, cache: Cache, tables: Sequence[BlockTable], first: int) -> bool:
@@ -64,7 +63,7 @@ class DiskPrefixes:
                     for table in tables:
                         table.load(index, slots, file)
             except OSError:
-                for unusable, _ in stored.blocks[index:]:  # later ones are computed anyway, and may be damaged too
+                for unusable, _ in stored.blocks[index:]:  # Later ones are computed anyway, and may be damaged.
                     self._folder.delete(unusable)
                 return False
         if stored.snapshot:
@@ -78,63 +77,65 @@ class DiskPrefixes:
         self._mark_used([name for name, _ in stored.blocks])
         return True
 
-    def store(self, tokens: Sequence[int], tables: Sequence[BlockTable]) -> None:
-        """Writes the blocks that are missing. `tokens` are all that the tables hold, or end with a block."""
+    def store(self, keys: Sequence[int], tables: Sequence[BlockTable]) -> None:
+        """Writes the blocks that are missing, as far as `keys` reach."""
+        self._folder.refresh()
         affordable = int(self._folder.limit // (sum(table.pool.store.block_bytes for table in tables) + 4096))
-        names = self._names(tokens[: affordable * BLOCK_SLOTS])
-        self._mark_used(names)  # or they might make way for their own continuation
+        names = self._names(keys[: affordable * BLOCK_SLOTS])
+        self._mark_used(names)  # They are marked first, so that writing later blocks cannot evict them.
         for index, name in enumerate(names):
             if self._folder.holds(name):
                 continue
-            own = block_of(tokens, index)
-            siblings = {each: self._folder.tokens(each) for each in self._children()[name.parent, "block"]}
-            gain = len(own) - max((common_prefix(other, own) for other in siblings.values()), default=0)
+            own = block_of(keys, index)
+            nearest = self._folder.nearest(name.parent, "block", own)
+            gain = len(own) - (nearest.shared if nearest else 0)
             if len(own) < BLOCK_SLOTS and gain < (1 if self._needs_snapshots else MIN_GAIN):
                 return
-            if not self._folder.write(name, own, [table.read(index) for table in tables]):
+            if not self._folder.write(name, own, [table.read(index, len(own)) for table in tables]):
                 return
             self._mark_used(names[:index])
-            for sibling, other in siblings.items():
-                if other == own[: len(other)] and sibling != name:
-                    self._folder.delete(sibling)
+            for outgrown in list(self._folder.starts_of(name.parent, "block", own[:-1])):
+                self._folder.delete(outgrown.name)
 
-    def store_snapshot(self, cache: Cache) -> None:
+    def store_snapshot(self, cache: Cache, keys: Sequence[int]) -> None:
         """Of the cache as it is, unless a stored one is hardly earlier."""
-        tokens = cache.tokens
-        length, name = next(self._snapshots(self._children(), tokens), (0, None))
-        if len(tokens) - length >= MIN_GAIN:
-            *blocks, last = self._names(tokens)
+        self._folder.refresh()
+        length, name = next(self._snapshots(keys), (0, None))
+        if len(keys) - length >= MIN_GAIN:
+            *blocks, last = self._names(keys)
             self._mark_used(blocks)
-            windows = [table.read(i) for table in cache.sliding_tables for i in table.needed_blocks(len(tokens))]
+            windows = [
+                table.read(index, table.slots_in(index))
+                for table in cache.sliding_tables
+                for index in table.needed_blocks(len(keys))
+            ]
             state = cache.storage.read(cache.storage.state())
             parts = [*windows, np.array([layer.size for layer in state], np.int64).view(np.uint8), *state]
-            self._folder.write(last._replace(kind="snapshot"), block_of(tokens, len(blocks)), parts)
+            self._folder.write(last._replace(kind="snapshot"), block_of(keys, len(blocks)), parts)
         elif name:
             self._folder.mark_used(name)
 
-    def _names(self, tokens: Sequence[int]) -> list[Name]:
+    def erase(self, keys: Sequence[int], kept: int) -> None:
+        """Deletes the files that hold any of the text after its first `kept` tokens."""
+        self._folder.refresh(always=True)
+        for index, name in enumerate(self._names(keys)):
+            own, harmless = block_of(keys, index), max(kept - index * BLOCK_SLOTS, 0)
+            for kind in ("block", "snapshot"):
+                while (nearest := self._folder.nearest(name.parent, kind, own)) and nearest.shared > harmless:
+                    self._folder.delete(nearest.name)
+
+    def _names(self, keys: Sequence[int]) -> list[Name]:
         names, parent = [], self._root
-        for index in range(blocks_for(len(tokens))):
-            names.append(Name(self._label, parent, key_after(parent, block_of(tokens, index)), "block"))
-            parent = names[-1].key
+        for index in range(blocks_for(len(keys))):
+            names.append(Name(self._label, parent, digest_after(parent, block_of(keys, index)), "block"))
+            parent = names[-1].digest
         return names
 
-    def _children(self) -> dict[tuple[str, str], list[Name]]:
-        """By parent and kind."""
-        children = defaultdict(list)
-        for name in self._folder.names():
-            children[name.parent, name.kind].append(name)
-        return children
-
-    def _snapshots(
-        self, children: dict[tuple[str, str], list[Name]], tokens: Sequence[int]
-    ) -> Iterator[tuple[int, Name]]:
-        """Those along `tokens`, each with its length. The furthest comes first."""
-        for index, block in reversed(list(enumerate(self._names(tokens)))):
-            own = block_of(tokens, index)
-            tails = {self._folder.tokens(name): name for name in children[block.parent, "snapshot"]}
-            for tail in sorted((tail for tail in tails if tail and tail == own[: len(tail)]), reverse=True):
-                yield index * BLOCK_SLOTS + len(tail), tails[tail]
+    def _snapshots(self, keys: Sequence[int]) -> Iterator[tuple[int, Name]]:
+        """Those along `keys`, each with its length. The furthest comes first."""
+        for index, block in reversed(list(enumerate(self._names(keys)))):
+            for found in self._folder.starts_of(block.parent, "snapshot", block_of(keys, index)):
+                yield index * BLOCK_SLOTS + found.length, found.name
 
     def _mark_used(self, names: Sequence[Name]) -> None:
         """In such an order that a text is evicted from its end."""

@@ -8,6 +8,7 @@ from tokenleap.backends.budget import MemoryBudget
 from tokenleap.backends.cache import Cache, CacheLayout
 from tokenleap.prefix_cache.disk import MIN_GAIN, DiskPrefixes
 from tokenleap.prefix_cache.folder import PrefixFolder
+from tokenleap.prefix_cache.keys import Filing, tokens_of
 from tokenleap.prefix_cache.tree import Match, PrefixTree
 
 
@@ -37,43 +38,47 @@ class PrefixCache:
     def _disk(self) -> DiskPrefixes | None:
         return self._on_disk if self._manager.folder else None
 
-    def resume(self, cache: Cache, tokens: Sequence[int], others: Sequence[BlockTable] = ()) -> int:
-        """Moves the cache, which holds a start of `tokens`, on to the longest that is cached.
+    def resume(self, cache: Cache, keys: Sequence[int], others: Sequence[BlockTable] = ()) -> int:
+        """Moves the cache, which holds a start of the text with these keys, on to the longest that is cached.
 
-        Returns where `tokens` part from the cached texts. That is further on if a snapshot is lacking.
+        Returns where the text parts from the cached ones. That is further on if a snapshot is lacking.
         """
-        match = self.tree.match(tokens)
+        match = self.tree.match(keys)
         if match.length > len(cache.tokens):
-            self._attach(match, cache, tokens, others)
-            self.tree.touch(cache.tokens)
-        if not self._disk or len(tokens) - len(cache.tokens) < MIN_GAIN:
+            self._attach(match, cache, keys, others)
+            self.tree.touch(keys[: match.length])
+        if not self._disk or len(keys) - len(cache.tokens) < MIN_GAIN:
             return match.shared
-        return max(match.shared, self._resume_from_disk(self._disk, cache, tokens, others))
+        return max(match.shared, self._resume_from_disk(self._disk, cache, keys, others))
 
-    def publish(self, cache: Cache, others: Sequence[BlockTable] = (), *, final: bool, persist: bool = True) -> None:
+    def publish(self, cache: Cache, filing: Filing, others: Sequence[BlockTable] = (), *, final: bool) -> None:
         """Lets later sequences start from the cache's committed tokens. Only a `final` part of a block goes to disk."""
-        tokens, tables = cache.tokens, [*cache.full_tables, *others]
+        keys, tables = filing.keys[: len(cache.tokens)], [*cache.full_tables, *others]
         if self._manager.in_memory:
-            self.tree.insert(tokens, tables)
-        if self._disk and persist:
-            self._disk.store(tokens if final else tokens[: len(tokens) // BLOCK_SLOTS * BLOCK_SLOTS], tables)
+            self.tree.insert(keys, tables)
+        length = min(len(keys), filing.on_disk)
+        if self._disk and length:
+            self._disk.store(keys[: length if final else length // BLOCK_SLOTS * BLOCK_SLOTS], tables)
 
-    def snapshot(self, cache: Cache, others: Sequence[BlockTable] = (), *, lasting: bool, persist: bool = True) -> None:
-        """Lets sliding and recurrent layers resume here too, if there are any and there is room."""
-        if not cache.layout.needs_snapshots or not cache.tokens:
+    def snapshot(self, cache: Cache, filing: Filing, others: Sequence[BlockTable] = (), *, lasting: bool) -> None:
+        """Lets sliding and recurrent layers resume here too, if there are any, the text has keys and there is room."""
+        if not cache.layout.needs_snapshots or not 0 < len(cache.tokens) <= len(filing.keys):
             return
-        if self._disk and persist:
-            self._disk.store_snapshot(cache)
-        self._keep_snapshot(cache, others, lasting)
-
-    def _keep_snapshot(self, cache: Cache, others: Sequence[BlockTable], lasting: bool) -> None:
-        if self._manager.in_memory and not self.tree.keep_snapshot_at(cache.tokens, lasting=lasting):
+        keys = filing.keys[: len(cache.tokens)]
+        if self._disk and len(keys) <= filing.on_disk:
+            self._disk.store_snapshot(cache, keys)
+        if self._manager.in_memory and not self.tree.keep_snapshot_at(keys, lasting=lasting):
             with suppress(MemoryError):
-                snapshot = cache.snapshot()  # first, since making room for it may evict a part of the path
-                self.tree.insert(cache.tokens, [*cache.full_tables, *others])
-                self.tree.add_snapshot(cache.tokens, snapshot, lasting=lasting)
+                snapshot = cache.snapshot()  # Making room for it may evict a part of the path, so it comes first.
+                self.tree.insert(keys, [*cache.full_tables, *others])
+                self.tree.add_snapshot(keys, snapshot, lasting=lasting)
 
-    def _attach(self, match: Match, cache: Cache, tokens: Sequence[int], others: Sequence[BlockTable]) -> None:
+    def erase(self, keys: Sequence[int], kept: int) -> None:
+        """Deletes the files that hold any of the text after its first `kept` tokens."""
+        if self._disk:
+            self._disk.erase(keys, kept)
+
+    def _attach(self, match: Match, cache: Cache, keys: Sequence[int], others: Sequence[BlockTable]) -> None:
         _move_to(cache, others, [])
         for index, shares in enumerate(match.blocks):
             for table, share in zip([*cache.full_tables, *others], shares, strict=True):
@@ -82,31 +87,30 @@ class PrefixCache:
             cache.restore(match.snapshot)
         elif cache.layout.needs_snapshots:
             cache.storage.restore(None)
-        _move_to(cache, others, tokens[: match.length])
+        _move_to(cache, others, keys[: match.length])
 
     def _resume_from_disk(
-        self, disk: DiskPrefixes, cache: Cache, tokens: Sequence[int], others: Sequence[BlockTable]
+        self, disk: DiskPrefixes, cache: Cache, keys: Sequence[int], others: Sequence[BlockTable]
     ) -> int:
-        stored = disk.find(tokens)
+        stored = disk.find(keys)
         while stored.length >= len(cache.tokens) + MIN_GAIN:
             try:
                 loaded = disk.load(stored, cache, [*cache.full_tables, *others], len(cache.tokens) // BLOCK_SLOTS)
             except MemoryError:
                 loaded = False
             if loaded:
-                _move_to(cache, others, tokens[: stored.length])
-                self.publish(cache, others, final=False, persist=False)
-                if stored.snapshot:
-                    self._keep_snapshot(cache, others, lasting=True)
+                _move_to(cache, others, keys[: stored.length])
+                self.publish(cache, Filing(keys, 0), others, final=False)
+                self.snapshot(cache, Filing(keys, 0), others, lasting=True)
                 break
-            self._attach(self.tree.match(tokens), cache, tokens, others)
-            failed, stored = stored, disk.find(tokens)  # a damaged file has been deleted
+            self._attach(self.tree.match(keys), cache, keys, others)
+            failed, stored = stored, disk.find(keys)  # A damaged file has been deleted by now.
             if stored == failed:
                 break
         return stored.shared
 
 
-def _move_to(cache: Cache, others: Sequence[BlockTable], tokens: Sequence[int]) -> None:
-    cache.move_to(tokens)
+def _move_to(cache: Cache, others: Sequence[BlockTable], keys: Sequence[int]) -> None:
+    cache.move_to(tokens_of(keys))
     for table in others:
-        table.move_to(len(tokens))
+        table.move_to(len(keys))

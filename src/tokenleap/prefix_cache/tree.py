@@ -1,4 +1,4 @@
-"""The prefixes in memory: a trie with one block of tokens in each node, and snapshots at places along its paths."""
+"""The prefixes in memory: a trie with one block of keys in each node, and snapshots at places along its paths."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -12,34 +12,34 @@ from tokenleap.backends.cache import Snapshot, common_prefix
 
 _RECENT_SNAPSHOTS = 4  # on one path, apart from the lasting ones
 
-Tokens: TypeAlias = tuple[int, ...]
+Keys: TypeAlias = tuple[int, ...]
 
 
 @dataclass(eq=False)
 class _Node:
-    """Only a full node has children. They are sorted by their tokens, and none is the start of another."""
+    """Only a full node has children. They are sorted by their keys, and none is the start of another."""
 
     budget: MemoryBudget
     parent: "_Node | None" = None
-    tokens: Tokens = ()
+    keys: Keys = ()
     shares: list[Share] = field(default_factory=list)  # one for each table
     children: list["_Node"] = field(default_factory=list)
-    snapshots: dict[Tokens, "_Place"] = field(default_factory=dict)  # by the tokens between this node and them
+    snapshots: dict[Keys, "_Place"] = field(default_factory=dict)  # by the keys between this node and them
 
-    def position(self, tokens: Tokens) -> int:
-        return bisect_left(self.children, tokens, key=attrgetter("tokens"))
+    def position(self, keys: Keys) -> int:
+        return bisect_left(self.children, keys, key=attrgetter("keys"))
 
-    def nearest_child(self, tokens: Tokens) -> tuple["_Node | None", int]:
-        """The child that starts most like `tokens`, and how many they share."""
-        position = self.position(tokens)
+    def nearest_child(self, keys: Keys) -> tuple["_Node | None", int]:
+        """The child that starts most like `keys`, and how many they share."""
+        position = self.position(keys)
         neighbours = self.children[max(position - 1, 0) : position + 1]
-        scored = [(child, common_prefix(child.tokens, tokens)) for child in neighbours]
+        scored = [(child, common_prefix(child.keys, keys)) for child in neighbours]
         return max([(None, 0), *scored], key=lambda pair: pair[1])
 
-    def snapshots_along(self, tokens: Tokens) -> Iterator["_Place"]:
+    def snapshots_along(self, keys: Keys) -> Iterator["_Place"]:
         """The furthest first."""
         for count in sorted(set(map(len, self.snapshots)), reverse=True):
-            if count <= len(tokens) and (place := self.snapshots.get(tokens[:count])):
+            if count <= len(keys) and (place := self.snapshots.get(keys[:count])):
                 yield place
 
     @property
@@ -50,7 +50,7 @@ class _Node:
         if self.children:
             return False
         assert self.parent
-        del self.parent.children[self.parent.position(self.tokens)]
+        del self.parent.children[self.parent.position(self.keys)]
         for place in list(self.snapshots.values()):
             self.budget.evict(place)
         for share in self.shares:
@@ -61,7 +61,7 @@ class _Node:
 @dataclass(eq=False)
 class _Place:
     node: _Node
-    tail: Tokens
+    tail: Keys
     length: int
     snapshot: Snapshot
     lasting: bool
@@ -76,7 +76,7 @@ class _Place:
 class Match(NamedTuple):
     """Valid until the next allocation, which may evict its parts."""
 
-    shared: int  # tokens in common with a cached text
+    shared: int  # It has this many keys in common with a cached text
     length: int  # how many of them a sequence can go on from
     blocks: list[list[Share]]  # for those, by block and then by table
     snapshot: Snapshot | None
@@ -96,27 +96,27 @@ class PrefixTree:
             count, nodes = count + (not children), nodes + children
         return count
 
-    def match(self, tokens: Sequence[int]) -> Match:
-        path, shared = self._path(tokens)
+    def match(self, keys: Sequence[int]) -> Match:
+        path, shared = self._path(keys)
         length, snapshot = shared, None
         if self._needs_snapshots:
-            place = next(self._places(path, tokens[:shared]), None)
+            place = next(self._places(path, keys[:shared]), None)
             length, snapshot = (place.length, place.snapshot) if place else (0, None)
         return Match(shared, length, [node.shares for node in path[1 : 1 + blocks_for(length)]], snapshot)
 
-    def insert(self, tokens: Sequence[int], tables: Sequence[BlockTable]) -> None:
-        """Shares what the tables hold of `tokens`. A full block that is here already replaces the tables' own."""
+    def insert(self, keys: Sequence[int], tables: Sequence[BlockTable]) -> None:
+        """Shares what the tables hold of `keys`. A full block that is here already replaces the tables' own."""
         node = self._root
-        for index in range(blocks_for(len(tokens))):
-            own = block_of(tokens, index)
+        for index in range(blocks_for(len(keys))):
+            own = block_of(keys, index)
             child, count = node.nearest_child(own)
             if child and count == len(own):
                 for table, share in zip(tables, child.shares if count == BLOCK_SLOTS else (), strict=False):
                     table.attach(index, share)
             else:
                 shares = [table.share(index) for table in tables]
-                if child and count == len(child.tokens):
-                    outgrown, child.shares, child.tokens = child.shares, shares, own
+                if child and count == len(child.keys):
+                    outgrown, child.shares, child.keys = child.shares, shares, own
                     for share in outgrown:
                         share.drop()
                 else:
@@ -124,50 +124,50 @@ class PrefixTree:
                     self._budget.touch(child)
                     node.children.insert(node.position(own), child)
             node = child
-        self.touch(tokens)
+        self.touch(keys)
 
-    def keep_snapshot_at(self, tokens: Sequence[int], *, lasting: bool) -> bool:
-        """Returns whether there is one after `tokens`. If so, it becomes lasting when that is asked for."""
-        place = next(self._places(self._path(tokens)[0], tokens), None)
-        if place is None or place.length < len(tokens):
+    def keep_snapshot_at(self, keys: Sequence[int], *, lasting: bool) -> bool:
+        """Returns whether there is one after `keys`. If so, it becomes lasting when that is asked for."""
+        place = next(self._places(self._path(keys)[0], keys), None)
+        if place is None or place.length < len(keys):
             return False
         place.lasting |= lasting
         return True
 
-    def add_snapshot(self, tokens: Sequence[int], snapshot: Snapshot, *, lasting: bool) -> None:
-        """For `tokens` that have just been inserted. Unless it is `lasting`, later ones on its path displace it."""
-        path = self._path(tokens)[0]
-        tail = block_of(tokens, len(path) - 2)
-        path[-2].snapshots[tail] = _Place(path[-2], tail, len(tokens), snapshot, lasting)
-        self.touch(tokens)
-        for place in [place for place in self._places(path, tokens) if not place.lasting][_RECENT_SNAPSHOTS:]:
+    def add_snapshot(self, keys: Sequence[int], snapshot: Snapshot, *, lasting: bool) -> None:
+        """For `keys` that have just been inserted. Unless it is `lasting`, later ones on its path displace it."""
+        path = self._path(keys)[0]
+        tail = block_of(keys, len(path) - 2)
+        path[-2].snapshots[tail] = _Place(path[-2], tail, len(keys), snapshot, lasting)
+        self.touch(keys)
+        for place in [place for place in self._places(path, keys) if not place.lasting][_RECENT_SNAPSHOTS:]:
             self._budget.evict(place)
 
-    def touch(self, tokens: Sequence[int]) -> None:
+    def touch(self, keys: Sequence[int]) -> None:
         """Marks a text as used, in such an order that it is evicted from its end."""
-        path, shared = self._path(tokens)
+        path, shared = self._path(keys)
         for index in reversed(range(len(path) - 1)):
             if path[index].snapshots:
-                for place in path[index].snapshots_along(block_of(tokens[:shared], index)):
+                for place in path[index].snapshots_along(block_of(keys[:shared], index)):
                     self._budget.touch(place)
             self._budget.touch(path[index + 1])
 
-    def _path(self, tokens: Sequence[int]) -> tuple[list[_Node], int]:
-        """The root and the nodes that have the longest prefix of `tokens`, and its length."""
+    def _path(self, keys: Sequence[int]) -> tuple[list[_Node], int]:
+        """The root and the nodes that have the longest prefix of `keys`, and its length."""
         path, shared = [self._root], 0
         while shared == (len(path) - 1) * BLOCK_SLOTS:
-            child, count = path[-1].nearest_child(block_of(tokens, len(path) - 1))
+            child, count = path[-1].nearest_child(block_of(keys, len(path) - 1))
             if child is None:
                 break
             path.append(child)
             shared += count
         return path, shared
 
-    def _places(self, path: Sequence[_Node], tokens: Sequence[int]) -> Iterator[_Place]:
+    def _places(self, path: Sequence[_Node], keys: Sequence[int]) -> Iterator[_Place]:
         for index in reversed(range(len(path) - 1)):
             if path[index].snapshots:
-                yield from path[index].snapshots_along(block_of(tokens, index))
+                yield from path[index].snapshots_along(block_of(keys, index))
 
 
-def block_of(tokens: Sequence[int], index: int) -> Tokens:
-    return tuple(tokens[index * BLOCK_SLOTS : (index + 1) * BLOCK_SLOTS])
+def block_of(keys: Sequence[int], index: int) -> Keys:
+    return tuple(keys[index * BLOCK_SLOTS : (index + 1) * BLOCK_SLOTS])

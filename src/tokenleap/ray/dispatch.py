@@ -1,6 +1,7 @@
 """The front end's worker: it runs requests on replicas, and moves them to another when theirs is lost."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import aclosing
@@ -13,7 +14,9 @@ from prometheus_client import Counter, Gauge
 from tokenleap.engine.batch_thread import Updates
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import DrafterStats, Stats, Update
+from tokenleap.prefix_cache.keys import Sharing, TextKeys, keys_of_answered, packed
 from tokenleap.ray.placement import Placement
+from tokenleap.ray.prompt_index import Routed
 from tokenleap.reporting import log
 from tokenleap.server.errors import ApiError
 from tokenleap.server.metrics import Metrics
@@ -40,6 +43,8 @@ class _Progress:
 
 class Dispatcher:
     """`generate` is `Replica.generate`, on the replica that `placement` chooses."""
+
+    can_erase = False  # A replica may be gone, and its disk with it, by the time that a response is deleted.
 
     def __init__(self, generate: Generate, placement: Placement, metrics: Metrics, *, may_idle: bool = False) -> None:
         self._generate, self._placement, self._may_idle = generate, placement, may_idle
@@ -69,6 +74,9 @@ class Dispatcher:
         task.add_done_callback(self._tasks.remove)
         return updates
 
+    async def erase(self, sharing: Sharing, tokens: Sequence[int]) -> None:
+        """Nothing that could be deleted has gone to a disk."""
+
     async def _run(self, progress: _Progress, updates: Updates) -> None:
         try:
             while progress.outputs:
@@ -86,17 +94,26 @@ class Dispatcher:
     async def _attempt(self, progress: _Progress, updates: Updates) -> str | None:
         """Runs the unfinished choices on one replica until they end or it is lost, and returns its name."""
         requests, outputs, earlier = progress.requests, deepcopy(progress.outputs), dict(progress.stats)
-        with self._placement.call(requests[0].tokens, len(outputs)) as call:
+        with self._placement.call(_routed(requests[0]), len(outputs)) as call:
             try:
                 async with aclosing(self._generate(call.ticket, requests, outputs)) as messages:
                     async for message in messages:
                         for update in message:
+                            if update.choice == 0 and update.finish_reason:
+                                text = [*requests[0].tokens, *progress.outputs[0], *update.tokens]
+                                self._placement.answered(call, packed(keys_of_answered(requests[0].sharing, text)))
                             updates.put_nowait(_recorded(update, progress, earlier.get(update.choice)))
             except ReplicaLostError:
                 return call.replica
             if progress.outputs and call.replica:  # Its engine has stopped.
                 self._placement.exclude(call.replica)
             return call.replica
+
+
+def _routed(request: Request) -> Routed:
+    keys = TextKeys(request.sharing, request.tokens, secrets.token_bytes()).whole()
+    sharing = request.sharing
+    return Routed(packed(keys), None if sharing.sender.to_the_token else sharing.opening or None)
 
 
 def _recorded(update: Update, progress: _Progress, earlier: Stats | None) -> Update:

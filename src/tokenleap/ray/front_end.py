@@ -1,6 +1,5 @@
 """The server's application, as Ray's proxy calls it."""
 
-import ipaddress
 from contextlib import ExitStack
 
 from starlette.types import Receive, Scope, Send
@@ -9,7 +8,6 @@ from tokenleap.engine.text_model import TextModel
 from tokenleap.ray.dispatch import Dispatcher, Generate
 from tokenleap.ray.options import ClusterOptions
 from tokenleap.ray.placement import Placement
-from tokenleap.reporting import log
 from tokenleap.server.app import app_over
 from tokenleap.server.metrics import Metrics
 
@@ -28,7 +26,6 @@ class FrontEnd:
         dispatcher = Dispatcher(generate, placement, metrics, may_idle=not options.min_replicas)
         self._resources = ExitStack()
         self._app = self._resources.enter_context(app_over(dispatcher, model, metrics, server))
-        self._must_warn = server.api_key is None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -40,15 +37,8 @@ class FrontEnd:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            self._warn_if_open(scope["server"][0])
             path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"  # Ray's route prefix
             await self._app({**scope, "path": path, "root_path": ""}, receive, send)
 
     def close(self) -> None:
         self._resources.close()
-
-    def _warn_if_open(self, address: str) -> None:
-        """Where the proxy listens shows only in a request."""
-        if self._must_warn and not ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback:
-            self._must_warn = False
-            log.warning("anyone who can reach %s can use the model; set api_key", address)

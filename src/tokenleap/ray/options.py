@@ -74,7 +74,8 @@ def read_options(arguments: Mapping[str, Any]) -> ClusterOptions:
     if not isinstance(model := given.get("model"), str) or not model:
         raise OptionError("name the model to serve, as in model=HuggingFaceTB/SmolLM2-1.7B-Instruct")
     given |= {name: given[name].split(",") for name in _LISTS if isinstance(given.get(name), str)}
-    given.setdefault("api_key", os.environ.get("TOKENLEAP_API_KEY") or None)
+    if isinstance(keys := given.get("api_key", os.environ.get("TOKENLEAP_API_KEY") or None), str):
+        given["api_key"] = keys.split() or [keys]  # A key may have a comma, and never has a space.
 
     server_flags, engine = _read(ServerFlags, given), _read(EngineFlags, given)
     _check(engine)

@@ -1,13 +1,13 @@
 """Which replica should get a request: the one that holds its prefix, unless that one is overloaded."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import ClassVar
 
-from tokenleap.ray.prompt_index import Match, PromptIndex, packed
+from tokenleap.ray.prompt_index import Match, PromptIndex, Routed
 
 _LOAD_TOKENS = 256  # a shared opening of this length is worth sharing passes with one more choice
 _LEAST_TOKENS = 64  # a difference of fewer is not worth following
@@ -18,7 +18,7 @@ class Call:
     """One HTTP request's choices on their way to a replica, or running there."""
 
     ticket: int
-    prompt: bytes
+    prompt: Routed
     num_choices: int
     replica: str | None = None
 
@@ -72,9 +72,9 @@ class Placement:
             self._replicas.pop(replica, None)
 
     @contextmanager
-    def call(self, prompt: Sequence[int] = (), num_choices: int = 0) -> Iterator[Call]:
+    def call(self, prompt: Routed | None = None, num_choices: int = 0) -> Iterator[Call]:
         """Its choices count as its replica's load until the block ends."""
-        call = Call(next(self._tickets), packed(prompt) if self._by_prefix else b"", num_choices)
+        call = Call(next(self._tickets), prompt if prompt and self._by_prefix else Routed(), num_choices)
         with self._lock:
             self._calls[call.ticket] = call
         try:
@@ -91,7 +91,7 @@ class Placement:
             self._move(call, None)
             replicas = self._replicas
             matches = {
-                name: known.prompts.match(call.prompt) if call.prompt else Match(0, False)
+                name: known.prompts.match(call.prompt) if call.prompt.keys else Match(0, False)
                 for name, known in replicas.items()
             }
             longest = max(match.length for match in matches.values())
@@ -112,8 +112,14 @@ class Placement:
         with self._lock:
             if call := self._calls.get(ticket):
                 self._move(call, replica)
-                if call.prompt and (known := self._replicas.get(replica)):
-                    known.prompts.add(call.prompt)
+                if call.prompt.keys and (known := self._replicas.get(replica)):
+                    known.prompts.add(call.prompt.keys)
+
+    def answered(self, call: Call, keys: bytes) -> None:
+        """Takes the keys of a chat's prompt with its answer, since its next turn may share nothing short of those."""
+        with self._lock:
+            if call.prompt.opening is not None and (known := self._replicas.get(call.replica or "")):
+                known.prompts.add(keys)
 
     def _new(self, name: str) -> _Known:
         return _Known(load=sum(call.num_choices for call in self._calls.values() if call.replica == name))

@@ -1,37 +1,38 @@
 """The prompts that a replica has been sent: the front end's estimate of what its prefix cache holds."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+from tokenleap.prefix_cache.keys import KEY_BYTES, common_keys
 
-MAX_TOKENS = 1 << 20  # for each replica; 4 MB
+MAX_TOKENS = 1 << 20  # That takes 8 MB for each replica.
 MAX_PROMPTS = 4096
-_TOKEN = np.dtype(np.int32)
-_HEADER_TOKENS = 8  # of an answer, which a thinking template writes differently once the turn is over
+_HEADER_TOKENS = 8  # A thinking template writes an answer's header differently once the turn is over.
 _MIN_BEFORE_HEADER = 64
 
 
+class Routed(NamedTuple):
+    """A prompt as the router sees it: by the keys of the prefix cache, so that it tells no more than a hit would."""
+
+    keys: bytes = b""
+    opening: int | None = None  # A chat that is shared at boundaries goes on from any text that matches beyond this.
+
+
 class Match(NamedTuple):
-    length: int  # in tokens
-    continues: bool  # whether it is a later turn of an earlier prompt, or repeats one, and not just starts alike
-
-
-def packed(tokens: Sequence[int]) -> bytes:
-    return np.array(tokens, _TOKEN).tobytes()
+    length: int  # tokens
+    continues: bool  # It is a later turn of an earlier prompt, or repeats one, and does not just start alike.
 
 
 class PromptIndex:
-    """Prompts are `packed`. In sorted order, the one that shares the most with a new one is its neighbour."""
+    """It holds packed keys. In sorted order, the one that shares the most with a new one is its neighbour."""
 
     def __init__(self) -> None:
         self._sorted: list[bytes] = []
-        self._by_age: dict[bytes, None] = {}  # the least recently sent first
+        self._by_age: dict[bytes, None] = {}  # The least recently sent comes first.
         self._num_bytes = 0
 
-    def match(self, prompt: bytes) -> Match:
-        at = bisect_left(self._sorted, prompt)
+    def match(self, prompt: Routed) -> Match:
+        at = bisect_left(self._sorted, prompt.keys)
         return max((_match(other, prompt) for other in self._sorted[max(at - 1, 0) : at + 1]), default=Match(0, False))
 
     def add(self, prompt: bytes) -> None:
@@ -43,9 +44,7 @@ class PromptIndex:
         insort(self._sorted, prompt)
         self._by_age[prompt] = None
         self._num_bytes += len(prompt)
-        while len(self._sorted) > 1 and (
-            self._num_bytes > MAX_TOKENS * _TOKEN.itemsize or len(self._sorted) > MAX_PROMPTS
-        ):
+        while len(self._sorted) > 1 and (self._num_bytes > MAX_TOKENS * KEY_BYTES or len(self._sorted) > MAX_PROMPTS):
             self._remove(next(iter(self._by_age)))
 
     def _remove(self, prompt: bytes) -> None:
@@ -53,9 +52,8 @@ class PromptIndex:
         self._num_bytes -= len(prompt)
 
 
-def _match(earlier: bytes, prompt: bytes) -> Match:
-    shorter = min(len(earlier), len(prompt)) // _TOKEN.itemsize
-    differs = np.frombuffer(earlier, _TOKEN, shorter) != np.frombuffer(prompt, _TOKEN, shorter)
-    first = int(differs.argmax())
-    length = first if differs[first] else shorter
+def _match(earlier: bytes, prompt: Routed) -> Match:
+    shorter, length = min(len(earlier), len(prompt.keys)) // KEY_BYTES, common_keys(earlier, prompt.keys)
+    if prompt.opening is not None:
+        return Match(length, length > prompt.opening)
     return Match(length, length == shorter or length >= max(shorter - _HEADER_TOKENS, _MIN_BEFORE_HEADER))

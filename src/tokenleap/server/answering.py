@@ -1,24 +1,27 @@
 """Sends answers to their client, whole or as server-sent events."""
 
 import asyncio
-import json
 import time
 from collections.abc import Mapping, Sequence
 
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenleap.engine.batch_thread import Updates
 from tokenleap.engine.results import Update
-from tokenleap.server.body import json_response
-from tokenleap.server.errors import ApiError, as_api_error
+from tokenleap.server.body import json_response, json_text
+from tokenleap.server.errors import LOGGED_ERROR, ApiError, Refusal, as_api_error
 from tokenleap.server.metrics import Metrics
 from tokenleap.server.protocol import ServerEvent, Writer
-from tokenleap.server.refusal import Refusal
-from tokenleap.server.request_log import record_of
+from tokenleap.server.request_log import LOGGED_ANSWERS
 
 STALL_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 5.0
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class Answering:
@@ -32,16 +35,16 @@ class Answering:
 
     async def send(self, scope: Scope, receive: Receive, send: Send, *, stream: bool) -> None:
         """Cancelling it cancels the choices."""
-        record = record_of(scope)
-        record.answers = self._writer.answers
+        scope[LOGGED_ANSWERS] = self._writer.answers
         try:
             await (self._stream(scope, send) if stream else self._send_whole(scope, receive, send))
         except TimeoutError:
-            record.error = ApiError(f"the client has read nothing for {STALL_SECONDS:g} seconds")
+            scope[LOGGED_ERROR] = ApiError(f"the client has read nothing for {STALL_SECONDS:g} seconds")
         finally:
             self._updates.cancel()
+            failed = LOGGED_ERROR in scope and scope[LOGGED_ERROR].status >= 500
             for answer in self._unfinished.values():
-                self._metrics.record(answer, "error" if record.error and record.error.status >= 500 else "cancelled")
+                self._metrics.record(answer, "error" if failed else "cancelled")
 
     def _take(self, update: Update | Exception) -> list[ServerEvent]:
         if isinstance(update, Exception):
@@ -68,13 +71,13 @@ class Answering:
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
-        async def write(events: Sequence[ServerEvent | None], *, more: bool = True) -> None:
-            body = "".join(map(_framed, events)).encode()
+        async def write(events: Sequence[ServerEvent | None], *, more: bool = True, is_large: bool = False) -> None:
+            body = await asyncio.to_thread(_body, events) if is_large else _body(events)
             async with asyncio.timeout(STALL_SECONDS):
                 await send({"type": "http.response.body", "body": body, "more_body": more})
-            await asyncio.sleep(0)  # with updates queued, nothing else here yields to the task that sees a disconnect
+            await asyncio.sleep(0)  # With updates queued, nothing else yields to the task that sees a disconnect.
 
-        headers = {"content-type": "text/event-stream; charset=utf-8", **_STREAM_HEADERS, **self._own_headers}
+        headers = _STREAM_HEADERS | dict(self._own_headers)
         encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
         writer, clock = self._writer, asyncio.get_running_loop().time
@@ -82,6 +85,7 @@ class Answering:
         due, ending = clock() + KEEP_ALIVE_SECONDS, None
         while ending is None:
             events: Sequence[ServerEvent | None] = []
+            is_large = False
             try:
                 async with asyncio.timeout_at(due):
                     update = await self._updates.get()
@@ -89,19 +93,28 @@ class Answering:
                 events = [writer.keep_alive()]
             else:
                 try:
+                    is_large = isinstance(update, Update) and bool(update.prompt_logprobs)
                     events = self._take(update)
                     ending = None if self._unfinished else writer.closing()
                 except Exception as error:
-                    record_of(scope).error = failure = as_api_error(error)
+                    scope[LOGGED_ERROR] = failure = as_api_error(error)
                     ending = writer.failure(failure)
-            if events:  # there are none while a call is being written
-                await write(events)
+            if events:  # There are none while a call is being written.
+                await write(events, is_large=is_large)
                 due = clock() + KEEP_ALIVE_SECONDS
         await write(ending, more=False)
+
+
+def whole_stream(events: Sequence[ServerEvent]) -> Response:
+    return Response(_body(events), headers=_STREAM_HEADERS)
+
+
+def _body(events: Sequence[ServerEvent | None]) -> bytes:
+    return "".join(map(_framed, events)).encode()
 
 
 def _framed(event: ServerEvent | None) -> str:
     if event is None:
         return ": keep-alive\n\n"
     name = f"event: {event.name}\n" if event.name else ""
-    return f"{name}data: {event.data if isinstance(event.data, str) else json.dumps(event.data)}\n\n"
+    return f"{name}data: {event.data if isinstance(event.data, str) else json_text(event.data)}\n\n"

@@ -16,14 +16,13 @@ from starlette.types import ASGIApp
 
 from tokenleap.engine.core import EngineCore
 from tokenleap.engine.text_model import TextModel
+from tokenleap.server.access import HostOriginCheck, KeyCheck
 from tokenleap.server.body import json_response
-from tokenleap.server.errors import ApiError, as_api_error
+from tokenleap.server.errors import ApiError, Refusal, as_api_error
 from tokenleap.server.exchange import IGNORED_HEADER, WARNING_HEADER, Exchanges
 from tokenleap.server.metrics import Metrics
-from tokenleap.server.middleware import ApiKeyCheck, HostOriginCheck
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.protocol import Served
-from tokenleap.server.refusal import Refusal
 from tokenleap.server.request_log import RequestLog
 from tokenleap.server.routes import BODIES, Routes
 from tokenleap.server.store import ResponseStore
@@ -57,13 +56,12 @@ def local_app(core: EngineCore, options: ServerOptions) -> Iterator[ASGIApp]:
 def app_over(worker: Worker, model: TextModel, metrics: Metrics, options: ServerOptions) -> Iterator[ASGIApp]:
     store = ResponseStore(0) if options.isolate else ResponseStore()
     model = replace(model, sampling=replace(model.sampling, **options.sampling))
-    served, api = Served(options.alias or model.name, model, store), _own_routes(worker, metrics)
+    served = Served(options.alias or model.name, model, store, options.single_user, worker.can_erase)
+    api = _own_routes(worker, metrics)
     exchanges = Exchanges(served, worker, metrics, options)
-    Routes(served, exchanges).add_to(api)
+    Routes(served, exchanges, worker).add_to(api)
 
-    app: ASGIApp = api
-    if options.api_key is not None:
-        app = ApiKeyCheck(app, options.api_key, public_paths={*_PAGE_FILES, "/health"})
+    app: ASGIApp = KeyCheck(api, options, public_paths={*_PAGE_FILES, "/health"})
     if options.allowed_origins:
         exposed = ["Retry-After", IGNORED_HEADER, WARNING_HEADER]
         app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)

@@ -1,7 +1,13 @@
-"""Errors that a client is told of, with their HTTP status. A protocol gives them their shape."""
+"""Errors that a client is told of: their HTTP status, and their shape and words in each protocol."""
 
+import json
 import traceback
 from pathlib import Path
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from tokenleap.chat.limits import ContextError
 from tokenleap.chat.tools import ToolError
@@ -10,7 +16,15 @@ from tokenleap.engine.batch import OutOfMemoryError
 from tokenleap.engine.batch_thread import EngineStoppedError
 from tokenleap.errors import OptionError, PromptError, TokenleapError
 
+LOGGED_ERROR = "tokenleap.error"  # A request's error is under this key of its scope, for the log.
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_COMMON_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _COMMON_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -22,7 +36,8 @@ class ApiError(Exception):
         self.status = status
         self.code = code
         self.headers = dict(_HEADERS.get(status, {}))
-        self.for_log = message  # without anything that may quote a conversation
+        self.for_log = message  # It has nothing that may quote a conversation.
+        self.overflow: ContextError | None = None
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -34,7 +49,9 @@ def as_api_error(error: Exception) -> ApiError:
         refusal.for_log = str(error).partition(":")[0]
         return refusal
     if isinstance(error, ContextError):
-        return ApiError(str(error), code="context_length_exceeded")
+        refusal = ApiError(str(error), code="context_length_exceeded")
+        refusal.overflow = error
+        return refusal
     if isinstance(error, ToolError):
         return ApiError(str(error), error.option)
     if isinstance(error, OutOfMemoryError):
@@ -48,3 +65,43 @@ def as_api_error(error: Exception) -> ApiError:
     for frame in traceback.extract_tb(error.__traceback__)[-1:]:
         failure.for_log += f", at {Path(frame.filename).name} line {frame.lineno}"
     return failure
+
+
+def openai_error(error: ApiError, path: str = "") -> dict[str, Any]:
+    """llama.cpp's routes have this shape too. An overflow has its route's own words, on which agents compact."""
+    kind = _COMMON_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    message, more = str(error), {}
+    if overflow := error.overflow:
+        message = (
+            f"This model's maximum context length is {overflow.context} tokens. "
+            f"However, your messages resulted in {overflow.num_tokens} tokens: {message}"
+        )
+        if path.endswith("/responses"):
+            message = f"Your input exceeds the context window of this model. {message}"
+        elif path.endswith("/infill"):
+            kind, message = "exceed_context_size_error", f"the request exceeds the available context size: {error}"
+            more = {"n_prompt_tokens": overflow.num_tokens, "n_ctx": overflow.context}
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code, **more}}
+
+
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    """Claude Code reads both numbers from the words for an overflow."""
+    message = str(error)
+    if overflow := error.overflow:
+        message = f"prompt is too long: {overflow.num_tokens} tokens > {overflow.context - 1} maximum; {message}"
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class Refusal(Response):
+    """The response for an error, in the protocol that the client speaks."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self._error = as_api_error(error)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[LOGGED_ERROR] = error = self._error
+        anthropic = "/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
+        body = anthropic_error(error) if anthropic else openai_error(error, scope["path"])
+        await Response(json.dumps(body), error.status, error.headers, "application/json")(scope, receive, send)

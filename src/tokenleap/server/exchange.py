@@ -5,22 +5,24 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from tokenleap.chat.limits import ContextError
 from tokenleap.chat.preparation import Prepared, prepare
 from tokenleap.engine.grammar import grammar_error
 from tokenleap.reporting import log
-from tokenleap.server.answering import Answering
-from tokenleap.server.body import json_response, parse_json, read_body
-from tokenleap.server.errors import ApiError
+from tokenleap.server.access import owner_of
+from tokenleap.server.answering import Answering, whole_stream
+from tokenleap.server.body import check_size, json_response, parse_json, read_body
+from tokenleap.server.errors import LOGGED_ERROR, ApiError, Refusal, as_api_error
 from tokenleap.server.grammar_trial import GrammarTrial
 from tokenleap.server.metrics import Metrics
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.protocol import GenerationBody, QueryBody, Served, Settings, Writer, unsupported
-from tokenleap.server.refusal import Refusal
 from tokenleap.server.worker import Worker
 
 IGNORED_HEADER, WARNING_HEADER = "X-Tokenleap-Ignored", "X-Tokenleap-Warning"
@@ -35,13 +37,13 @@ class Exchanges:
         self._trial = GrammarTrial()
         # Every thread that runs Python takes turns with the worker, so few do.
         # A small body never waits for a large one.
-        self._for_small, self._for_large, self._for_trials = (ThreadPoolExecutor(1) for _ in range(3))
+        self._for_small, self._for_large = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._present = Counter[type[Settings]]()
         self._noted: set[str] = set()
 
     def close(self) -> None:
         self._trial.close()
-        for executor in (self._for_small, self._for_large, self._for_trials):
+        for executor in (self._for_small, self._for_large):
             executor.shutdown(wait=False, cancel_futures=True)
 
     async def run(self, model: type[Settings], scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +64,7 @@ class Exchanges:
         return None
 
     async def _respond(self, model: type[Settings], data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        run, served = asyncio.get_running_loop().run_in_executor, self._served
+        run, served = asyncio.get_running_loop().run_in_executor, replace(self._served, owner=owner_of(scope))
         executor = self._for_small if len(data) <= _SMALL_BODY else self._for_large
         try:
             with self._holding_a_place(QueryBody if issubclass(model, QueryBody) else GenerationBody):
@@ -72,7 +74,13 @@ class Exchanges:
                     response = await run(executor, lambda: json_response(reply(served), 200, headers))
                     return await response(scope, receive, send)
                 assert isinstance(body, GenerationBody)
-                answering = await self._submit(body, served, ignored, executor)
+                try:
+                    answering = await self._submit(body, served, ignored, executor)
+                except ContextError as error:
+                    if not (events := body.overflow_events(as_api_error(error), served)):
+                        raise
+                    scope[LOGGED_ERROR] = as_api_error(error)
+                    return await whole_stream(events)(scope, receive, send)
                 return await answering.send(scope, receive, send, stream=body.stream)
         except OSError:
             raise
@@ -95,16 +103,15 @@ class Exchanges:
     async def _submit(self, body: GenerationBody, served: Served, ignored: list[str], executor: Executor) -> Answering:
         run = asyncio.get_running_loop().run_in_executor
         prepared, writer = await run(executor, self._prepare, body, served)
-        for source in {request.grammar for request in prepared.requests if request.grammar}:
-            if (complaint := self._trial.known(source)) is None:
-                complaint = await run(self._for_trials, self._trial.complaint, source)
-            if complaint:
+        for sender, source in {(each.sharing.sender, each.grammar) for each in prepared.requests if each.grammar}:
+            if complaint := await self._trial.complaint(source, sender.scope):
                 raise grammar_error(complaint)
         headers = self._notes(ignored, list(prepared.warnings))
         return Answering(await self._worker.submit(prepared.requests, executor), writer, self._metrics, headers)
 
     def _read(self, model: type[Settings], data: bytes) -> tuple[Settings, list[str]]:
-        body = model.read(parse_json(data))
+        check_size(value := parse_json(data))
+        body = model.read(value)
         ignored = list(dict.fromkeys(body.ignored()))
         if ignored and self._options.strict:
             raise unsupported(ignored[0])

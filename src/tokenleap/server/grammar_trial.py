@@ -3,6 +3,7 @@
 The child reads a grammar from each line, as a JSON string, and answers with llguidance's complaint or an empty string.
 """
 
+import asyncio
 import hashlib
 import json
 import re
@@ -13,40 +14,77 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MAX_SECONDS = 0.5  # of processor time, so that a busy machine refuses no more than an idle one
+MAX_SECONDS = 0.5  # It is processor time, so that a busy machine refuses no more than an idle one.
 MAX_PATTERN_SECONDS = 0.005
 _PATTERN_STEPS = 5
 _MAX_BYTES = 2 << 30
-_STACK_BYTES = 1 << 20  # less than the server's threads have
+_STACK_BYTES = 1 << 20  # The server's threads have more.
 _REMEMBERED = 1024
 TOO_COSTLY = f"it takes more than the limit of {MAX_SECONDS} seconds, or too much memory, to compile; simplify it"
 
 
+@dataclass(eq=False)
+class _Waiting:
+    source: str
+    digest: bytes
+    verdict: Future[str]
+
+
 class GrammarTrial:
-    """Use `complaint` from one thread at a time."""
+    """One grammar is tried at a time. Scopes take turns, and within a scope the shortest grammar goes first."""
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._verdicts: dict[bytes, str] = {}
+        self._waiting: dict[bytes, list[_Waiting]] = {}  # The scope whose turn is next comes first.
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1)
 
-    def known(self, source: str) -> str | None:
-        return self._verdicts.get(hashlib.sha256(source.encode()).digest())
-
-    def complaint(self, source: str) -> str:
-        """Empty if the grammar is fit to use."""
-        if (verdict := self.known(source)) is None:
-            verdict = self._verdicts[hashlib.sha256(source.encode()).digest()] = self._ask(source)
-            if len(self._verdicts) > _REMEMBERED:
-                del self._verdicts[next(iter(self._verdicts))]
-        return verdict
+    async def complaint(self, source: str, scope: bytes) -> str:
+        """It is empty if the grammar is fit to use. Cancelling the call withdraws a grammar that is still waiting."""
+        # A verdict that is remembered comes sooner, which must not tell one scope of another's schemas.
+        digest = hashlib.sha256(scope + source.encode()).digest()
+        if (verdict := self._verdicts.get(digest)) is not None:
+            return verdict
+        waiting = _Waiting(source, digest, Future())
+        with self._lock:
+            self._waiting.setdefault(scope, []).append(waiting)
+        self._thread.submit(self._try_next)
+        try:
+            return await asyncio.wrap_future(waiting.verdict)
+        finally:
+            waiting.source = ""  # One that was withdrawn then holds no memory, and is passed over first.
 
     def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._end_child()
+
+    def _try_next(self) -> None:
+        with self._lock:
+            scope = next(iter(self._waiting))
+            own = self._waiting.pop(scope)
+            own.remove(waiting := min(own, key=lambda each: len(each.source)))
+            if own:
+                self._waiting[scope] = own
+        if (source := waiting.source) and waiting.verdict.set_running_or_notify_cancel():
+            try:
+                if (verdict := self._verdicts.get(waiting.digest)) is None:
+                    verdict = self._verdicts[waiting.digest] = self._ask(source)
+                if len(self._verdicts) > _REMEMBERED:
+                    del self._verdicts[next(iter(self._verdicts))]
+                waiting.verdict.set_result(verdict)
+            except Exception as error:
+                waiting.verdict.set_exception(error)
+
+    def _end_child(self) -> None:
         if child := self._child:
             self._child = None
             with suppress(OSError), child:
@@ -54,7 +92,7 @@ class GrammarTrial:
 
     def _ask(self, source: str) -> str:
         if not self._child or self._child.poll() is not None:
-            self.close()
+            self._end_child()
             # As a script, it imports nothing else of the package. It ends when its input does.
             self._child = subprocess.Popen(
                 [sys.executable, "-P", __file__],
@@ -71,7 +109,7 @@ class GrammarTrial:
             self._child.stdin.flush()
         if line := self._child.stdout.readline():
             return str(json.loads(line))
-        self.close()
+        self._end_child()
         return TOO_COSTLY
 
 

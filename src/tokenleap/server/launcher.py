@@ -1,7 +1,6 @@
 """Binds the port, and serves until told to stop."""
 
 import asyncio
-import ipaddress
 import os
 import signal
 import socket
@@ -16,6 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from tokenleap.engine.core import EngineCore
 from tokenleap.errors import OptionError
 from tokenleap.reporting import log
+from tokenleap.server.access import is_loopback
 from tokenleap.server.app import local_app
 from tokenleap.server.options import ServerOptions
 
@@ -66,8 +66,8 @@ def serve(load: Callable[[], EngineCore], options: ServerOptions) -> None:
     """The port is bound first, so that a wrong one is reported before a long download."""
     with bind(options) as listener:
         host, port = listener.getsockname()[:2]
-        if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
-            log.warning("anyone who can reach %s can use the model; set --api-key", host)
+        if not options.api_keys and not options.no_api_key and not is_loopback(host):
+            raise OptionError(f"anyone who can reach {host} could use the model; set --api-key, or --no-api-key")
 
         with local_app(load(), options) as app:
             server = http_server(app)

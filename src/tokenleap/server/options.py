@@ -21,12 +21,14 @@ class ServerOptions:
     queue: int = 64
     cache_gb: float | None = None
     isolate: bool = False
-    api_key: str | None = None
+    single_user: bool = False
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    no_api_key: bool = False
     allowed_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
     strict: bool = False
     alias: str | None = None
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that differ from the model's
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # These fields of `Sampling` replace the model's.
 
     @property
     def limits(self) -> BatchLimits:
@@ -38,8 +40,12 @@ class ServerOptions:
         check_int("--queue", self.queue, 0)
         if self.cache_gb is not None:
             check_number("--cache-gb", self.cache_gb, 0, 1e6)
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_keys):
             raise OptionError("--api-key must be printable ASCII with no spaces, and not empty")
+        if self.api_keys and self.no_api_key:
+            raise OptionError("--no-api-key contradicts --api-key or TOKENLEAP_API_KEY; use one of them")
+        if self.isolate and self.single_user:
+            raise OptionError("--isolate shares nothing, and --single-user everything; use one of them")
         for origin in self.allowed_origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.\-]*://[^/\s]+", origin):
                 raise OptionError(f"--allow-origin takes * or an origin such as http://localhost:3000, not {origin!r}")

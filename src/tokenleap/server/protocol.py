@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -15,6 +16,10 @@ from tokenleap.server.errors import ApiError
 from tokenleap.server.store import ResponseStore
 
 Json: TypeAlias = dict[str, Any]
+_Roles = TypeVar("_Roles")
+Role: TypeAlias = Annotated[
+    _Roles, BeforeValidator(lambda role: role.strip().lower() if isinstance(role, str) else role)
+]
 
 
 class Item(BaseModel):
@@ -30,9 +35,9 @@ class Settings(Item):
     """An object whose unknown fields might have changed the answer, so that the client is told of them."""
 
     model_config = ConfigDict(extra="allow")
-    harmless: ClassVar[tuple[str, ...]] = ()  # fields that cannot change the answer
-    neutral: ClassVar[Json] = {}  # fields that change nothing with this value
-    refused: ClassVar[tuple[str, ...]] = ()  # fields that promise a constraint or content, unless neutral or empty
+    harmless: ClassVar[tuple[str, ...]] = ()  # These fields cannot change the answer.
+    neutral: ClassVar[Json] = {}  # These change nothing with this value.
+    refused: ClassVar[tuple[str, ...]] = ()  # These promise a constraint or content, unless they are neutral or empty.
 
     @classmethod
     def read(cls, body: object) -> Self:
@@ -68,10 +73,14 @@ def unsupported(path: str) -> ApiError:
     return ApiError(f"{path} is not supported; remove it", path, code="unsupported_parameter")
 
 
+def _text_in(part: Any) -> Any:
+    return part.get("text", part.get("refusal")) if isinstance(part, dict) else part
+
+
 def _joined_text(given: Any) -> Any:
     if not isinstance(given, list):
         return given
-    texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in given]
+    texts = [*map(_text_in, given)]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("has a part that is not text; only text is supported")
     return "".join(texts)
@@ -80,13 +89,40 @@ def _joined_text(given: Any) -> Any:
 Text: TypeAlias = Annotated[str, BeforeValidator(_joined_text, json_schema_input_type=str | list[Json])]
 
 
+def _parts(given: Any) -> Any:
+    if not isinstance(given, str | list):
+        raise ValueError("must be a string or a list of parts")
+    parts: list[Json] = []
+    listed = [given] if isinstance(given, str) else given
+    for is_text, run in groupby(listed, lambda part: isinstance(_text_in(part), str)):
+        if is_text:
+            parts.append({"type": "text", "text": "".join(map(_text_in, run))})
+            continue
+        for part in run:
+            if not isinstance(part, dict) or not isinstance(part.get("type"), str) or part["type"].endswith("text"):
+                raise ValueError("has a part that is neither text nor of another type")
+            parts.append({"type": part["type"][:64]})
+    return parts
+
+
+# A part that is not text keeps only its type, since no model here can read it.
+Content: TypeAlias = Annotated[list[Json], BeforeValidator(_parts, json_schema_input_type=str | list[Json])]
+
+
+def text_of(content: Sequence[Json]) -> str:
+    return "".join(part.get("text", "") for part in content)
+
+
 @dataclass(frozen=True)
 class Served:
-    """The model, as the routes know it."""
+    """The model, as one request knows it."""
 
     name: str
     model: TextModel
     store: ResponseStore
+    single_user: bool
+    can_erase: bool  # A stored response that is deleted can be taken off the disk.
+    owner: str = ""  # It is a digest of the request's key.
 
 
 class ServerEvent(NamedTuple):
@@ -130,6 +166,10 @@ class GenerationBody(Settings):
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
         raise NotImplementedError
+
+    def overflow_events(self, error: ApiError, served: Served) -> list[ServerEvent]:
+        """The stream that tells of a prompt that is too long, in a protocol that does not do so with a status."""
+        return []
 
 
 class QueryBody(Settings):

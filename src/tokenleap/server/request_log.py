@@ -3,29 +3,17 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenleap.chat.answer import Answer
 from tokenleap.reporting import log
-from tokenleap.server.errors import ApiError
+from tokenleap.server.errors import LOGGED_ERROR, ApiError
 from tokenleap.server.metrics import Metrics
 
+LOGGED_ANSWERS = "tokenleap.answers"  # A request's answers are under this key of its scope.
 _POLLED = ("/health", "/metrics")
-
-
-@dataclass
-class Record:
-    status: int | None = None
-    answers: Sequence[Answer] = ()
-    error: ApiError | None = None
-
-
-def record_of(scope: Scope) -> Record:
-    record: Record = scope.setdefault("tokenleap", Record())
-    return record
 
 
 class RequestLog:
@@ -36,25 +24,25 @@ class RequestLog:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record, started = record_of(scope), time.monotonic()
+        status, started = None, time.monotonic()
 
         async def note_and_send(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                record.status = message["status"]
-                self._metrics.responses.labels(record.status).inc()
+                status = message["status"]
+                self._metrics.responses.labels(status).inc()
             await send(message)
 
         try:
             await self._app(scope, receive, note_and_send)
         finally:
-            head = f"{quote(scope['method']):.16} {quote(scope['path']):.80} {record.status or 'unanswered'}"
-            parts = [f"{head} in {time.monotonic() - started:.2f} s", *_tokens(record.answers)]
-            if record.error:
-                parts.append(ascii(record.error.for_log)[1:-1][:400])
-            level = logging.ERROR if record.error and record.error.status >= 500 else logging.INFO
-            log.log(
-                logging.DEBUG if scope["path"] in _POLLED and record.status == 200 else level, "%s", " | ".join(parts)
-            )
+            error: ApiError | None = scope.get(LOGGED_ERROR)
+            head = f"{quote(scope['method']):.16} {quote(scope['path']):.80} {status or 'unanswered'}"
+            parts = [f"{head} in {time.monotonic() - started:.2f} s", *_tokens(scope.get(LOGGED_ANSWERS, ()))]
+            if error:
+                parts.append(ascii(error.for_log)[1:-1][:400])
+            level = logging.ERROR if error and error.status >= 500 else logging.INFO
+            log.log(logging.DEBUG if scope["path"] in _POLLED and status == 200 else level, "%s", " | ".join(parts))
 
 
 def _tokens(answers: Sequence[Answer]) -> list[str]:

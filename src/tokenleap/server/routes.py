@@ -4,19 +4,21 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from tokenleap.engine.batch_thread import EngineStoppedError
+from tokenleap.server.access import owner_of
 from tokenleap.server.anthropic.body import CountTokensBody, MessageBody
 from tokenleap.server.body import json_response
-from tokenleap.server.errors import ApiError
+from tokenleap.server.errors import ApiError, Refusal
 from tokenleap.server.exchange import Exchanges
 from tokenleap.server.llama_cpp.infill import InfillBody
 from tokenleap.server.llama_cpp.tokens import DetokenizeBody, TokenizeBody
 from tokenleap.server.openai.completion_bodies import ChatBody, TextBody
 from tokenleap.server.openai.response_body import ResponseBody
 from tokenleap.server.protocol import Served, Settings
-from tokenleap.server.refusal import Refusal
+from tokenleap.server.worker import Worker
 
 BODIES: dict[str, type[Settings]] = {
     "/v1/chat/completions": ChatBody,
@@ -42,8 +44,8 @@ class _Posted(Response):
 
 
 class Routes:
-    def __init__(self, served: Served, exchanges: Exchanges) -> None:
-        self._served, self._exchanges = served, exchanges
+    def __init__(self, served: Served, exchanges: Exchanges, worker: Worker) -> None:
+        self._served, self._exchanges, self._worker = served, exchanges, worker
         self._started = int(time.time())
 
     def add_to(self, app: FastAPI) -> None:
@@ -73,13 +75,19 @@ class Routes:
             return json_response(self._model())
         return Refusal(ApiError(f"this server has only {self._served.name}", status=404, code="model_not_found"))
 
-    async def retrieve_response(self, response_id: str) -> Response:
-        stored = self._served.store.get(response_id)
-        return json_response(stored.response) if stored else _no_such_response()
+    async def retrieve_response(self, request: Request, response_id: str) -> Response:
+        stored = self._served.store.get(owner_of(request.scope), response_id)
+        return Response(stored.response, media_type="application/json") if stored else _no_such_response()
 
-    async def delete_response(self, response_id: str) -> Response:
-        deleted = {"id": response_id, "object": "response", "deleted": True}
-        return json_response(deleted) if self._served.store.delete(response_id) else _no_such_response()
+    async def delete_response(self, request: Request, response_id: str) -> Response:
+        if not (stored := self._served.store.pop(owner_of(request.scope), response_id)):
+            return _no_such_response()
+        if stored.on_disk:
+            try:
+                await self._worker.erase(*stored.on_disk)
+            except EngineStoppedError as error:
+                return Refusal(error)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     def _model(self) -> dict[str, object]:
         """With OpenAI's fields and Anthropic's, and the context length under each name that clients look for."""

@@ -1,11 +1,14 @@
 """The fields that say how tokens are picked, under the names and with the sentinels that clients use."""
 
+import hashlib
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from tokenleap.chat.requests import AnswerOptions
-from tokenleap.server.protocol import GenerationBody, Json
+from tokenleap.prefix_cache.keys import Retention, Sender
+from tokenleap.server.protocol import GenerationBody, Json, Served
 
 MAX_CHOICES = 128
 _SYNONYMS = {
@@ -44,14 +47,15 @@ class SampledBody(GenerationBody):
     """Of several names for one field, the first that is given counts. Defaults are the server's or the model's."""
 
     harmless: ClassVar[tuple[str, ...]] = (
-        *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "cache_control"),
+        *("model", "service_tier", "cache_control"),
         *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "client_metadata"),
     )
     neutral: ClassVar[Json] = {"best_of": 1, "modalities": ["text"], "verbosity": "medium", "echo": False, "suffix": ""}
     refused: ClassVar[tuple[str, ...]] = (
         *("grammar", "guided_grammar", "guided_regex", "guided_choice", "guided_json", "structured_outputs", "format"),
         *("json_schema", "allowed_token_ids", "modalities", "audio", "images", "image_data", "best_of", "echo"),
-        *("suffix", "functions", "function_call", "web_search_options"),
+        *("suffix", "functions", "function_call", "web_search_options", "regex", "lora", "lora_path", "adapters"),
+        *("ebnf", "structural_tag", "bad_words", "response_format", "prompt_embeds", "documents", "chat_template"),
     )
 
     max_tokens: int | None = Field(default=None, ge=-2, description="A negative number is no limit.")
@@ -66,6 +70,11 @@ class SampledBody(GenerationBody):
     stop: Annotated[list[_Stop], Field(max_length=128), BeforeValidator(_stops, str | list[str])] = []
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_bias)] = {}
     draft: Literal["auto", "none"] = "auto"
+    cache_salt: Any = Field(default=None, description="Requests with different salts share no cached text.")
+    user: Any = Field(default=None, description="Requests of different users share only the system message and tools.")
+    safety_identifier: Any = Field(default=None, description="It counts as `user` does.")
+    metadata: Any = Field(default=None, description="Its `user_id` counts as `user` does.")
+    store: bool | None = Field(default=None, description="False keeps the conversation off the disk.")
 
     @model_validator(mode="before")
     @classmethod
@@ -78,7 +87,19 @@ class SampledBody(GenerationBody):
                     given[name] = values[0]
         return given
 
-    def options(self, **others: Any) -> AnswerOptions:
+    def sender(self, served: Served) -> Sender:
+        scope = hashlib.sha256(json.dumps([served.owner, self.cache_salt or None]).encode()).digest()
+        if served.single_user:
+            return Sender(scope, retention=self.retention(served) if self.store else Retention.WHOLE)
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        users = {json.dumps(user) for user in (self.user, self.safety_identifier, user_id) if user not in (None, "")}
+        user = hashlib.sha256(json.dumps(sorted(users)).encode()).hexdigest()
+        return Sender(scope, user, to_the_token=False, retention=self.retention(served))
+
+    def retention(self, served: Served) -> Retention:
+        return Retention.OPENING if self.store is False else Retention.WHOLE
+
+    def options(self, served: Served, **others: Any) -> AnswerOptions:
         sampling = {
             "temperature": self.temperature,
             "top_k": self.top_k and max(self.top_k, 0),
@@ -90,10 +111,11 @@ class SampledBody(GenerationBody):
             "seed": None if self.seed == -1 else self.seed,
         }
         return AnswerOptions(
-            None if self.max_tokens is None or self.max_tokens < 0 else self.max_tokens,
+            self.max_tokens if self.max_tokens is None or self.max_tokens >= 0 else served.model.context,
             {name: value for name, value in sampling.items() if value is not None},
             self.stop,
             bias=self.logit_bias,
             drafting=self.draft == "auto",
+            sender=self.sender(served),
             **others,
         )

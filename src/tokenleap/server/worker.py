@@ -6,6 +6,7 @@ from typing import Protocol
 
 from tokenleap.engine.batch_thread import BatchThread, Updates
 from tokenleap.engine.request import Request
+from tokenleap.prefix_cache.keys import Sharing
 
 
 class Worker(Protocol):
@@ -17,8 +18,18 @@ class Worker(Protocol):
     @property
     def failure(self) -> Exception | None: ...
 
+    @property
+    def can_erase(self) -> bool:
+        """Whether it keeps prefixes on a disk from which `erase` can take them."""
+
     async def submit(self, requests: Sequence[Request], executor: Executor | None = None) -> Updates: ...
+
+    async def erase(self, sharing: Sharing, tokens: Sequence[int]) -> None: ...
 
 
 class LocalWorker(BatchThread):
     num_cores = 1
+
+    @property
+    def can_erase(self) -> bool:
+        return self._core.persists

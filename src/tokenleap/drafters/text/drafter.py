@@ -1,6 +1,6 @@
 """The small-model drafter, run on trees in the draft's own tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tokenleap.drafters.text.transcript import Transcript
 from tokenleap.drafters.text.tree import TextTree
 from tokenleap.drafters.window import Window
 from tokenleap.models.loading import Model
+from tokenleap.prefix_cache.keys import TextKeys
 
 _WINDOW = 2048  # tokens; beyond it, SmolLM2-135M reads more of its cache than half of its weights
 _GREEDY = SamplingRule(SamplingFilter(0.0, 0, 1.0, 0.0), 0)
@@ -20,8 +21,11 @@ _SEAM_CANDIDATES = 4
 
 
 class _TextWindow(Window):
-    num_prompt_tokens = 0  # the target's
-    transcript: Transcript | None = None  # made when the drafter first runs, which it may never do
+    num_prompt_tokens = 0  # They are counted in the target's tokens.
+    transcript: Transcript | None = None  # It is made when the drafter first runs, which it may never do.
+
+    def places(self, positions: Iterable[int]) -> Iterable[int]:
+        return self.transcript.places(positions) if self.transcript else ()
 
 
 class TextDrafter(SmallModelDrafter):
@@ -34,9 +38,9 @@ class TextDrafter(SmallModelDrafter):
     def new_state(self) -> _TextWindow:
         return _TextWindow(self._layout.new_cache(), self._window_size)
 
-    def begin(self, state: Window, prompt: list[int], cached: int) -> None:
+    def begin(self, state: Window, prompt: list[int], cached: int, keys: TextKeys) -> None:
         assert isinstance(state, _TextWindow)
-        state.num_prompt_tokens = len(prompt)
+        state.num_prompt_tokens, state.keys = len(prompt), keys
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[_TextWindow]) -> DraftPasses:
         transcripts = [self._transcript(tree, state) for tree, state in zip(trees, states, strict=True)]
@@ -58,10 +62,12 @@ class TextDrafter(SmallModelDrafter):
                 return super().add_children(tree, node, logits, row)
             except NotFiniteError:
                 raise NotFiniteError(tree.target) from None
-        best = self.ctx.runtime.rank(logits, row, _GREEDY, 1)
+        scores = self.ctx.runtime.to_numpy(logits[[row]])[0]
+        best = self.ctx.runtime.rank(logits, row, self._within_shortlist(tree, _GREEDY), 1)
         if not best:
             raise NotFiniteError(tree.target)
-        scores = self.ctx.runtime.to_numpy(logits[[row]])[0]
+        if tree in self._not_own:
+            scores[self._not_own[tree]] = -np.inf
         longer = self._bridge.draft.longer_than(written)
         if len(longer) > _SEAM_CANDIDATES:
             longer = longer[np.argpartition(-scores[longer], _SEAM_CANDIDATES)[:_SEAM_CANDIDATES]]

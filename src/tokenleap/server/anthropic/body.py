@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from tokenleap.chat.answer import Answer
 from tokenleap.chat.messages import assistant_message, tool_call_entry
@@ -13,12 +13,14 @@ from tokenleap.chat.preparation import prompt_tokens
 from tokenleap.chat.requests import ChatRequest
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.server.anthropic.writer import MessageWriter
-from tokenleap.server.protocol import Item, Json, QueryBody, Served, Settings, Writer
+from tokenleap.server.protocol import Item, Json, QueryBody, Role, Served, Settings, Writer
 from tokenleap.server.sampling_fields import SampledBody
-from tokenleap.server.tool_fields import MAX_TOOLS, Function, read_tools
+from tokenleap.server.tool_fields import Function, read_tools
 
 # Claude Code opens its system prompt with this line. It changes with every request, so no prefix would ever be found.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)*\s*")
+_READ = ("text", "thinking", "tool_use", "tool_result", "tool_reference", "search_result")
+_UNREADABLE = ("image", "document", "container_upload")  # A document is readable if it is text.
 
 
 def _blocks(given: Any) -> Any:
@@ -26,7 +28,7 @@ def _blocks(given: Any) -> Any:
 
 
 class Block(Item):
-    """Its `type` says which fields count. Blocks of hosted tools are passed over."""
+    """Its `type` says which fields count."""
 
     type: str = "text"
     text: str = ""
@@ -36,15 +38,48 @@ class Block(Item):
     input: Json = {}
     tool_use_id: str = ""
     tool_name: str = ""
+    title: str = ""
+    context: str = ""
+    source: Json | str = ""
     content: Annotated[list["Block"], BeforeValidator(_blocks)] = []
     is_error: bool = False
 
-    @field_validator("type")
-    @classmethod
-    def _only_text(cls, kind: str) -> str:
-        if kind in ("image", "document", "container_upload"):
-            raise ValueError(f"is {kind}; only text is supported")
-        return kind
+    def parts(self) -> list[Json]:
+        """What a model is shown of it, apart from reasoning, calls and their results."""
+        if self.type in ("text", "tool_reference"):
+            return [_text_part(self.text + self.tool_name)]
+        if self.type == "search_result":
+            return _passage([self.title, str(self.source)], _parts(self.content))
+        source = self.source if self.type == "document" and isinstance(self.source, dict) else {}
+        if isinstance(
+            given := source.get({"text": "data", "content": "content"}.get(str(source.get("type")), "")), str
+        ):
+            return _passage([self.title, self.context], [_text_part(given)])
+        if isinstance(given, list):
+            texts = [block.get("text") if isinstance(block, dict) else None for block in given]
+            parts = [_text_part(text) if isinstance(text, str) else {"type": "image"} for text in texts]
+            return _passage([self.title, self.context], parts)
+        return [{"type": self.type}] if self.type in _UNREADABLE else []
+
+    def ignored(self) -> Iterator[str]:
+        """The types that mean nothing here, such as those of hosted tools."""
+        if self.type not in (*_READ, *_UNREADABLE):
+            yield f"content.{self.type:.64}"
+        else:
+            for block in self.content:
+                yield from block.ignored()
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _parts(blocks: Sequence[Block]) -> list[Json]:
+    return [part for block in blocks for part in block.parts()]
+
+
+def _passage(headings: Sequence[str], parts: list[Json]) -> list[Json]:
+    return [_text_part("".join(f"{heading}\n" for heading in headings if heading)), *parts, _text_part("\n\n")]
 
 
 def _message_blocks(given: Any) -> Any:
@@ -55,21 +90,26 @@ _Blocks = Annotated[list[Block], BeforeValidator(_message_blocks, str | list[Blo
 
 
 class Message(Item):
-    role: Literal["user", "assistant", "system"]
+    role: Role[Literal["user", "assistant", "system"]]
     content: _Blocks
 
     def for_chat(self) -> list[Json]:
         """The results of tools are messages of their own."""
-        text = _text(self.content)
+        content = _parts(self.content)
         if self.role == "assistant":
             calls = [tool_call_entry(b.id, b.name, b.input) for b in self.content if b.type == "tool_use"]
-            return [assistant_message(text, "".join(block.thinking for block in self.content), calls)]
+            return [assistant_message("", "".join(b.thinking for b in self.content), calls) | {"content": content}]
         results = [
-            {"role": "tool", "tool_call_id": b.tool_use_id, "content": "Error: " * b.is_error + _text(b.content)}
-            for b in self.content
-            if b.type == "tool_result"
+            {
+                "role": "tool",
+                "tool_call_id": block.tool_use_id,
+                "content": [_text_part("Error: " * block.is_error), *_parts(block.content)],
+            }
+            for block in self.content
+            if block.type == "tool_result"
         ]
-        return [*results, {"role": self.role, "content": text}] if text or not results else results
+        says_more = any(part != _text_part("") for part in content)
+        return [*results, {"role": self.role, "content": content}] if says_more or not results else results
 
 
 class MessageTool(Function):
@@ -97,14 +137,13 @@ class OutputFormat(Item):
 
 class OutputConfig(Settings):
     format: OutputFormat | None = None
+    effort: str | None = Field(default=None, description="The level of reasoning, if that is on.")
 
 
 class MessageBody(SampledBody):
-    refused: ClassVar[tuple[str, ...]] = (*SampledBody.refused, "response_format")
-
     messages: list[Message] = Field(min_length=1)
     system: _Blocks = []
-    tools: list[MessageTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[MessageTool] = []
     tool_choice: MessageToolChoice = MessageToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
@@ -113,15 +152,21 @@ class MessageBody(SampledBody):
     def ignored(self, path: str = "") -> Iterator[str]:
         yield from super().ignored(path)
         yield from (f"tools.{tool.type:.64}" for tool in self.tools if tool.type != "custom")
+        for message in self.messages:
+            for block in message.content:
+                yield from block.ignored()
+        yield from (f"system.{block.type:.64}" for block in self.system if block.type != "text")
 
     def request(self, served: Served) -> ChatRequest:
         system = "\n\n".join(filter(None, (_BILLING_LINE.sub("", block.text) for block in self.system)))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.for_chat()]
         form = self.output_config.format or self.output_format
-        options = self.options(schema=form and form.json_schema)
+        options = self.options(served, schema=form and form.json_schema)
         begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return ChatRequest(messages, options, self._tool_set(), self.thinking.type != "disabled", begun)
+        think = self.thinking.type != "disabled"
+        effort = self.output_config.effort if think else None
+        return ChatRequest(messages, options, self._tool_set(), think, begun, effort=effort)
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
         return MessageWriter(answers, served)
@@ -133,10 +178,6 @@ class MessageBody(SampledBody):
             return NO_TOOLS
         forced = choice.name if choice.type == "tool" else None
         return ToolSet(tools, choice.type == "any", forced, not choice.disable_parallel_tool_use)
-
-
-def _text(blocks: Sequence[Block]) -> str:
-    return "".join(b.text + b.tool_name + (_text(b.content) if b.type == "search_result" else "") for b in blocks)
 
 
 class CountTokensBody(MessageBody, QueryBody):

@@ -1,4 +1,4 @@
-"""Writes an answer as a message, in which each part is a content block, and errors in Anthropic's shape."""
+"""Writes an answer as a message, in which each part is a content block."""
 
 import secrets
 from collections.abc import Sequence
@@ -6,30 +6,15 @@ from typing import Any
 
 from tokenleap.chat.answer import Answer, Event, Part
 from tokenleap.engine.results import Update
-from tokenleap.server.errors import ApiError
+from tokenleap.server.errors import ApiError, anthropic_error
 from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
 
-_SIGNATURE = "tokenleap"  # nothing is signed, but clients drop reasoning that has no signature
+_SIGNATURE = "tokenleap"  # Nothing is signed, but clients drop reasoning that has no signature.
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-}
-
-
-def error_body(error: ApiError) -> Json:
-    lead = "prompt is too long: " * (error.code == "context_length_exceeded")  # agents compact on seeing these words
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": lead + str(error)}}
 
 
 class MessageWriter(Writer):
@@ -71,7 +56,7 @@ class MessageWriter(Writer):
         return [_event("message_delta", delta=self._stop(), usage=self._usage()), _event("message_stop")]
 
     def failure(self, error: ApiError) -> list[ServerEvent]:
-        return [ServerEvent(error_body(error), "error")]
+        return [ServerEvent(anthropic_error(error), "error")]
 
     def whole(self) -> Json:
         return self._header | {"content": [*map(_block, self._answer.parts)], **self._stop(), "usage": self._usage()}

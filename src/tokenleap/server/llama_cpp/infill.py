@@ -7,8 +7,7 @@ from pydantic import Field
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import Infill, TextRequest
 from tokenleap.engine.results import Update
-from tokenleap.server.errors import ApiError
-from tokenleap.server.openai.errors import error_body
+from tokenleap.server.errors import ApiError, openai_error
 from tokenleap.server.protocol import Item, Json, Served, ServerEvent, Writer
 from tokenleap.server.sampling_fields import SampledBody
 
@@ -26,7 +25,7 @@ class InfillBody(SampledBody):
 
     def request(self, served: Served) -> TextRequest:
         files = [(file.filename, file.text) for file in self.input_extra]
-        return TextRequest([Infill(self.input_prefix + self.prompt, self.input_suffix, files)], self.options())
+        return TextRequest([Infill(self.input_prefix + self.prompt, self.input_suffix, files)], self.options(served))
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
         return _InfillWriter(answers, served)
@@ -41,7 +40,7 @@ class _InfillWriter(Writer):
         return [ServerEvent(self.whole() | {"content": ""})]
 
     def failure(self, error: ApiError) -> list[ServerEvent]:
-        return [ServerEvent(error_body(error))]
+        return [ServerEvent(openai_error(error))]
 
     def whole(self) -> Json:
         (answer,) = self.answers

@@ -7,15 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, model_validator
 
 from tokenleap.chat.answer import Answer
-from tokenleap.chat.messages import assistant_message, tool_call_entry
 from tokenleap.chat.requests import AnswerOptions, ChatRequest, Infill, TextRequest
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.engine.logprobs import MAX_TOP_LOGPROBS
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.completion_writers import ChatCompletionWriter, StreamOptions, TextCompletionWriter
-from tokenleap.server.protocol import Item, Json, Served, Settings, Text, Writer
+from tokenleap.server.protocol import Content, Item, Json, Role, Served, Settings, Text, Writer
 from tokenleap.server.sampling_fields import MAX_CHOICES, SampledBody
-from tokenleap.server.tool_fields import MAX_TOOLS, Function, earlier_arguments, read_tools
+from tokenleap.server.tool_fields import Function, read_tools
 
 
 class JsonSchema(Settings):
@@ -47,9 +46,10 @@ class _CompletionBody(SampledBody):
     response_format: ResponseFormat = ResponseFormat()
     prediction: Prediction = Prediction()
 
-    def completion_options(self, num_top_logprobs: int | None) -> AnswerOptions:
+    def completion_options(self, served: Served, num_top_logprobs: int | None) -> AnswerOptions:
         form = self.response_format
         return self.options(
+            served,
             n=self.n,
             num_top_logprobs=num_top_logprobs,
             prediction=self.prediction.content,
@@ -60,7 +60,7 @@ class _CompletionBody(SampledBody):
 
 class CalledFunction(Item):
     name: str
-    arguments: Annotated[Json, BeforeValidator(earlier_arguments, str | Json)] = {}
+    arguments: Any = ""
 
 
 class EarlierCall(Item):
@@ -69,26 +69,29 @@ class EarlierCall(Item):
 
 
 class ChatMessage(Item):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    role: Role[Literal["system", "developer", "user", "assistant", "tool", "function"]]
+    content: Content = []
+    refusal: str = ""
+    images: list[Any] = []
+    audio: Any = None
     name: str = ""
     tool_call_id: str = ""
-    reasoning_content: str = Field(default="", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    reasoning_content: str = Field(
+        default="", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
     tool_calls: list[EarlierCall] = []
 
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, given: Any) -> Any:
-        for name in ("function_call", "audio", "images") if isinstance(given, dict) else ():
-            if given.get(name):
-                raise ValueError(f"has {name}, which is not supported; remove it")
+    def _without_function_call(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("function_call"):
+            raise ValueError("has function_call, which is not supported; use tool_calls")
         return given
 
     def for_chat(self) -> Json:
-        calls = [tool_call_entry(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        message = assistant_message(self.content, self.reasoning_content, calls)
-        names = {key: value for key in ("name", "tool_call_id") if (value := getattr(self, key))}
-        return message | names | {"role": "system" if self.role == "developer" else self.role}
+        content = [*self.content, *[{"type": "text", "text": self.refusal}] * bool(self.refusal)]
+        content += [{"type": "audio"}] * bool(self.audio)
+        return self.model_dump(exclude={"content", "refusal", "audio"}) | {"content": content}
 
 
 class ChatTool(Item):
@@ -116,7 +119,7 @@ class ReasoningSettings(Settings):
     harmless: ClassVar[tuple[str, ...]] = ("summary", "generate_summary")
     effort: str | None = Field(
         default=None,
-        description="none switches reasoning off, and any other level switches it on. gpt-oss also gets the level.",
+        description="none switches reasoning off, and any other level switches it on and goes to the template.",
     )
     enabled: bool | None = None
 
@@ -127,7 +130,7 @@ class ReasoningSettings(Settings):
 
 class ChatBody(_CompletionBody):
     messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[ChatTool] = []
     tool_choice: Annotated[ChatToolChoice, BeforeValidator(as_type, str | ChatToolChoice)] = ChatToolChoice(type="auto")
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -135,6 +138,7 @@ class ChatBody(_CompletionBody):
     reasoning_effort: str | None = None
     reasoning: ReasoningSettings = ReasoningSettings()
     chat_template_kwargs: Json = {}
+    documents: list[Json | str] = []
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
@@ -142,11 +146,15 @@ class ChatBody(_CompletionBody):
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         variables = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+        if self.documents:
+            variables["documents"] = [{"text": each} if isinstance(each, str) else each for each in self.documents]
         reasoning = ReasoningSettings(effort=self.reasoning_effort) if self.reasoning_effort else self.reasoning
         think = variables.pop("enable_thinking", reasoning.think)
+        if not isinstance(think, bool | None):
+            raise ApiError("enable_thinking must be true or false", "chat_template_kwargs.enable_thinking")
         if not self.add_generation_prompt and not self.continue_final_message:
             variables["add_generation_prompt"] = False
-        options = self.completion_options(self.top_logprobs if self.logprobs else None)
+        options = self.completion_options(served, self.top_logprobs if self.logprobs else None)
         messages = [message.for_chat() for message in self.messages]
         return ChatRequest(
             messages, options, self._tool_set(), think, self.continue_final_message, variables, reasoning.effort
@@ -185,7 +193,7 @@ class TextBody(_CompletionBody):
     def request(self, served: Served) -> TextRequest:
         if self.n * len(self.prompt) > MAX_CHOICES:
             raise ApiError(f"n must be at most {MAX_CHOICES // len(self.prompt)} for this many prompts", "n")
-        options = self.completion_options(self.logprobs)
+        options = self.completion_options(served, self.logprobs)
         if self.max_tokens is None:
             options = replace(options, max_tokens=16)
         if not self.suffix:
@@ -195,6 +203,5 @@ class TextBody(_CompletionBody):
         return TextRequest([Infill(str(prompt), self.suffix) for prompt in self.prompt], options)
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
-        writer = TextCompletionWriter(answers, served, self.n, self.stream_options, self.stream)
-        writer.echoed = self.prompt if self.echo else None
-        return writer
+        echoed = self.prompt if self.echo else None
+        return TextCompletionWriter(answers, served, self.n, self.stream_options, self.stream, echoed)

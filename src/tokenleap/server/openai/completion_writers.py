@@ -4,15 +4,17 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import ClassVar
 
 from tokenleap.chat.answer import Answer, Event, Part
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.results import Update
-from tokenleap.server.errors import ApiError
-from tokenleap.server.openai.errors import error_body
+from tokenleap.server.errors import ApiError, openai_error
 from tokenleap.server.protocol import Json, Served, ServerEvent, Settings, Writer
 
+MAX_ECHOED = 1 << 24  # characters
+MAX_LOGPROBS = 1_000_000  # A response holds at most this many at once. Each takes about 150 bytes.
 _DONE = ServerEvent("[DONE]")
 
 
@@ -33,12 +35,15 @@ class _CompletionWriter(Writer):
         self._tokenizer = served.model.tokenizer
         self._header = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
         self._header["model"] = served.name
-        self._logprobs: list[list[TokenLogprobs]] = [[] for _ in answers]  # kept only if they are not streamed
-        self._begun: set[int] = set()  # the choices of which something has been written
+        self._logprobs: list[list[TokenLogprobs]] = [[] for _ in answers]  # They are kept unless they are streamed.
+        self._begun: set[int] = set()  # Something has been written of these choices.
+        self._num_logprobs = 0
+        self._text_of = cache(lambda token: _token_text(self._tokenizer.piece(token)))
 
     def add(self, update: Update, events: Sequence[Event]) -> list[ServerEvent]:
         logprobs = [] if self.answers[update.choice].silent else update.logprobs
         if not self._stream:
+            self._hold(sum(1 + len(each.top_logprobs) for each in logprobs))
             self._logprobs[update.choice] += logprobs
             return []
         fields = self._chunk_fields(update.choice, [event for event in events if event.kind == "text"])
@@ -54,11 +59,20 @@ class _CompletionWriter(Writer):
         return [ServerEvent(usage), _DONE] if self._options.include_usage else [_DONE]
 
     def failure(self, error: ApiError) -> list[ServerEvent]:
-        return [ServerEvent(error_body(error)), _DONE]
+        return [ServerEvent(openai_error(error)), _DONE]
 
     def whole(self) -> Json:
         choices = [self._choice(i, logprobs) | self._whole_fields(i) for i, logprobs in enumerate(self._logprobs)]
         return self._header | {"object": self.object_name, "choices": choices, "usage": self._usage()}
+
+    def _hold(self, count: int) -> None:
+        self._num_logprobs += count
+        if self._num_logprobs > MAX_LOGPROBS:
+            raise ApiError(
+                f"the response would hold more than the limit of {MAX_LOGPROBS:,} log-probabilities, which is "
+                "tokens times choices times one more than the top ones; ask for fewer, or stream the answer",
+                "logprobs",
+            )
 
     def _choice(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
         answer = self.answers[index]
@@ -116,22 +130,35 @@ class ChatCompletionWriter(_CompletionWriter):
 
     def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            piece = self._tokenizer.piece(token)
-            return {"token": _token_text(piece), "logprob": logprob, "bytes": list(piece)}
+            return {"token": self._text_of(token), "logprob": logprob, "bytes": list(self._tokenizer.piece(token))}
 
-        content = [
-            entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.top_logprobs]} for s in logprobs
-        ]
-        return {"content": content, "refusal": None}
+        def scored(each: TokenLogprobs) -> Json:
+            return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top_logprobs]}
+
+        return {"content": [partial(scored, each) for each in logprobs], "refusal": None}
 
 
 class TextCompletionWriter(_CompletionWriter):
     id_prefix, object_name, chunk_object_name = "cmpl", "text_completion", "text_completion"
-    echoed: Sequence[str | list[int]] | None = None  # the prompts, if each choice begins with its own
 
-    def __init__(self, answers: Sequence[Answer], served: Served, n: int, options: StreamOptions, stream: bool) -> None:
+    def __init__(
+        self,
+        answers: Sequence[Answer],
+        served: Served,
+        n: int,
+        options: StreamOptions,
+        stream: bool,
+        echoed: Sequence[str | list[int]] | None,
+    ) -> None:
+        """`echoed` has the prompts, if each choice begins with its own."""
         super().__init__(answers, served, n, options, stream)
-        self._offsets = [0] * len(answers)  # characters in the tokens whose log-probabilities have been written
+        decode = self._tokenizer.decode
+        self._echoed = [each if isinstance(each, str) else decode(each) for each in echoed or ()]
+        self._offsets = [0] * len(answers)  # The tokens whose scores have been written have this many characters.
+        scored = [answer.request for answer in answers if answer.request.scores_prompt]
+        self._hold(sum(len(each.tokens) * (1 + (each.num_top_logprobs or 0)) for each in scored))
+        if n * sum(map(len, self._echoed)) > MAX_ECHOED:
+            raise ApiError(f"the choices would echo more than the limit of {MAX_ECHOED:,} characters; lower n", "n")
 
     def _chunk_fields(self, index: int, texts: Sequence[Event]) -> Json:
         return {"text": self._echo(index) + "".join(event.text for event in texts)}
@@ -140,29 +167,30 @@ class TextCompletionWriter(_CompletionWriter):
         return {"text": self._echo(index) + self.answers[index].text("content")}
 
     def _echo(self, index: int) -> str:
-        prompt = self.echoed[index // self._n] if self.echoed and index not in self._begun else ""
-        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        return self._echoed[index // self._n] if self._echoed and index not in self._begun else ""
 
     def _written_logprobs(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
         piece, answer, offsets = self._tokenizer.piece, self.answers[index], []
         first: list[int] = []  # The prompt's first token has no score.
         if answer.prompt_logprobs is not None and index not in self._begun:
             first, logprobs = [answer.request.tokens[0]], [*answer.prompt_logprobs, *logprobs]
-        unwritten = first == [self._tokenizer.start_token] and not self._echo(index).encode().startswith(
-            piece(first[0])
-        )
+        is_start = first == [self._tokenizer.start_token]
+        unwritten = is_start and not self._echo(index).encode().startswith(piece(first[0]))
         tokens = first + [each.token for each in logprobs]
         for position, token in enumerate(tokens):
             offsets.append(self._offsets[index])
             if position or not unwritten:
-                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece(token))  # UTF-8 lead bytes
-        tops = [{_token_text(piece(token)): value for token, value in each.top_logprobs} for each in logprobs]
+                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in piece(token))  # These begin characters.
+        tops = [partial(self._top, each) for each in logprobs]
         return {
-            "tokens": [_token_text(piece(token)) for token in tokens],
+            "tokens": [*map(self._text_of, tokens)],
             "token_logprobs": [None] * len(first) + [each.logprob for each in logprobs],
             "top_logprobs": [None] * len(first) + tops,
             "text_offset": offsets,
         }
+
+    def _top(self, scored: TokenLogprobs) -> Json:
+        return {self._text_of(token): value for token, value in scored.top_logprobs}
 
 
 def _token_text(piece: bytes) -> str:

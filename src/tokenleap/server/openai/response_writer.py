@@ -4,26 +4,14 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenleap.chat.answer import Answer, Event, Part
 from tokenleap.engine.results import Update
-from tokenleap.server.errors import ApiError
+from tokenleap.server.errors import ApiError, openai_error
+from tokenleap.server.openai.response_items import TOOL_SEARCH, CalledAs
 from tokenleap.server.protocol import Json, Served, ServerEvent, Writer
-from tokenleap.server.store import Stored
-
-
-class CalledAs(NamedTuple):
-    """How the client knows a tool."""
-
-    name: str
-    namespace: str
-    free_form: bool
-
-    @property
-    def full_name(self) -> str:
-        """As the model knows it."""
-        return f"{self.namespace}.{self.name}" if self.namespace else self.name
+from tokenleap.server.store import OnDisk
 
 
 def response_of_item(item_id: str) -> str:
@@ -43,10 +31,14 @@ class ResponseWriter(Writer):
         history: list[Json] | None,
     ) -> None:
         super().__init__(answers, served)
-        (self._answer,), self._tools, self._history = answers, tools, history
+        self._tools, self._history = tools, history
         self._key, self._numbers = secrets.token_hex(16), count()
         self._header = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time())}
         self._header |= {"model": served.name, "error": None, "incomplete_details": None, **settings}
+
+    @property
+    def _answer(self) -> Answer:
+        return self.answers[0]
 
     def opening(self) -> list[ServerEvent]:
         return [self._event("created", response=self._in_progress()), self.keep_alive()]
@@ -62,7 +54,11 @@ class ResponseWriter(Writer):
         return [self._event(response["status"], response=response)]
 
     def failure(self, error: ApiError) -> list[ServerEvent]:
-        failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        message = openai_error(error, "/responses")["error"]["message"]
+        failed = {
+            "status": "failed",
+            "error": {"code": error.code if error.overflow else "server_error", "message": message},
+        }
         return [self._event("failed", response=self._in_progress() | failed)]
 
     def whole(self) -> Json:
@@ -78,7 +74,9 @@ class ResponseWriter(Writer):
             "total_tokens": stats.prompt_tokens + answer.generated,
         }
         if self._history is not None:
-            self.served.store.add(Stored(response, self._history + [self._item(part) for part in answer.parts]))
+            request, served = answer.request, self.served
+            on_disk = OnDisk(request.sharing, [*request.tokens, *answer.tokens]) if served.can_erase else None
+            served.store.add(served.owner, response, self._history, on_disk)
         return response
 
     def _in_progress(self) -> Json:
@@ -92,6 +90,8 @@ class ResponseWriter(Writer):
             events = [self._event("output_item.added", output_index=part.index, item=item)]
             return events if part.call else [*events, self._content_event("added", place, _content(part, ""))]
 
+        if item["type"] == "tool_search_call":  # Its arguments have no events of their own.
+            return [self._event("output_item.done", output_index=part.index, item=item)] * (event.kind == "end")
         if not part.call:
             name, field, text = "output_text" if part.kind == "content" else "reasoning_text", "text", part.text
             place |= {"content_index": 0} | ({"logprobs": []} if part.kind == "content" else {})
@@ -124,14 +124,23 @@ class ResponseWriter(Writer):
             )
             return item | own | {"content": [] if begun else [_content(part, part.text)]}
         tool = self._tools[part.call.name]
+        if tool.type == TOOL_SEARCH:
+            search = {"type": "tool_search_call", "call_id": part.call.id, "execution": "client"}
+            return item | search | {"arguments": {} if begun else part.call.arguments}
         item |= {"call_id": part.call.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
-        if tool.free_form:
+        if tool.type == "custom":
             return item | {"type": "custom_tool_call", "input": "" if begun else part.call.arguments["input"]}
         return item | {"type": "function_call", "arguments": "" if begun else part.text}
 
     def _event(self, kind: str, /, **fields: Any) -> ServerEvent:
         name = f"response.{kind}"
         return ServerEvent({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+
+def failed_at_once(error: ApiError, served: Served, settings: Json) -> list[ServerEvent]:
+    """The whole stream of a response that could not begin."""
+    writer = ResponseWriter([], served, settings, {}, None)
+    return writer.opening() + writer.failure(error)
 
 
 def _content(part: Part, text: str) -> Json:
