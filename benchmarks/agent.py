@@ -1,6 +1,6 @@
 """Replays an agent's work against `tokenleap serve` and llama.cpp's server, both with their caches on.
 
-    python benchmarks/agent.py TARGET.gguf LLAMA_SERVER [--draft DRAFT]... [--tasks N] [--turns N]
+    python benchmarks/agent.py TARGET [LLAMA_SERVER] [--flags FLAGS] [--tasks N] [--turns N]
 
 Every task opens with one long system prompt that describes tools. In each turn the model answers greedily, and is then
 shown the next piece of a source file as the tool's result. Between turns, a side request with another system prompt
@@ -113,23 +113,25 @@ def replay(urls: dict[str, str], tasks: int, turns: int) -> dict[str, Counter[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target")
-    parser.add_argument("llama_server")
-    parser.add_argument("--draft", action="append", help="as for tokenleap serve")
+    parser.add_argument("llama_server", nargs="?", help="it needs a GGUF file as the target")
+    parser.add_argument("--flags", default="", help="further flags for tokenleap serve, in one string")
     parser.add_argument("--peer-flags", default="", help="further flags for llama.cpp's server, in one string")
     parser.add_argument("--tasks", type=int, default=3, choices=range(1, len(MODULES) + 1))
     parser.add_argument("--turns", type=int, default=10)
     parser.add_argument("--threads", type=int, default=usable_cores())
     args = parser.parse_args()
     ours = [sys.executable, "-m", "tokenleap", "serve", args.target, "--context", CONTEXT, "--threads", args.threads]
-    ours += [f"--draft={draft}" for draft in args.draft or ["auto"]]
     theirs = [args.llama_server, "-m", args.target, "-t", args.threads, "-c", 2 * CONTEXT, "--log-disable"]
-    commands = {"tokenleap": ours, "llama.cpp": theirs + shlex.split(args.peer_flags)}
+    commands = {"tokenleap": ours + shlex.split(args.flags)}
+    if args.llama_server:
+        commands["llama.cpp"] = theirs + shlex.split(args.peer_flags)
     with ExitStack() as stack:
         urls = {name: stack.enter_context(served(*command, think=None)).name for name, command in commands.items()}
         totals = replay(urls, args.tasks, args.turns)
     columns = ("seconds", "prompt", "read", "generated")
     print_table([("", *columns), *((name, *(f"{total[c]:,.0f}" for c in columns)) for name, total in totals.items())])
-    print(f"tokenleap finished {totals['llama.cpp']['seconds'] / totals['tokenleap']['seconds']:.2f} times as soon")
+    if args.llama_server:
+        print(f"llama.cpp takes {totals['llama.cpp']['seconds'] / totals['tokenleap']['seconds']:.2f} times as long")
 
 
 if __name__ == "__main__":
