@@ -14,7 +14,7 @@ from tokenleap.backends.budget import MemoryBudget
 BLOCK_SLOTS = 256
 
 Bytes: TypeAlias = NDArray[np.uint8]
-Memory: TypeAlias = Any  # one block's, in a type of the backend's
+Memory: TypeAlias = Any  # Each backend has a type of its own for one block's memory.
 _M = TypeVar("_M")
 
 
@@ -86,10 +86,10 @@ class SeparateBlocks(ABC, Generic[_M]):
 @dataclass(eq=False, slots=True)
 class Block:
     memory: Memory
-    num_tables: int = 0  # of running sequences
-    num_shares: int = 0  # in the prefix cache
-    sealed: int = 0  # leading slots that others rely on
-    writer: "BlockTable | None" = None  # the one table that may write behind those
+    num_tables: int = 0  # This many running sequences hold it.
+    num_shares: int = 0  # The prefix cache holds it this many times.
+    sealed: int = 0  # Others rely on this many of its leading slots.
+    writer: "BlockTable | None" = None  # Only this table may write behind the sealed slots.
 
 
 class BlockPool:
@@ -157,8 +157,8 @@ class BlockTable:
         self.on_device = pool.store.new_table()
         self.length = 0
         self._blocks: dict[int, Block] = {}
-        self._writable = 0  # the slots from `length` up to here are known to be
-        self._first_block = 0  # none before it is held
+        self._writable = 0  # The slots from `length` up to here are known to be writable.
+        self._first_block = 0  # The table holds no block before this one.
 
     def reserve(self, end: int) -> None:
         """Makes the slots from `length` to `end` writable: allocates blocks, and copies one that others rely on."""

@@ -41,10 +41,10 @@ class MemoryBudget:
         self.limit = limit
         self.overdraft = True
         self.pools: list[Pool] = []
-        self.state_bytes = 0  # in the recurrent layers of running sequences
-        self.snapshot_bytes = 0  # in copies of such layers
+        self.state_bytes = 0  # The recurrent layers of running sequences take these.
+        self.snapshot_bytes = 0  # Copies of such layers take these.
         self._free_memory = free_memory
-        self._idle: OrderedDict[Idle, None] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[Idle, None] = OrderedDict()  # The least recently used comes first.
 
     @property
     def allocated(self) -> int:
@@ -123,4 +123,4 @@ class MemoryBudget:
 
     def _evict_oldest(self, in_use_too: bool = False) -> bool:
         candidates = (entry for entry in self._idle if in_use_too or not entry.in_use)
-        return any(map(self.evict, candidates))  # it stops before the iterator sees the change
+        return any(map(self.evict, candidates))  # The search stops before the iterator can see the change.

@@ -51,10 +51,10 @@ class Segment(NamedTuple):
     """One sequence's rows in a pass: the last `rows` of its pending nodes."""
 
     storage: Storage
-    length: int  # of the committed tokens
-    parents: list[int]  # of all pending nodes
+    length: int  # The sequence has this many committed tokens.
+    parents: list[int]  # Every pending node has its parent here.
     rows: int
-    first: int = 0  # earlier slots hold nothing
+    first: int = 0  # Earlier slots hold nothing.
 
 
 class CacheLayout:
@@ -74,7 +74,7 @@ class CacheLayout:
     ) -> None:
         self.budget = budget or MemoryBudget()
         self._device, self._specs, self._max_pending = device, specs, max_pending or slots
-        self._groups: dict[int, dict[int, AttentionSpec]] = {}  # by window, then by layer
+        self._groups: dict[int, dict[int, AttentionSpec]] = {}  # The keys are windows, and then layers.
         for layer, spec in enumerate(specs):
             if isinstance(spec, AttentionSpec):
                 self._groups.setdefault(spec.window * (spec.window + self._max_pending < slots), {})[layer] = spec
@@ -83,7 +83,8 @@ class CacheLayout:
             for window, layers in self._groups.items()
         }
         self.state_bytes = device.state_bytes(specs, self._max_pending)
-        self.needs_snapshots = self.state_bytes > 0 or any(self._groups)  # such layers forget, so cannot be truncated
+        # Recurrent and sliding layers forget, so they cannot be truncated.
+        self.needs_snapshots = self.state_bytes > 0 or any(self._groups)
         self.description = repr((specs, list(self._groups)))
 
     def new_cache(self) -> "Cache":
@@ -104,7 +105,7 @@ class CacheLayout:
 class Snapshot:
     """What sliding and recurrent layers held at one length."""
 
-    windows: list[dict[int, Share]]  # for each sliding table, its blocks by index
+    windows: list[dict[int, Share]]  # Each sliding table has its blocks here, by index.
     state: list[Any]
     budget: MemoryBudget
 
@@ -126,7 +127,7 @@ class Cache:
         self.layout, self.storage, self.tables = layout, storage, tables
         self.full_tables = [table for table in tables if not table.window]
         self.sliding_tables = [table for table in tables if table.window]
-        self.first = 0  # a draft may leave earlier slots unfilled
+        self.first = 0  # A draft may leave the slots before this one unfilled.
         self.tokens: list[int] = []
         self._pending: list[int] = []
         self._parents: list[int] = []
@@ -209,6 +210,7 @@ class Cache:
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     start, end = 0, min(len(a), len(b))
-    while start + 64 <= end and a[start : start + 64] == b[start : start + 64]:  # far quicker than token by token
+    # Slices compare far faster than single tokens.
+    while start + 64 <= end and a[start : start + 64] == b[start : start + 64]:
         start += 64
     return next((i for i in range(start, end) if a[i] != b[i]), end)

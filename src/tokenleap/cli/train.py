@@ -54,7 +54,7 @@ def train(
     from tokenleap.training.ranks import launched_rank
 
     result = tokenleap.train(model, output, **asdict(flags))
-    if launched_rank():  # rank 0 reports for all
+    if launched_rank():  # Rank 0 reports for all.
         return None
     if json:
         return print_json(asdict(result) | {"path": str(result.path)})

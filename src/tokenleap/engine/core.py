@@ -160,5 +160,5 @@ def _assemble(target: Model, context: int, chosen: Options) -> DecodeLoop:
         setting = repr((ctx.runtime.describe(), platform.node(), chosen.kv_quant, chosen.draft_device))
         stored = profile_path(setting, target.identity, *(each.name + each.identity for each in drafters))
     loop = DecodeLoop(ctx, drafters, policy, kv_quant=chosen.kv_quant, profile_path=stored)
-    weakref.finalize(loop, ctx.caches.budget.free_all)  # or the blocks would wait for the cycle collector
+    weakref.finalize(loop, ctx.caches.budget.free_all)  # Without this, the blocks would wait for the cycle collector.
     return loop

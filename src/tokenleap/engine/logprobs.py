@@ -17,7 +17,7 @@ class TokenLogprobs(NamedTuple):
 
 def token_logprobs(logits: Floats, token: int, num_top_logprobs: int) -> TokenLogprobs:
     shifted = logits - logits.max()
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999.0)  # JSON has no infinity
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999.0)  # JSON has no infinity.
     count = min(num_top_logprobs, len(logits))
     best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
     top_logprobs = sorted(((other, float(logprobs[other])) for other in best), key=lambda pair: (-pair[1], pair[0]))

@@ -1,7 +1,7 @@
 """The step: draft, schedule, verify, walk, commit. Plain decoding has no proposals; one request is a batch of one."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from tokenleap.engine.tree import DraftPolicy, MergedTree
 from tokenleap.errors import CheckpointError
 from tokenleap.models.runner import ModelRunner, PassOutput, SequenceInput
 
-_WORTH_A_SNAPSHOT = 8  # tokens beyond the cached prefix
+_WORTH_A_SNAPSHOT = 8  # A snapshot must lie this many tokens beyond the cached prefix.
 
 
 class DecodeLoop:
@@ -30,10 +30,12 @@ class DecodeLoop:
         clock: Clock = time.perf_counter,
         kv_quant: str = "none",
         profile_path: Path | None = None,
+        on_logits: Callable[[RunningRequest, Array, int], None] | None = None,
     ) -> None:
+        """`on_logits` gets a request, a pass's logits and the row from which its next token is about to be picked."""
         self.ctx = ctx
         self.drafters = drafters
-        self._clock = clock
+        self._clock, self._on_logits = clock, on_logits
         self.sequences = Sequences(ctx, drafters, kv_quant)
         self._oldest_first = False
         self._scheduler = Scheduler(drafters, policy, clock, Profile([d.name for d in drafters], profile_path))
@@ -58,7 +60,8 @@ class DecodeLoop:
         with self._timing(request):
             for drafter, state in zip(self.drafters, sequence.states, strict=True):
                 drafter.begin(state, request.token_ids, cached, request.keys)
-        if self.drafters and not request.statuses:  # with none, decoding is plain even under a grammar or a prediction
+        # With no drafter, decoding is plain even under a grammar or a prediction.
+        if self.drafters and not request.statuses:
             stats.by_drafter = {each.name: DrafterStats() for each in (*self.drafters, *request.drafters)}
             self._scheduler.admit(request)
         sequence.intact = True
@@ -124,7 +127,8 @@ class DecodeLoop:
                 self._score_prompt(request, result.logits, logits_row, chunk.num_logits)
                 if len(chunk.cache.tokens) == len(request.token_ids):
                     read.append(request)
-                    request.stats.steps += bool(request.stats.generated)  # it was preempted
+                    # One that was preempted has read its text again.
+                    request.stats.steps += bool(request.stats.generated)
                     request.emit(self._next_token(result.logits, logits_row + chunk.num_logits - 1, request), None)
             row, logits_row = row + len(chunk.tokens), logits_row + chunk.num_logits
 
@@ -196,6 +200,8 @@ class DecodeLoop:
         return path
 
     def _next_token(self, logits: Array, row: int, request: RunningRequest) -> int:
+        if self._on_logits:
+            self._on_logits(request, logits, row)
         token = self._pick(logits, row, request)
         # Evaluation harnesses drop the last score after a prompt's, so there an end token needs one too.
         scored = token not in request.end_tokens or request.asked.scores_prompt

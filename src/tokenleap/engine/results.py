@@ -24,8 +24,8 @@ class Stats:
     seed: int
     cached_tokens: int = 0
     generated: int = 0
-    steps: int = 0  # target passes after prefill
-    prefill_seconds: float = 0.0  # up to and including the first token
+    steps: int = 0  # A step is a pass of the target after prefill.
+    prefill_seconds: float = 0.0  # Prefill ends with the first token.
     decode_seconds: float = 0.0
     by_drafter: dict[str, DrafterStats] = field(default_factory=dict)
 

@@ -76,7 +76,7 @@ class Sampler:
         self._adjusted = bool(s.repeat_penalty != 1 or s.presence_penalty or s.frequency_penalty or bias)
         self._biased = np.array(list(bias or {}), np.intp)
         self._biases = np.array(list((bias or {}).values()), np.float32)
-        self._counts: Counter[int] = Counter()  # of the output's tokens
+        self._counts: Counter[int] = Counter()  # The penalties count the output's tokens here.
         self._counted = num_prompt_tokens
 
     def sampling_rule(self, text: Sequence[int], drafted: Sequence[int]) -> SamplingRule:
@@ -96,7 +96,7 @@ class Sampler:
             counts = self._counts.copy()
             counts.update(drafted)
             tokens, times = (np.fromiter(column, np.intp, len(counts)) for column in (counts, counts.values()))
-            known = tokens < len(logits)  # a draft may have fewer rows
+            known = tokens < len(logits)  # A draft may have fewer rows.
             logits[tokens[known]] -= s.presence_penalty + s.frequency_penalty * times[known]
         known = self._biased < len(logits)
         logits[self._biased[known]] += self._biases[known]

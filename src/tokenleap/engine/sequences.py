@@ -32,8 +32,8 @@ class SequenceState:
     cache: Cache
     states: list[Any]
     drafter_tables: list[BlockTable]
-    parting: int = 0  # where the text leaves those that were cached when it started
-    intact: bool = False  # from its admission until a step is cut short, after which nothing is known of its state
+    parting: int = 0  # The text leaves those that were cached at its start here.
+    intact: bool = False  # Its state is known from its admission until a step is cut short.
 
     def reserve(self, end: int) -> None:
         """Allocates what the slots up to `end` need, so that a pass cannot run out. May raise MemoryError."""
@@ -81,5 +81,5 @@ class Sequences:
         sequence.cache.release()
         for table in sequence.drafter_tables:
             table.move_to(0)
-        for drafter, state in zip(self._drafters, sequence.states, strict=False):  # `start` may have failed half-way
+        for drafter, state in zip(self._drafters, sequence.states, strict=False):  # `start` may have failed half-way.
             drafter.release(state)

@@ -44,8 +44,9 @@ class MergedTree:
         self.chances = [1.0]
         self.survivals = [1.0]
         self.drafters: list[str | None] = [None]
-        self.children: list[dict[int, int]] = [{}]  # token -> node
-        self.proposals: list[dict[str, dict[int, float]]] = [{}]  # drafter -> child's token -> confidence
+        self.children: list[dict[int, int]] = [{}]  # Each node finds its children by their tokens.
+        # Each node has every drafter's confidence in each token.
+        self.proposals: list[dict[str, dict[int, float]]] = [{}]
         drafting = request.decoding and request.asked.drafting
         # The target supplies the last token itself, so proposing it would only waste a row.
         self.max_depth = min(policy.max_draft, request.remaining - 1) if drafting else 0
@@ -138,7 +139,7 @@ class MergedTree:
         1 + odds(token) = the product over drafters of (1 + its chance / the chance that none of theirs is right)
         chance(token)   = odds(token) / (1 + the sum of all odds)
         """
-        weights: dict[int, float] = {}  # 1 + odds
+        weights: dict[int, float] = {}  # A token's weight is 1 + its odds.
         surest: dict[int, tuple[float, str]] = {}
         for drafter, proposals in self.proposals[parent].items():
             chances = {token: self._calibrate(drafter, confidence) for token, confidence in proposals.items()}
@@ -148,7 +149,7 @@ class MergedTree:
                 surest[token] = max(surest.get(token, (0.0, "")), (chance, drafter))
         total = 1 + sum(weights.values()) - len(weights)
         for token, node in self.children[parent].items():
-            self.chances[node] = (weights.get(token, 1.0) - 1) / total  # 0 if it has been withdrawn
+            self.chances[node] = (weights.get(token, 1.0) - 1) / total  # A withdrawn token gets 0.
             if token in surest:
                 self.drafters[node] = surest[token][1]
         stale = list(self.children[parent].values())

@@ -10,7 +10,7 @@ from tokenleap.backends.blocks import BLOCK_SLOTS, BlockTable, Share, blocks_for
 from tokenleap.backends.budget import MemoryBudget
 from tokenleap.backends.cache import Snapshot, common_prefix
 
-_RECENT_SNAPSHOTS = 4  # on one path, apart from the lasting ones
+_RECENT_SNAPSHOTS = 4  # A path keeps this many, apart from the lasting ones.
 
 Keys: TypeAlias = tuple[int, ...]
 
@@ -22,9 +22,9 @@ class _Node:
     budget: MemoryBudget
     parent: "_Node | None" = None
     keys: Keys = ()
-    shares: list[Share] = field(default_factory=list)  # one for each table
+    shares: list[Share] = field(default_factory=list)  # Each table has one.
     children: list["_Node"] = field(default_factory=list)
-    snapshots: dict[Keys, "_Place"] = field(default_factory=dict)  # by the keys between this node and them
+    snapshots: dict[Keys, "_Place"] = field(default_factory=dict)  # Each is filed by the keys between this node and it.
 
     def position(self, keys: Keys) -> int:
         return bisect_left(self.children, keys, key=attrgetter("keys"))
@@ -76,9 +76,9 @@ class _Place:
 class Match(NamedTuple):
     """Valid until the next allocation, which may evict its parts."""
 
-    shared: int  # It has this many keys in common with a cached text
-    length: int  # how many of them a sequence can go on from
-    blocks: list[list[Share]]  # for those, by block and then by table
+    shared: int  # The text has this many keys in common with a cached one.
+    length: int  # A sequence can go on from this many of them.
+    blocks: list[list[Share]]  # These hold them, by block and then by table.
     snapshot: Snapshot | None
 
 

@@ -26,16 +26,16 @@ from tokenleap.reporting import log
 from tokenleap.server.errors import ApiError
 from tokenleap.server.launcher import DRAIN_SECONDS
 
-_CHECK_SECONDS = 2.0  # between checks of a replica's health, and between readings of its gauges
+_CHECK_SECONDS = 2.0  # Ray checks a replica's health and reads its gauges this often.
 _GPU_REPLICA_CPUS = 2
-_TARGET_FRACTION = 0.75  # of a batch, that autoscaling keeps in use
-_MAX_CONNECTIONS = 10_000  # the front end has its own limits, which must be the ones that a client meets
+_TARGET_FRACTION = 0.75  # Autoscaling keeps this much of a batch in use.
+_MAX_CONNECTIONS = 10_000  # The front end has its own limits, which must be the ones that a client meets.
 
 
 def application(options: ClusterOptions) -> serve.Application:
     common: dict[str, Any] = {
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
-        "logging_config": {"enable_access_log": False},  # the front end writes the server's own line
+        "logging_config": {"enable_access_log": False},  # The front end writes the server's own line.
         "max_constructor_retry_count": 3,
     }
     replicas = serve.deployment(
@@ -130,6 +130,7 @@ class _FrontEnd:
             raise ApiError("the replicas have failed to start; `serve status` says why", status=503) from None
         except BaseException as error:
             messages.cancel()  # type: ignore[no-untyped-call]
-            if isinstance(error, asyncio.CancelledError) and not task.cancelling():  # it was the replica's call
+            # The replica's call was cancelled, and ours was not.
+            if isinstance(error, asyncio.CancelledError) and not task.cancelling():
                 raise ReplicaLostError from error
             raise

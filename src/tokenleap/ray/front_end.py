@@ -37,7 +37,8 @@ class FrontEnd:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"  # Ray's route prefix
+            # The routes do not know Ray's route prefix.
+            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/"
             await self._app({**scope, "path": path, "root_path": ""}, receive, send)
 
     def close(self) -> None:

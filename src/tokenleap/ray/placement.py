@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import ClassVar
 
-from tokenleap.ray.prompt_index import Match, PromptIndex, Routed
+from tokenleap.ray.prompt_index import Overlap, PromptIndex, Routed
 
-_LOAD_TOKENS = 256  # a shared opening of this length is worth sharing passes with one more choice
-_LEAST_TOKENS = 64  # a difference of fewer is not worth following
+_LOAD_TOKENS = 256  # A shared opening of this length is worth sharing passes with one more choice.
+_LEAST_TOKENS = 64  # A difference of fewer is not worth following.
 
 
 @dataclass(eq=False)
@@ -37,13 +37,13 @@ class Placement:
     Only replicas with the `fingerprint` count, since during an update some may still run another model.
     """
 
-    current: ClassVar["Placement"]  # Ray makes the router, which finds the front end's here
+    current: ClassVar["Placement"]  # Ray makes the router, which finds the front end's here.
 
     def __init__(self, fingerprint: str, parallel: int, *, by_prefix: bool) -> None:
         self.fingerprint = fingerprint
         self._parallel, self._by_prefix = parallel, by_prefix
         self._replicas: dict[str, _Known] = {}
-        self._failed: set[str] = set()  # that Ray may still list
+        self._failed: set[str] = set()  # Ray may still list these.
         self._calls: dict[int, Call] = {}
         self._tickets = count()
         self._lock = threading.Lock()
@@ -91,7 +91,7 @@ class Placement:
             self._move(call, None)
             replicas = self._replicas
             matches = {
-                name: known.prompts.match(call.prompt) if call.prompt.keys else Match(0, False)
+                name: known.prompts.match(call.prompt) if call.prompt.keys else Overlap(0, False)
                 for name, known in replicas.items()
             }
             longest = max(match.length for match in matches.values())

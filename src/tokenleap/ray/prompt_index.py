@@ -18,7 +18,7 @@ class Routed(NamedTuple):
     opening: int | None = None  # A chat that is shared at boundaries goes on from any text that matches beyond this.
 
 
-class Match(NamedTuple):
+class Overlap(NamedTuple):
     length: int  # tokens
     continues: bool  # It is a later turn of an earlier prompt, or repeats one, and does not just start alike.
 
@@ -31,9 +31,11 @@ class PromptIndex:
         self._by_age: dict[bytes, None] = {}  # The least recently sent comes first.
         self._num_bytes = 0
 
-    def match(self, prompt: Routed) -> Match:
+    def match(self, prompt: Routed) -> Overlap:
         at = bisect_left(self._sorted, prompt.keys)
-        return max((_match(other, prompt) for other in self._sorted[max(at - 1, 0) : at + 1]), default=Match(0, False))
+        return max(
+            (_match(other, prompt) for other in self._sorted[max(at - 1, 0) : at + 1]), default=Overlap(0, False)
+        )
 
     def add(self, prompt: bytes) -> None:
         """It replaces the turn before it."""
@@ -52,8 +54,8 @@ class PromptIndex:
         self._num_bytes -= len(prompt)
 
 
-def _match(earlier: bytes, prompt: Routed) -> Match:
+def _match(earlier: bytes, prompt: Routed) -> Overlap:
     shorter, length = min(len(earlier), len(prompt.keys)) // KEY_BYTES, common_keys(earlier, prompt.keys)
     if prompt.opening is not None:
-        return Match(length, length > prompt.opening)
-    return Match(length, length == shorter or length >= max(shorter - _HEADER_TOKENS, _MIN_BEFORE_HEADER))
+        return Overlap(length, length > prompt.opening)
+    return Overlap(length, length == shorter or length >= max(shorter - _HEADER_TOKENS, _MIN_BEFORE_HEADER))

@@ -7,7 +7,8 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 
 from tokenleap.ray.placement import Placement
 
-_PATIENCE_SECONDS = 2.0  # with the best replica alone; Ray would pass over one that is 0.1 s late in answering a probe
+# Only the best replica is offered for this long, since Ray passes over one that answers a probe 0.1 s late.
+_PATIENCE_SECONDS = 2.0
 
 
 class PrefixRouter(RequestRouter):

@@ -127,13 +127,13 @@ def _patterns(value: Any) -> Iterator[dict[str, Any]]:
 def _try(vocabulary: LLTokenizer, source: str) -> str:
     schemas = [json.loads(text) for text in re.findall(r"^r\d+: %json (.*)$", source, re.MULTILINE)]
     strings = {f"start: %json {json.dumps(each | {'type': 'string'})}" for each in _patterns(schemas)}
-    whole = re.sub(r"<\[\d+\]>", "<[256]>", source)  # any special token will do
+    whole = re.sub(r"<\[\d+\]>", "<[256]>", source)  # Any special token will do.
     matcher = _started(vocabulary, whole)
     if matcher.is_error():
         return matcher.get_error()[:2000]
     for grammar in strings:
         matcher, seconds = _started(vocabulary, grammar), []
-        for _ in range(_PATTERN_STEPS):  # a pattern can be slow at every token, and every stream would wait for each
+        for _ in range(_PATTERN_STEPS):  # A pattern can be slow at every token, and every stream would wait for each.
             allowed = [byte for byte, flag in enumerate(matcher.compute_logit_bias()[:256]) if flag]
             start = time.process_time()
             if allowed and not matcher.is_error():
@@ -157,7 +157,7 @@ def _serve() -> None:
     vocabulary = LLTokenizer("byte")
     print(flush=True)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # the signal ends the process
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # The signal ends the process.
         verdict = _try(vocabulary, json.loads(line))
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)
@@ -165,7 +165,7 @@ def _serve() -> None:
 
 if __name__ == "__main__":
     for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MAX_BYTES)):
-        with suppress(ValueError, OSError):  # it is lower already
+        with suppress(ValueError, OSError):  # The limit is lower already.
             resource.setrlimit(limit, (value, value))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_serve).start()

@@ -85,7 +85,7 @@ def serve(load: Callable[[], EngineCore], options: ServerOptions) -> None:
 def http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        loop="asyncio",  # and not uvloop, which uvicorn would take once Ray has installed it
+        loop="asyncio",  # uvicorn would take uvloop once Ray has installed it.
         http=_Protocol,
         lifespan="off",
         ws="none",
@@ -100,7 +100,7 @@ def bind(options: ServerOptions) -> socket.socket:
     try:
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = found[0]
-        listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is named
+        listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is named.
         if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         # A default send buffer grows to hold minutes of output, and would hide a client that has stopped reading.

@@ -21,6 +21,6 @@ def read_tools(functions: Iterable[tuple[str, Function]]) -> list[Tool]:
         try:
             check_tool_name(function.name, tools)
             tools[function.name] = Tool(function.name, function.description, function.parameters, function.strict)
-        except ToolError as error:  # its message starts with the option's name, which becomes the field's whole path
+        except ToolError as error:  # Its message starts with the option's name, which becomes the field's whole path.
             raise ApiError(f"{path}.{error}", f"{path}.{error.option}") from None
     return list(tools.values())

@@ -27,7 +27,7 @@ def _blocks(given: Any) -> Any:
     return [{"type": "text", "text": given}] if isinstance(given, str) else [] if isinstance(given, dict) else given
 
 
-class Block(Item):
+class ContentBlock(Item):
     """Its `type` says which fields count."""
 
     type: str = "text"
@@ -41,7 +41,7 @@ class Block(Item):
     title: str = ""
     context: str = ""
     source: Json | str = ""
-    content: Annotated[list["Block"], BeforeValidator(_blocks)] = []
+    content: Annotated[list["ContentBlock"], BeforeValidator(_blocks)] = []
     is_error: bool = False
 
     def parts(self) -> list[Json]:
@@ -74,7 +74,7 @@ def _text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _parts(blocks: Sequence[Block]) -> list[Json]:
+def _parts(blocks: Sequence[ContentBlock]) -> list[Json]:
     return [part for block in blocks for part in block.parts()]
 
 
@@ -86,7 +86,7 @@ def _message_blocks(given: Any) -> Any:
     return _blocks(given) if isinstance(given, str) else given
 
 
-_Blocks = Annotated[list[Block], BeforeValidator(_message_blocks, str | list[Block])]
+_Blocks = Annotated[list[ContentBlock], BeforeValidator(_message_blocks, str | list[ContentBlock])]
 
 
 class Message(Item):

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, StrictInt
 from tokenleap.server.errors import ApiError
 from tokenleap.server.protocol import Json, QueryBody, Served
 
-_MAX_LENGTH = 1 << 18  # characters or tokens; the tokenizer holds up other threads while it works
+_MAX_LENGTH = 1 << 18  # The tokenizer holds up other threads while it works on this many characters or tokens.
 
 
 class TokenizeBody(QueryBody):
