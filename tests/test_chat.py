@@ -109,8 +109,7 @@ def test_damaged_calls_never_raise_nor_depend_on_the_cutting(family, data):
     text = "".join(pieces)
     result = split(family, [text], TOOLS)
     assert split(family, pieces, TOOLS) == split(family, text, TOOLS) == result
-    if not result[2] and not family.thought:
-        assert result[1] == text
+    assert not [marker for marker in family.special.split() if marker[-1] in ">]" and marker in result[1]]
 
 
 def tool(name, **parameters):
@@ -124,6 +123,9 @@ FIND = tool("find", properties={"query": {"type": ["string", "null"]}, "tags": {
 NOW, CALL_NOW = tool("now"), ("now", {})
 QWEN, HERMES = FAMILIES["qwen3.5"]._replace(thought="", opening=""), FAMILIES["qwen3"]
 LFM, MINICPM, GPT_OSS = FAMILIES["lfm2"], FAMILIES["minicpm5"]._replace(opening=""), FAMILIES["gpt-oss"]
+GEMMA, LLAMA, GRANITE, GLM = (FAMILIES[name] for name in ("gemma4", "llama3", "granite3", "glm4.6"))
+GLM_END = "</arg_value></tool_call>"
+FIND_A = ("find", {"query": "a"})
 SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</function>"
 
 
@@ -148,7 +150,7 @@ SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</functio
         (
             HERMES,
             '<tool_call>{oops</tool_call><tool_call>{"name": "now"}</tool_call>',
-            "<tool_call>{oops</tool_call>",
+            "{oops",
             [CALL_NOW],
         ),
         (HERMES, '<think>Hm.<tool_call>{"name": "now"}</tool_call>', "", [CALL_NOW]),
@@ -159,7 +161,7 @@ SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</functio
             "",
             [("find", {"query": r"it's \d A f(a=1)", "tags": [True, None, {"k": -100}]}), CALL_NOW],
         ),
-        (LFM, "<|tool_call_start|>[find('a')]<|tool_call_end|>", "<|tool_call_start|>[find('a')]<|tool_call_end|>", []),
+        (LFM, "<|tool_call_start|>[find('a')]<|tool_call_end|>", "[find('a')]", []),
         (MINICPM, MINICPM.call("find", {"query": "a</param>\n"}), "", [("find", {"query": "a</param>\n"})]),
         (
             MINICPM,
@@ -175,6 +177,49 @@ SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</functio
         (GPT_OSS, before_call(GPT_OSS, "One.") + "<|channel|>final<|message|>Two.", "One.\n\nTwo.", []),
         (GPT_OSS, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", "", []),
         (GPT_OSS, "No header.", "No header.", []),
+        (GPT_OSS, "<|channel|>commentary to=assistant<|message|>Hello.", "Hello.", []),
+        (GPT_OSS, GPT_OSS.call("browse", {"url": "a"}), '{"url": "a"}', []),
+        (GPT_OSS, "<|channel|>analysis<|message|>Hm.<|start|>assistant<|channel|>final<|message|>Yes.", "Yes.", []),
+        (GPT_OSS, GPT_OSS.call("find", {"query": "<|end|>"}), "", [("find", {"query": "<|end|>"})]),
+        (QWEN, QWEN.call(*FIND_A).replace("</parameter>", "") + QWEN.call(*FIND_A), "", [FIND_A] * 2),
+        (QWEN, QWEN.call(*FIND_A).replace("</parameter>\n", "") + "\n" + QWEN.call("now", {}), "", [FIND_A, CALL_NOW]),
+        (QWEN, QWEN.call(*FIND_A).replace("</parameter>\n", ""), "", [FIND_A]),
+        (
+            QWEN,
+            QWEN.call("find", {"query": "a", "tags": [1]}).replace("</parameter>\n", "", 1),
+            "",
+            [("find", {"query": "a", "tags": [1]})],
+        ),
+        (GLM, GLM.call(*FIND_A).replace("</arg_value>", "") + GLM.call(*FIND_A), "", [FIND_A] * 2),
+        (GLM, GLM.call("find", {"tags": [GLM_END]}), "", [("find", {"tags": [GLM_END]})]),
+        (MINICPM, MINICPM.call(*FIND_A).replace("</param>", "") + MINICPM.call(*FIND_A), "", [FIND_A] * 2),
+        (HERMES, HERMES.call(*FIND_A).replace("</tool_call>", "") + HERMES.call(*FIND_A), "", [FIND_A] * 2),
+        (GEMMA, '<|tool_call>call:now{style:{"ink": "blue"}}<tool_call|>', "", [("now", {"style": {"ink": "blue"}})]),
+        (
+            GEMMA,
+            "<|tool_call>call:now{'ink': 'b, c:', a:['d']}<tool_call|>",
+            "",
+            [("now", {"ink": "b, c:", "a": ["d"]})],
+        ),
+        (GEMMA, '<|tool_call>call:find{<|"|>query<|"|>:<|"|>a<|"|>}<tool_call|>', "", [FIND_A]),
+        (GEMMA, "Paris.<channel|>", "Paris.", []),
+        (GEMMA, "One.\n<|channel>thought\nHm.<channel|>Two.<|channel>", "One.\nTwo.", []),
+        (LLAMA, f"{LLAMA.call(*FIND_A)}; {LLAMA.call(*CALL_NOW)}", "", [FIND_A, CALL_NOW]),
+        (LLAMA, f"<|python_tag|>{LLAMA.call(*FIND_A)}\n<|python_tag|>{LLAMA.call(*CALL_NOW)}", "", [FIND_A, CALL_NOW]),
+        (LLAMA, 'A cat: {"name": "Tom", "parameters": {}}', 'A cat: {"name": "Tom", "parameters": {}}', []),
+        (
+            LFM,
+            "<|tool_call_start|>[find(query='the dogs' f(x), it's')]",
+            "",
+            [("find", {"query": "the dogs' f(x), it's"})],
+        ),
+        (LFM, "<|tool_call_start|>[]<|tool_call_end|> Four.", "Four.", []),
+        (GRANITE, "<|tool_call|>[]\n\nFour.", "Four.", []),
+        (GRANITE, GRANITE.call(*FIND_A) + " Wait.", "Wait.", [FIND_A]),
+        (GRANITE, GRANITE.call(*FIND_A)[:-1] + ', {"name": "no', '{"name": "no', [FIND_A]),
+        (HERMES, "So.\n" + HERMES.call("add", {"a": 1}), 'So.\n{"name": "add", "arguments": {"a": 1}}', []),
+        (HERMES, "Done.</tool_call></think>\n<tool_c", "Done.", []),
+        (HERMES, "Use `<tool_call>`, or <think> and </think>.", "Use `<tool_call>`, or <think> and </think>.", []),
         (
             HERMES._replace(marks="<think></think> <response></response>"),
             "<think>Hm.</think>\n<response> 1 < 2 </response>",
@@ -191,5 +236,5 @@ def test_a_call_that_was_plainly_made_is_returned(dialect, text, content, calls)
 def test_a_strict_tools_call_that_slips_past_the_grammar_is_still_checked():
     strict = {"function": SHIP["function"] | {"strict": True}}
     text = "<function=ship>\n<parameter=locker>\nseven\n</parameter>\n</function>"
-    assert split(QWEN, [text], [strict])[1:] == (text, [])
+    assert split(QWEN, [text], [strict])[1:] == ('{"name": "ship", "arguments": {"locker": "seven"}}', [])
     assert split(QWEN, [text], [SHIP])[2] == [("ship", {"locker": "seven"})]

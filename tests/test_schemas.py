@@ -70,7 +70,7 @@ def walk(prepared, choose, limit=600):
         grammar.advance(pieces[piece])
         text += piece
     answer.add(Update(0, [], [Span(text.decode(), None)], [], answer.stats, 0, "stop"))
-    assert len(answer.calls) == prepared.is_call, text
+    assert len(answer.calls) == prepared.is_call, text.decode()
     return text, answer.calls[0].arguments if answer.calls else json.loads(answer.text("content"))
 
 
@@ -190,7 +190,7 @@ NAMED = r"\b(pattern|format|oneOf|enum|multipleOf|prefixItems|allows no value|ca
 @given(schema=ROOTS, seed=st.integers(0, 99))
 def test_every_format_enforces_or_names_what_an_answer_may_have(processors, schema, seed):
     try:
-        bound(processors["answer"], "answer", schema).answers(processors["answer"].sampling)
+        processors["answer"].job(bound(processors["answer"], "answer", schema).requests)
     except OptionError:
         assume(False)
     for way in random.Random(repr(schema)).sample(WAYS, 5):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,8 +27,9 @@ from support.dialects import (
 from support.serving import HI, in_thread
 
 from tokenleap import Engine
-from tokenleap.chat.messages import assistant_message, with_calls_as_text
+from tokenleap.chat.messages import assistant_message
 from tokenleap.chat.tool_formats.detection import detect_tool_support
+from tokenleap.chat.tool_text import with_calls_as_text
 
 PEER = Path(os.environ.get("TOKENLEAP_PEER", "~/.cache/tokenleap-peer")).expanduser()
 
@@ -91,10 +93,20 @@ def test_a_schema_leaves_the_reasoning_free(chat, family):
     assert (choice.message.content, reasoning_of(choice)) == ("[1]", "Let me see." if family.thought else None)
 
 
-def test_a_call_that_is_cut_short_stays_text(chat, family):
-    text = family.call(*CALLS[0])[:-20]
-    choice = chat(reasoning_text(family) + text, tools=TOOLS)
-    assert (choice.message.content, calls_of(choice)) == (text, [])
+def test_a_call_that_is_cut_short_is_text_without_markers(chat, family):
+    script = reasoning_text(family) + family.call("weather", {"city": "Oslo" + "~" * 300})
+    choice = chat(script, tools=TOOLS, max_tokens=150)
+    assert (calls_of(choice), choice.finish_reason) == ([], "length")
+    assert re.fullmatch(r'[\w\s"{(\[:,=]*city\W+Oslo~+', choice.message.content)
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_a_call_when_none_may_be_made_is_text_without_markers(chat, family, options):
+    choice = chat(reasoning_text(family) + family.call("weather", {"city": "Oslo"}), **options)
+    assert json.loads(choice.message.content) in [
+        {"city": "Oslo"},
+        *({"name": "weather", key: {"city": "Oslo"}} for key in ("arguments", "parameters")),
+    ]
 
 
 def test_one_call_at_most_if_asked(chat, family):

@@ -37,8 +37,8 @@ class ToolCall(NamedTuple):
 class Tool:
     name: str
     description: str = ""
-    parameters: Schema = field(default_factory=dict)  # a JSON Schema; empty for a function that takes none
-    strict: bool = False  # enforce the arguments' schema even when a call is optional, and refuse it if that cannot be
+    parameters: Schema = field(default_factory=dict)  # It is empty for a function that takes none.
+    strict: bool = False  # Its schema is enforced even when a call is optional, and refused if it cannot be.
 
     def __post_init__(self) -> None:
         if self.parameters.get("type", "object") != "object":
@@ -51,7 +51,7 @@ class Tool:
         return {"name": self.name, "description": self.description, "parameters": parameters}
 
     def schema(self, *, strict: bool) -> EnforcedSchema:
-        """Of its arguments. A function that lists no properties takes none."""
+        """Returns the schema of its arguments. A function that lists no properties takes none."""
         parameters = {"type": "object", **self.definition["parameters"]}
         if parameters.get("properties") == {} and not {"$ref", "allOf", "anyOf", "oneOf", "required"} & {*parameters}:
             parameters.setdefault("additionalProperties", False)
@@ -63,10 +63,10 @@ class ToolSet:
     """The prompt describes all of `tools`, even if `forced` or `allowed` lets only some of them be called."""
 
     tools: Sequence[Tool] = ()
-    required: bool = False  # the answer must consist of calls
-    forced: str | None = None  # the answer must be one call of the tool with this name
-    parallel: bool = True  # an answer may have several calls
-    allowed: Collection[str] | None = None  # the names of the tools that may be called; None for all
+    required: bool = False  # The answer must consist of calls.
+    forced: str | None = None  # The answer must be one call of the tool with this name.
+    parallel: bool = True  # An answer may have several calls.
+    allowed: Collection[str] | None = None  # Unless it is None, only the tools with these names may be called.
 
     def __post_init__(self) -> None:
         names: set[str] = set()
@@ -84,12 +84,12 @@ class ToolSet:
 
     @cached_property
     def callable(self) -> dict[str, Tool]:
-        """By name."""
+        """The tools that may be called, by name."""
         names = self.allowed if self.forced is None else [self.forced]
         return {tool.name: tool for tool in self.tools if names is None or tool.name in names}
 
     def schema_of(self, name: str) -> EnforcedSchema | None:
-        """For reading a call. None if there is no such tool, or its schema is beyond use."""
+        """Returns the schema for reading a call, or None if there is no such tool or its schema is beyond use."""
         with suppress(KeyError, OptionError):
             return self.callable[name].schema(strict=self.callable[name].strict)
         return None
@@ -101,11 +101,6 @@ class ToolSet:
     @property
     def allows_several_calls(self) -> bool:
         return self.parallel and self.forced is None
-
-    @property
-    def constrains(self) -> bool:
-        """Whether calls need a grammar."""
-        return self.must_call or self.allowed is not None or any(tool.strict for tool in self.tools)
 
 
 NO_TOOLS = ToolSet()

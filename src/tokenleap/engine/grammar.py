@@ -1,95 +1,180 @@
-"""Binds an answer to a grammar, with llguidance."""
+"""Binds an answer, or the parts of it that triggers mark, to a grammar."""
 
+import re
 from copy import copy
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
-from tokenleap.backends.cache import common_prefix
 from tokenleap.backends.interface import Floats
 from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.engine.matcher import Matcher, allowed_tokens
+from tokenleap.engine.schemas.digits import limit_digits
+from tokenleap.engine.triggers import Triggers
 from tokenleap.errors import OptionError
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+_RECENT_BYTES = 256  # A trigger or a number is shorter than this.
+
+
+class _Phase(Enum):
+    TEXT = auto()
+    REASONING = auto()
+    BOUND = auto()
+    BEFORE_CLOSER = auto()
+    BEFORE_END = auto()
+
+
+class _Place(NamedTuple):
+    phase: _Phase
+    recent: bytes = b""  # These are the latest bytes that no trigger has used.
+    matcher: Matcher | None = None  # Only a place that is bound has one.
+    drafted: tuple[int, ...] = ()  # The matcher has not advanced over these tokens.
 
 
 class Grammar:
-    """One request's place in its grammar.
-
-    Drafters use a matcher of their own. The one that masks the target's logits thus gets the same calls whatever is
-    drafted, so even llguidance's limits on effort cannot make the text depend on a drafter.
-    """
+    """One request's place in its grammar. Where nothing binds, llguidance is not called and every token is allowed."""
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
-        self.source = source
-        self._matcher = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
-        self._check()
-        self._output: list[int] = []
-        self._draft_matcher = self._matcher.deep_copy()
-        self._draft_matcher_tokens: list[int] = []
-        self._agreed = 0  # tokens that `_output` and `_draft_matcher_tokens` are known to share
+        self._vocabulary = vocabulary
+        self._compiled = Matcher(vocabulary, source)
+        if self._compiled.target.is_error():
+            raise grammar_error(self._compiled.target.get_error())
+        self._has_schemas = "%json" in source
+        triggers = Triggers.of(source)
+        self._binds_all = triggers is None
+        self._triggers = triggers = triggers or Triggers()
+        patterns = {
+            _Phase.TEXT: f"(?P<opener>{triggers.opener or '(?!)'})|{triggers.reasoning_opener or '(?!)'}",
+            _Phase.REASONING: triggers.reasoning_closer,
+            _Phase.BEFORE_CLOSER: triggers.closer,
+            _Phase.BEFORE_END: triggers.end,
+        }
+        self._awaited = {phase: re.compile(pattern.encode()) for phase, pattern in patterns.items()}
+        self._place = self._first_place()
+        self._drafted_places: dict[tuple[int, ...], _Place] = {}
 
     def fork(self) -> "Grammar":
-        """For another request, without compiling it again. This one must not have advanced."""
+        """Starts it again for another request, without compiling it again."""
         other = copy(self)
-        other._matcher, other._draft_matcher = self._matcher.deep_copy(), self._matcher.deep_copy()
-        other._output, other._draft_matcher_tokens = [], []
+        other._place, other._drafted_places = self._first_place(), {}
         return other
 
     @property
     def complete(self) -> bool:
         """Whether nothing can follow."""
-        return self._matcher.is_stopped()
+        return self._binds_all and self._place.matcher is not None and self._place.matcher.target.is_stopped()
+
+    def binds_after(self, drafted: list[int]) -> bool:
+        """Whether any token is ruled out there."""
+        return self._place_after(drafted).phase in (_Phase.BOUND, _Phase.BEFORE_CLOSER)
 
     def mask(self, logits: Floats) -> None:
         """Rules out what cannot come next."""
-        allowed = self._matcher.compute_logit_bias()
-        self._check()
-        _keep_only(allowed, logits)
+        place = self._place
+        if not place.matcher:
+            return self._mask_ends(place, logits)
+        allowed = allowed_tokens(place.matcher.target)
+        if self._has_failed(place.matcher):
+            return None
+        if self._has_schemas:
+            limit_digits(allowed, place.recent, place.matcher.target, self._vocabulary)
+        return _keep_only(allowed, logits)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
-        self._output.append(token)
+        place, piece = self._place, self._vocabulary.decode_bytes([token])
+        if place.matcher:
+            place.matcher.advance([token])
+            if self._has_failed(place.matcher) or (not self._binds_all and place.matcher.target.is_accepting()):
+                place = self._released(place)
+        self._place, self._drafted_places = self._read(place, piece), {}
 
     def mask_after(self, drafted: list[int], logits: Floats) -> None:
-        _keep_only(self._draft_matcher_after(drafted).compute_logit_bias(), logits)
+        place = self._place_after(drafted)
+        if place.matcher:
+            _keep_only(allowed_tokens(place.matcher.after([*place.drafted])), logits)
+        self._mask_ends(place, logits)
 
     def allows(self, drafted: list[int], token: int) -> bool:
-        return self._draft_matcher_after(drafted).validate_tokens([token]) == 1
+        place = self._place_after(drafted)
+        if place.matcher:
+            return place.matcher.after([*place.drafted]).validate_tokens([token]) == 1
+        return place.phase is not _Phase.BEFORE_CLOSER or token not in self._vocabulary.eos_tokens
 
     def forced_after(self, drafted: list[int]) -> list[int]:
-        return self._draft_matcher_after(drafted).compute_ff_tokens()
+        place = self._place_after(drafted)
+        return place.matcher.after([*place.drafted]).compute_ff_tokens() if place.matcher else []
 
-    def _draft_matcher_after(self, drafted: list[int]) -> LLMatcher:
-        if self._draft_matcher.is_error():
-            self._draft_matcher, self._draft_matcher_tokens = self._matcher.deep_copy(), list(self._output)
-        walked, wanted = self._draft_matcher_tokens[self._agreed :], self._output[self._agreed :] + drafted
-        shared = common_prefix(walked, wanted)
-        if shared < len(walked):
-            self._draft_matcher.rollback(len(walked) - shared)
-        if shared < len(wanted):
-            self._draft_matcher.consume_tokens(wanted[shared:])
-        self._draft_matcher_tokens[self._agreed :] = wanted
-        self._agreed = len(self._output)
-        return self._draft_matcher
+    def _first_place(self) -> _Place:
+        if self._triggers.opener:
+            return self._read(_Place(_Phase.TEXT), self._triggers.lead.encode())
+        return _Place(_Phase.BOUND, matcher=self._compiled.fork())
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise grammar_error(self._matcher.get_error())
+    def _place_after(self, drafted: list[int]) -> _Place:
+        path = tuple(drafted)
+        if self._binds_all:
+            return self._place._replace(drafted=path)
+        known = next((count for count in range(len(path), 0, -1) if path[:count] in self._drafted_places), 0)
+        place = self._drafted_places.get(path[:known], self._place)
+        for count, token in enumerate(path[known:], known + 1):
+            if matcher := place.matcher:
+                place = place._replace(drafted=(*place.drafted, token))
+                if matcher.after([*place.drafted]).is_accepting():
+                    place = self._released(place)
+            place = self._drafted_places[path[:count]] = self._read(place, self._vocabulary.decode_bytes([token]))
+        return place
+
+    def _released(self, place: _Place) -> _Place:
+        return _Place(_Phase.BEFORE_CLOSER, place.recent) if self._triggers.closer else _Place(_Phase.TEXT)
+
+    def _read(self, place: _Place, piece: bytes) -> _Place:
+        """Returns the place after more bytes, which its matcher has taken already if it has one."""
+        place = _Place(place.phase, place.recent[-_RECENT_BYTES:] + piece, place.matcher, place.drafted)
+        while not place.matcher and (found := self._awaited[place.phase].search(place.recent)):
+            after = place.recent[found.end() :]
+            if place.phase is _Phase.BEFORE_CLOSER:
+                place = _Place(_Phase.BEFORE_END, place.recent)
+            elif place.phase is not _Phase.TEXT:
+                place = _Place(_Phase.TEXT, after)
+            elif not found["opener"]:
+                place = _Place(_Phase.REASONING, after)
+            else:
+                place = self._opened(place.recent[found.start() :]) or _Place(_Phase.TEXT, after)
+        return place
+
+    def _opened(self, text: bytes) -> _Place | None:
+        """`text` is an opener and the rest of its last token. None means that the rest already begins no call."""
+        matcher, tokens = self._compiled.fork(), self._vocabulary.greedy_tokenize(text.decode(errors="ignore"))
+        if matcher.target.validate_tokens(tokens) < len(tokens):
+            return None
+        matcher.advance(tokens)
+        place = _Place(_Phase.BOUND, text, matcher)
+        return self._released(place) if matcher.target.is_accepting() else place
+
+    def _has_failed(self, matcher: Matcher) -> bool:
+        """If llguidance gives up on a call that the model chose to make, the parser alone judges that call."""
+        if matcher.target.is_error() and self._binds_all:
+            raise grammar_error(matcher.target.get_error())
+        return matcher.target.is_error()
+
+    def _mask_ends(self, place: _Place, logits: Floats) -> None:
+        if place.phase is _Phase.BEFORE_CLOSER:
+            logits[[token for token in self._vocabulary.eos_tokens if token < len(logits)]] = -np.inf
 
 
 def grammar_error(report: str) -> OptionError:
     lines = report.strip().splitlines() or [""]
-    cause = lines[0].rpartition("failed to compile JSON schema: ")[2]  # before it is a place in our grammar
-    if cause.endswith("regex parse error:"):  # the pattern follows, and then what is wrong with it
+    cause = lines[0].rpartition("failed to compile JSON schema: ")[2]  # A place in our grammar comes first.
+    if cause.endswith("regex parse error:"):  # The pattern follows, and then what is wrong with it.
         reason = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), "")
         cause = f"in the pattern {lines[1].strip():.80}, {reason}"
     return OptionError(f"the schema cannot be enforced: {cause:.300}")
 
 
 def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
-    """Slow to build; any number of grammars and threads may share it."""
+    """It is slow to build, and any number of grammars and threads may share it."""
     adapter = _TokenizerAdapter(tokenizer, size)
     return LLTokenizer(TokenizerWrapper(adapter), eos_token=sorted(adapter.ends))
 
@@ -121,7 +206,7 @@ class _TokenizerAdapter:
         return [self._by_byte[byte] for byte in text.encode() if byte in self._by_byte]
 
 
-def _keep_only(allowed: bytes, logits: Floats) -> None:
-    flags = np.frombuffer(allowed, np.uint8)[: len(logits)]  # a draft may have more rows or fewer
-    np.putmask(logits[: len(flags)], flags == 0, -np.inf)
-    logits[len(flags) :] = -np.inf
+def _keep_only(allowed: NDArray[np.bool_], logits: Floats) -> None:
+    allowed = allowed[: len(logits)]  # A draft may have more rows or fewer.
+    np.putmask(logits[: len(allowed)], ~allowed, -np.inf)
+    logits[len(allowed) :] = -np.inf

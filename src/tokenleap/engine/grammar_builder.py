@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.engine.schemas.enforced import EnforcedSchema, Json
+from tokenleap.engine.triggers import Triggers
 from tokenleap.errors import OptionError
 
 MAX_CHARACTERS = 2_000_000
 ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/"
-# One layout, the one that models know best. Free white space lets a model idle, and leaves little to be forced.
+# JSON has the one layout that models know best. Free white space lets a model idle, and leaves little to be forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
@@ -44,16 +45,17 @@ class GrammarBuilder:
         """Special tokens in the text stand for themselves."""
         tokenizer = self._tokenizer
         parts = enumerate(tokenizer.special_pattern.split(text))
-        spelt = [
-            f"<[{tokenizer.vocabulary[p]}]>" if i % 2 else json.dumps(p, ensure_ascii=False) for i, p in parts if p
-        ]
+        spelt = [f"<[{tokenizer.vocabulary[part]}]>" if i % 2 else quoted(part) for i, part in parts if part]
         return " ".join(spelt) or '""'
+
+    def end_token(self) -> str:
+        return self.either([f"<[{token}]>" for token in sorted(self._tokenizer.end_tokens)] or ['""'])
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text that fits the lexeme `text` and does not have the marker, and then `marker`."""
         plain, *rest = self._tokenizer.special_pattern.split(marker, maxsplit=1)
         if text != ANY_TEXT or rest:
-            text = f"({text} & ~({ANY_TEXT} {json.dumps(marker, ensure_ascii=False)} {ANY_TEXT}))"
+            text = f"({text} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT}))"
         head = self.rule(f"{text} {self.literal(plain)}", "[lazy]") if plain else self.rule(self.lexeme(text))
         return f"{head} {self.literal(''.join(rest))}" if rest else head
 
@@ -78,6 +80,21 @@ class GrammarBuilder:
             space = "" if reasoning.answer_header else f"{_SPACE}?"
             thought = f"{self.until(reasoning.closer)} {space}"
             if not reasoning.begun:
-                thought = f"({space} {self.literal(reasoning.opener)} {thought})?"
+                # White space must not commit the model to reasoning, nor may a "<" where the opener is one token.
+                token = self._tokenizer.vocabulary.get(reasoning.opener)
+                thought = f"{space} ({self.literal(reasoning.opener) if token is None else f'<[{token}]>'} {thought})?"
             answer = f"{thought} {self.rule(answer)}"
         return "\n".join([f"start: {answer}", *self._bodies])
+
+    def triggered_source(self, part: str, triggers: Triggers) -> str:
+        """The grammar of a part of the answer. The token that completes the part may go on beyond it."""
+        source = self.source(f"{self.rule(part)} {ANY_TEXT}", None)
+        if not self._json_rules:
+            # llguidance would allow only the tokenizer's own spelling of bytes that are forced.
+            source = f'%llguidance {{"no_forcing": true}}\n{source}'
+        return triggers.added_to(source)
+
+
+def quoted(text: str) -> str:
+    """Writes text as a string of the grammar, in which a special token is only its characters."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

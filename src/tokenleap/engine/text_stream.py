@@ -10,7 +10,7 @@ from tokenleap.checkpoints.reasoning import Reasoning
 
 class Span(NamedTuple):
     text: str
-    drafter: str | None  # None where the target's token had not been proposed
+    drafter: str | None  # It is None where the target's token had not been proposed.
 
 
 class TextStream:
@@ -22,11 +22,11 @@ class TextStream:
     def __init__(self, stops: Sequence[str], reasoning: Reasoning | None = None, unshown: bytes = b"") -> None:
         self._stops, self._unshown = stops, unshown
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held: list[Span] = []  # text that may yet turn out to start a stop string or a tag
+        self._held: list[Span] = []  # This text may yet turn out to start a stop string or a tag.
         if reasoning and reasoning.answer_header:
             reasoning = Reasoning("", reasoning.answer_header, begun=True)
-        self._reasoning = reasoning if stops else None  # until it is over
-        self._after_reasoning = False  # in the white space that follows it
+        self._reasoning = reasoning if stops else None  # It becomes None once the reasoning is over.
+        self._in_gap_after_reasoning = False
         self.stopped_at: str | None = None
 
     def push(self, piece: bytes, drafter: str | None = None, *, last: bool = False) -> list[Span]:
@@ -58,10 +58,14 @@ class TextStream:
         if tags := self._reasoning:
             if tags.closer not in text:
                 return next(at for at in range(len(text) + 1) if tags.closer.startswith(text[at:]))
-            start, self._reasoning, self._after_reasoning = text.index(tags.closer) + len(tags.closer), None, True
-        if self._after_reasoning:
+            start, self._reasoning, self._in_gap_after_reasoning = (
+                text.index(tags.closer) + len(tags.closer),
+                None,
+                True,
+            )
+        if self._in_gap_after_reasoning:
             start = len(text) - len(text[start:].lstrip())
-            self._after_reasoning = start == len(text)
+            self._in_gap_after_reasoning = start == len(text)
         return start
 
     def _release(self, length: int) -> list[Span]:

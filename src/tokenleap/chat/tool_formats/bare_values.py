@@ -8,7 +8,7 @@ from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.engine.schemas.alternatives import Alternatives, property_schema
 from tokenleap.engine.schemas.enforced import EnforcedSchema, Json, Subschema
 
-ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+ANY_KEY = r"/[A-Za-z0-9_$@.\-]+/"
 IN_THIS_FORMAT = " in this model's format of tool calls"
 
 
@@ -57,7 +57,7 @@ class BareValues:
 
     def joined(self, members: list[tuple[str, bool]], separator: str) -> str:
         """Each member is a rule, and whether it is required."""
-        # Two rules for the members from here on: `first` if none came before, and `later` if a separator is needed.
+        # The members from here on have two rules: `first` if none came before, and `later` if a separator is needed.
         builder, first, later = self.builder, '""', '""'
         for rule, required in reversed(members):
             member, after_another = f"{rule} {later}", f"{builder.literal(separator)} {rule} {later}"

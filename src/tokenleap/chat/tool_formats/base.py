@@ -1,15 +1,18 @@
 """The interface of a tool call format."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tokenleap.engine.grammar_builder import GrammarBuilder
+from tokenleap.chat.tool_formats.frames import Frames
+from tokenleap.engine.grammar_builder import GrammarBuilder, quoted
 from tokenleap.engine.schemas.enforced import EnforcedSchema
+from tokenleap.engine.triggers import Triggers
 
 Schema: TypeAlias = Mapping[str, Any]
-SchemaFinder: TypeAlias = Callable[[str], EnforcedSchema | None]  # for the arguments of the function with a name
+SchemaFinder: TypeAlias = Callable[[str], EnforcedSchema | None]  # It takes the name of a function.
 
 
 class ParsedCall(NamedTuple):
@@ -17,51 +20,73 @@ class ParsedCall(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Reading(NamedTuple):
+    calls: list[ParsedCall]
+    rest: str  # This text follows the last call, and starts with the closer if there is one.
+
+
 class ToolFormat(ABC):
-    opener: str  # the text that starts a call
-    other_openers: tuple[str, ...] = ()  # recognised by the parser, but never forced by the grammar
-    untagged_openers: tuple[str, ...] = ()  # the same, and only at the start of the content
-    closer: str | None = None  # None if calls run to the end of the answer
-    ends_by_itself = True  # whether a call that lacks only its closer can be told from one that was cut short
-    separator: str | None = ""  # between two calls; None if only one can be forced
+    opener: str  # This text starts a call.
+    other_openers: tuple[str, ...] = ()  # Models write these too, but a forced call never has them.
+    untagged_openers: tuple[str, ...] = ()  # These count only at the start of the content.
+    closer: str | None = None
+    inner_markers: tuple[str, ...] = ()
+    separator: str | None = ""  # It goes between two calls, and is None if only one can be forced.
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The openers that are markers, and not the start of some JSON."""
+        return tuple(each for each in (self.opener, *self.other_openers) if each and not each.startswith("{"))
 
     @abstractmethod
-    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
-        """`text` starts with an opener and lacks the closer. Raises ValueError unless it consists of calls."""
+    def parse(self, text: str, schemas: SchemaFinder, *, ended: bool) -> Reading:
+        """Reads the whole calls at the start of `text`, which begins with an opener. It may raise ValueError.
+
+        `ended` says that the answer ends with `text`. Otherwise `text` ends with a closer, which may be inside a value.
+        """
 
     @abstractmethod
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
-        """The grammar of one call, from after its opener to the end of its closer."""
+        """The grammar of one forced call, from after its opener to the end of its closer."""
+
+    @abstractmethod
+    def frame(self, frames: Frames) -> str:
+        """The grammar of a call that the model has chosen to make, from after its opener.
+
+        It allows all that `parse` reads, so that it changes no call which would have been understood.
+        """
+
+    def opened(self, frames: Frames) -> str:
+        """The grammar of any text that `triggers` finds, and of what must follow it."""
+        return f"({' | '.join(map(quoted, self.tags))}) {frames.builder.rule(self.frame(frames))}"
+
+    def triggers(self) -> Triggers:
+        """A marker that follows a backtick is only being mentioned."""
+        return Triggers(f"(?<!`)(?:{'|'.join(map(re.escape, self.tags))})")
 
     def calls(self, builder: GrammarBuilder, call: str, *, several: bool) -> str:
-        """The grammar of an answer's calls, from after the first opener, given that of any one call."""
+        """The grammar of an answer's forced calls, from after the first opener, given that of any one call."""
         if several and self.separator is not None:
             return f"{call} ({builder.literal(self.separator + self.opener)} {call})*"
         return call
 
-    def text_then_opener(self, builder: GrammarBuilder) -> str:
-        return builder.until(self.opener)
+    def without_markers(self, text: str) -> str:
+        """Returns what the model wrote in a call that cannot be made, as plain text."""
+        markers = [*self.tags, *self.inner_markers, *filter(None, [self.closer])]
+        beginnings = [re.escape(marker[:end]) for marker in markers for end in range(1, len(marker))]
+        pattern = f"(?:{'|'.join(map(re.escape, markers))})+|(?:{'|'.join(beginnings)})\\Z"
+        return re.sub(pattern, " ", text).strip()
 
     def write(self, calls: Sequence[ParsedCall]) -> str:
-        """For the history, in the formats whose templates leave calls out."""
+        """Writes calls into the history, in the formats whose templates leave them out."""
         raise NotImplementedError
 
 
 class CallList(ToolFormat):
     """One opener, and then a list of calls. `rule` is the grammar of one item."""
 
-    def read_list(self, text: str) -> object:
-        return json.loads(text)
-
     def write_list(self, calls: Sequence[ParsedCall]) -> str:
         return json.dumps([call._asdict() for call in calls], ensure_ascii=False)
-
-    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
-        opener = next((each for each in (self.opener, *self.other_openers) if text.startswith(each)), "")
-        calls = self.read_list(text.removeprefix(opener))
-        if not isinstance(calls, list) or not calls:
-            raise ValueError("not a list of calls")
-        return [checked_call(call, needs_arguments=not opener) for call in calls]
 
     def calls(self, builder: GrammarBuilder, call: str, *, several: bool) -> str:
         more = f'(", " {call})*' if several else ""
@@ -69,14 +94,3 @@ class CallList(ToolFormat):
 
     def write(self, calls: Sequence[ParsedCall]) -> str:
         return f"{self.opener}{self.write_list(calls)}{self.closer or ''}"
-
-
-def checked_call(value: object, *, needs_arguments: bool = False) -> ParsedCall:
-    """From a call written as a JSON object. Raises ValueError."""
-    if isinstance(value, dict) and isinstance(value.get("name"), str):
-        arguments = value.get("arguments", value.get("parameters", None if needs_arguments else {}))
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if isinstance(arguments, dict):
-            return ParsedCall(value["name"], arguments)
-    raise ValueError("not a call")

@@ -5,34 +5,55 @@ import re
 from typing import Any
 
 from tokenleap.chat.tool_formats.bare_values import ANY_KEY, BareValues
-from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
+from tokenleap.chat.tool_formats.base import ParsedCall, Reading, SchemaFinder, ToolFormat
+from tokenleap.chat.tool_formats.frames import GAP, Frames
+from tokenleap.chat.tool_formats.literals import STRING, LiteralReader, unescaped
 from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.engine.schemas.enforced import EnforcedSchema, Json, Subschema
+from tokenleap.engine.triggers import Triggers
 
 _QUOTE = '<|"|>'
-_CALL = re.compile(r"<\|tool_call>\s*call:([^\s{]+)(\{.*\})\s*", re.DOTALL)
-_BARE_KEY = re.compile(r"([{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
 
 
 class Gemma(ToolFormat):
-    opener, closer = "<|tool_call>", "<tool_call|>"
+    opener, closer, inner_markers = "<|tool_call>", "<tool_call|>", (_QUOTE,)
 
-    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
-        call = _CALL.fullmatch(text)
-        parts = call[2].split(_QUOTE) if call else []
-        if not call or len(parts) % 2 == 0:
-            raise ValueError("not a call")
-        as_json = [json.dumps(part) if index % 2 else _as_json(part) for index, part in enumerate(parts)]
-        return [ParsedCall(call[1], json.loads("".join(as_json)))]
+    def parse(self, text: str, schemas: SchemaFinder, *, ended: bool) -> Reading:
+        reader = _GemmaReader(text)
+        name = reader.expect(r"<\|tool_call>\s*call:([^\s{]+)\s*(?=\{)")[1]
+        return Reading([ParsedCall(name, reader.value())], reader.rest)
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
-        arguments = _ValueGrammar(builder, parameters).value(parameters.root, "")
-        return f"{builder.literal(f'call:{name}')} {arguments} {builder.literal('<tool_call|>')}"
+        return f"{builder.literal(f'call:{name}')} {self._arguments(builder, parameters)}"
+
+    def frame(self, frames: Frames) -> str:
+        named = frames.named(f'{GAP} "{{"', lambda schema: self._arguments(frames.builder, schema))
+        return f'{GAP} "call:" {named}'
+
+    def triggers(self) -> Triggers:
+        return super().triggers()._replace(closer=r"<tool_call\|>", end=r"\}\s*<tool_call\|>")
+
+    def without_markers(self, text: str) -> str:
+        return super().without_markers(text.replace(_QUOTE, '"').replace(f"{self.opener}call:", self.opener))
+
+    def _arguments(self, builder: GrammarBuilder, parameters: EnforcedSchema) -> str:
+        return f"{_ValueGrammar(builder, parameters).value(parameters.root, '')} {builder.literal('<tool_call|>')}"
 
 
-def _as_json(between_strings: str) -> str:
-    text = re.sub(r"(?<=[:,\[])None(?=[,\]}])", "null", between_strings)  # the template writes null as None
-    return _BARE_KEY.sub(lambda key: f"{key[1]}{json.dumps(key[2].strip())}:", text)
+class _GemmaReader(LiteralReader):
+    """The model also falls back on the quotes of JSON or Python, for keys as well as values."""
+
+    def value(self) -> Any:
+        # A quote that nothing could follow is inside the string.
+        string = self.take(r'<\|"\|>(.*?)<\|"\|>(?=\s*[,\]}])')
+        return string[1] if string else super().value()
+
+    def key(self) -> str:
+        if key := self.take(r'<\|"\|>(.*?)<\|"\|>(?=\s*:)'):
+            return key[1]
+        if key := self.take(rf"(?:{STRING})(?=\s*:)"):
+            return unescaped(key[0].lstrip()[1:-1])
+        return self.expect(r"[^{}\[\],:]+(?::[A-Za-z_][\w.\-]*(?=:))*")[0].strip()
 
 
 class _ValueGrammar(BareValues):
@@ -42,7 +63,7 @@ class _ValueGrammar(BareValues):
 
     def __init__(self, builder: GrammarBuilder, schema: EnforcedSchema) -> None:
         super().__init__(builder, schema)
-        self._rules: dict[str, str] = {}  # rules by schema, so that a schema may contain itself
+        self._rules: dict[str, str] = {}  # Each schema has one rule, so that it may contain itself.
 
     def value(self, schema: Subschema, place: str) -> str:
         if (key := json.dumps(schema)) not in self._rules:

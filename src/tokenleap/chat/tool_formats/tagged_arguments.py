@@ -2,46 +2,53 @@
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from tokenleap.chat.tool_formats import python_literals
 from tokenleap.chat.tool_formats.bare_values import ANY_KEY, IN_THIS_FORMAT, BareValues
-from tokenleap.chat.tool_formats.base import ParsedCall, SchemaFinder, ToolFormat
-from tokenleap.engine.grammar_builder import ANY_TEXT, GrammarBuilder
+from tokenleap.chat.tool_formats.base import ParsedCall, Reading, SchemaFinder, ToolFormat
+from tokenleap.chat.tool_formats.frames import GAP, Frames
+from tokenleap.chat.tool_formats.literals import read_literal
+from tokenleap.engine.grammar_builder import ANY_TEXT, GrammarBuilder, quoted
 from tokenleap.engine.schemas.alternatives import Alternatives, property_schema
 from tokenleap.engine.schemas.enforced import EnforcedSchema, Json, Subschema
+from tokenleap.engine.triggers import Triggers
 from tokenleap.errors import OptionError
 
 
 class _TaggedFormat(ToolFormat):
-    opener, closer = "<tool_call>", "</tool_call>"
-    # The text that the grammar forces, with {} for a name, and the looser patterns that the parser accepts.
-    head: str
+    opener = "<tool_call>"
+    closer: str = "</tool_call>"
+    # A forced call is made of these texts, with {} for a name.
+    before_name: str
+    after_name: str
     before_value: str
     tail: str
     value_closer: str
-    before_closer: str  # the parser drops it if it is there
+    before_closer: str  # The parser drops it if it is there.
     after_closer: str
-    head_pattern: re.Pattern[str]
-    key_pattern: re.Pattern[str]
-    tail_pattern: re.Pattern[str]
+    # The parser accepts these looser patterns. The first two have a group for the name.
+    head_pattern: str
+    key_pattern: str
+    tail_pattern: str
 
-    def parse(self, text: str, schemas: SchemaFinder) -> list[ParsedCall]:
+    def parse(self, text: str, schemas: SchemaFinder, *, ended: bool) -> Reading:
         calls: list[ParsedCall] = []
-        at = len(self.opener) * text.startswith(self.opener)
-        while not calls or text[at:].strip():
-            if not (head := self.head_pattern.match(text, at)):
-                raise ValueError("not a call")
-            texts, at = {}, head.end()
-            while key := self.key_pattern.match(text, at):
-                end = self._value_end(text, key.end())
-                texts[key[1]], at = self.unwrapped(text[key.end() : end]), end + len(self.value_closer)
-            if not (tail := self.tail_pattern.match(text, at)):
-                raise ValueError("not a call")
-            calls.append(ParsedCall(head[1], _arguments(texts, schemas(head[1]))))
-            at = tail.end()
-        return calls
+        at = end = 0
+        with suppress(ValueError):
+            while (head := re.compile(self.head_pattern).match(text, at)) and not (calls and self.opener in head[0]):
+                schema, texts, at = schemas(head[1]), dict[str, str](), head.end()
+                declared = schema.root.get("properties", {}).keys() if schema else set()
+                while key := re.compile(self.key_pattern).match(text, at):
+                    awaited = declared - {*texts, key[1]}
+                    value_end, at = self._value_end(text, key.end(), awaited, schemas, ended=ended)
+                    texts[key[1]] = self.unwrapped(text[key.end() : value_end])
+                if not (tail := re.compile(self.tail_pattern).match(text, at)):
+                    break
+                calls.append(ParsedCall(head[1], _arguments(texts, schema)))
+                at = end = tail.end()
+        return Reading(calls, text[end:])
 
     def unwrapped(self, value: str) -> str:
         return value.removesuffix(self.before_closer)
@@ -52,18 +59,60 @@ class _TaggedFormat(ToolFormat):
             text = f'({text} "\\n" | ({text} & ~/(?s:.*)\\n/))'
         return [builder.until(self.value_closer, text)]
 
-    def _value_end(self, text: str, start: int) -> int:
-        """A list or an object may have the closer inside one of its strings."""
-        if text.startswith(("[", "{"), start):
-            with suppress(ValueError):
-                end = json.JSONDecoder().raw_decode(text, start)[1]
-                if text.startswith(self.before_closer + self.value_closer, end):
-                    start = end
-        return text.index(self.value_closer, start)
+    def _value_end(
+        self, text: str, start: int, awaited: Collection[str], schemas: SchemaFinder, *, ended: bool
+    ) -> tuple[int, int]:
+        """Returns where the value ends, and where the call goes on.
+
+        A closer counts only if the rest of a call follows it. A model may also forget it. Then the value ends at a line
+        that starts an `awaited` argument, or at the call's tail if another call or the answer's end follows that.
+        """
+        start, closer = self._quoted_end(text, start, ended=ended), re.escape(self.closer)
+        ends = (
+            rf"{self.value_closer}(?={self.key_pattern}|{self.tail_pattern})"
+            rf"|(?=\n(?!\s){self.key_pattern})|(?<!\s)(?={self.tail_pattern}\s*(?:{closer})?{self.head_pattern})"
+        )
+        for found in re.compile(ends).finditer(text, start):
+            _, key, name = found.groups()
+            if found[0] or key in awaited or (name and schemas(name)):
+                return found.span()
+        if ended and (tail := re.compile(rf"(?<!\s)(?={self.tail_pattern}\s*{closer})").search(text, start)):
+            return tail.span()
+        raise ValueError("the value does not end")
+
+    def _quoted_end(self, text: str, start: int, *, ended: bool) -> int:
+        """A list or an object may have any tags inside its strings, so the search for a closer starts after it."""
+        if not text.startswith(("[", "{"), start):
+            return start
+        try:
+            end = read_literal(text, start)[1]
+        except (ValueError, RecursionError):
+            if not ended:
+                raise  # The text so far may stop inside one of its strings.
+            return start
+        return end if text.startswith(self.before_closer + self.value_closer, end) else start
 
     def rule(self, builder: GrammarBuilder, name: str, parameters: EnforcedSchema) -> str:
-        arguments = _ArgumentsGrammar(builder, parameters, self).arguments()
-        return f"{builder.literal(self.head.format(name))} {arguments} {builder.literal(f'{self.tail}{self.closer}')}"
+        return f"{builder.literal(self.before_name + name + self.after_name)} {self._arguments(builder, parameters)}"
+
+    def triggers(self) -> Triggers:
+        """The closer of Qwen's calls is often left out, so their tail will do."""
+        closer = re.escape(self.tail.strip() or self.closer)
+        end = rf"(?:{self.value_closer}|{self.head_pattern})\s*{closer}|\n{closer}\s*{re.escape(self.closer)}"
+        return super().triggers()._replace(closer=closer, end=end)
+
+    def without_markers(self, text: str) -> str:
+        text = re.sub(rf"\A{self.head_pattern}", r"\1", text)
+        return super().without_markers(
+            re.sub(rf"(?:\n?{self.value_closer})?(?<!\s){self.key_pattern}", r"\n\1: ", text)
+        )
+
+    def _named(self, frames: Frames, after_lax_name: str) -> str:
+        after = frames.builder.literal(self.after_name)
+        return frames.named(after_lax_name, lambda schema: f"{after} {self._arguments(frames.builder, schema)}")
+
+    def _arguments(self, builder: GrammarBuilder, parameters: EnforcedSchema) -> str:
+        return f"{_ArgumentsGrammar(builder, parameters, self).arguments()} {builder.literal(self.tail + self.closer)}"
 
 
 class _ArgumentsGrammar(BareValues):
@@ -89,7 +138,7 @@ class _ArgumentsGrammar(BareValues):
         builder, tags = self.builder, self._tags
         end, options, in_json = tags.before_closer + tags.value_closer, [], []
         for option in self.alternatives.of(schema, place):
-            if option["type"] in ("null", "boolean"):  # with its closer, so that the lexer cannot take it for a string
+            if option["type"] in ("null", "boolean"):  # The closer keeps the lexer from taking it for a string.
                 values = [each for each in (None, True, False) if self.alternatives.fits_alternative(each, option)]
                 options += [builder.literal(json.dumps(value) + end) for value in values]
             elif option["type"] != "string":
@@ -107,39 +156,57 @@ class QwenXml(_TaggedFormat):
     """<tool_call><function=NAME><parameter=KEY>VALUE</parameter>...</function></tool_call>"""
 
     separator, other_openers = "\n", ("<function=",)
-    head, before_value, tail = "\n<function={}>\n", "<parameter={}>\n", "</function>\n"
+    inner_markers = ("</function>", "<parameter=", "</parameter>")
+    before_name, after_name, before_value, tail = "\n<function=", ">\n", "<parameter={}>\n", "</function>\n"
     before_closer, value_closer, after_closer = "\n", "</parameter>", "\n"
-    head_pattern = re.compile(r"\s*<function=([^>\n]+)>")
-    key_pattern = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
-    tail_pattern = re.compile(r"\s*</function>")
+    head_pattern = r"\s*(?:<tool_call>\s*)?<function=([^>\n]+)>"
+    key_pattern = r"\s*<parameter=([^>\n]+)>\n?"
+    tail_pattern = r"\s*(?:</function>|(?=</tool_call>))"
+
+    def frame(self, frames: Frames) -> str:
+        return self._named(frames, '">"')
+
+    def opened(self, frames: Frames) -> str:
+        return f'({quoted(self.opener)} {GAP})? "<function=" {self.frame(frames)}'
 
 
 class Glm(_TaggedFormat):
     """<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>...</tool_call>"""
 
     tail, before_closer, value_closer = "", "", "</arg_value>"
-    head_pattern = re.compile(r"\s*([^\s<]+)")
-    key_pattern = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>")
-    tail_pattern = re.compile(r"\s*\Z")
-    ends_by_itself = False
+    before_name, inner_markers = "", ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+    head_pattern = r"\s*<tool_call>\s*([^\s<]+)"
+    key_pattern = r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>"
+    tail_pattern = r"\s*(?=</tool_call>)"
 
     def __init__(self, gap: str) -> None:
         """`gap` follows each part: a new line up to GLM-4.6, and nothing after."""
-        self.separator, self.head, self.after_closer = gap, "{}" + gap, gap
+        self.separator = self.after_name = self.after_closer = gap
         self.before_value = "<arg_key>{}</arg_key>" + gap + "<arg_value>"
+
+    def frame(self, frames: Frames) -> str:
+        literal = frames.builder.literal
+        after_name = f"{GAP} ({literal('<arg_key>')} | {literal(self.closer)})"
+        return f"{GAP} {self._named(frames, after_name)}"
 
 
 class MiniCpm(_TaggedFormat):
     """<function name="NAME"><param name="KEY">VALUE</param>...</function>, where a string may be in a CDATA section."""
 
     opener, closer, separator = '<function name="', "</function>", "\n"
-    head, before_value, tail = '{}">', '<param name="{}">', ""
+    before_name, after_name, before_value, tail = "", '">', '<param name="{}">', ""
     before_closer, value_closer, after_closer = "", "</param>", ""
-    head_pattern = re.compile(r'([^"<>\s]+)">')
-    key_pattern = re.compile(r'\s*<param name="([^<>\n]+)">')
-    tail_pattern = re.compile(r"\s*\Z")
-    ends_by_itself = False
+    head_pattern = r'\s*<function name="([^"<>\s]+)">'
+    key_pattern = r'\s*<param name="([^<>\n]+)">'
+    tail_pattern = r"\s*(?=</function>)"
     _OPEN, _CLOSE = "<![CDATA[", "]]>"
+    inner_markers = ('<param name="', "</param>")
+
+    def without_markers(self, text: str) -> str:
+        return super().without_markers(text.replace(f">{self._OPEN}", ">").replace(f"{self._CLOSE}<", "<"))
+
+    def frame(self, frames: Frames) -> str:
+        return self._named(frames, quoted(self.after_name))
 
     def unwrapped(self, value: str) -> str:
         is_section = value.startswith(self._OPEN) and value.endswith(self._CLOSE)
@@ -149,10 +216,10 @@ class MiniCpm(_TaggedFormat):
         section = f'"{self._OPEN}" {builder.until(self._CLOSE, text)} {builder.literal(self.value_closer)}'
         return [section, builder.until(self.value_closer, f'({text} & ~("{self._OPEN}" {ANY_TEXT}))')]
 
-    def _value_end(self, text: str, start: int) -> int:
+    def _quoted_end(self, text: str, start: int, *, ended: bool) -> int:
         if text.startswith(self._OPEN, start):
-            return text.index(self._CLOSE + self.value_closer, start) + len(self._CLOSE)
-        return super()._value_end(text, start)
+            return text.index(self._CLOSE + self.value_closer, start)
+        return super()._quoted_end(text, start, ended=ended)
 
 
 def _arguments(texts: dict[str, str], schema: EnforcedSchema | None) -> dict[str, Any]:
@@ -160,7 +227,7 @@ def _arguments(texts: dict[str, str], schema: EnforcedSchema | None) -> dict[str
     readings = []
     if schema:
         alternatives = Alternatives(schema)
-        with suppress(OptionError):  # it is too complex
+        with suppress(OptionError):  # The schema is too complex.
             for option in alternatives.of(schema.root):
                 readings.append(
                     {k: _value(text, property_schema(option, k), alternatives) for k, text in texts.items()}
@@ -181,8 +248,8 @@ def _value(text: str, schema: Subschema, alternatives: Alternatives) -> Any:
 def _as_json(text: str) -> Any:
     """The value that the text spells, unless that is a string, since strings are written bare. Else the text."""
     try:
-        value = python_literals.loads(text)  # templates write True, None and lists as Python does
+        value, end = read_literal(text, 0)  # Templates write True, None and lists as Python does.
         json.dumps(value, allow_nan=False)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
-    return text if isinstance(value, str) else value
+    return text if isinstance(value, str) or text[end:].strip() else value

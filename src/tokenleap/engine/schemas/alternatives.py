@@ -8,7 +8,7 @@ from typing import Any
 from tokenleap.engine.schemas.enforced import TYPES, EnforcedSchema, Json, Subschema
 from tokenleap.errors import OptionError
 
-MAX_ALTERNATIVES = 256  # for one value
+MAX_ALTERNATIVES = 256  # This is the limit for one value.
 _MAX_STEPS = 50_000
 
 _LIMITS: dict[str, tuple[tuple[str, ...], Callable[[Any, Any], bool]]] = {
@@ -31,7 +31,7 @@ class Alternatives:
 
     def __init__(self, schema: EnforcedSchema) -> None:
         self.schema = schema
-        self._known: dict[str, list[Json] | None] = {}  # by reference; None while it is being read
+        self._known: dict[str, list[Json] | None] = {}  # A reference has None while it is being read.
         self._steps = 0
 
     def of(self, schema: Subschema, place: str = "") -> list[Json]:
@@ -45,7 +45,7 @@ class Alternatives:
         for key in ("anyOf", "oneOf"):
             if key in schema:
                 groups.append([option for each in schema[key] for option in self.of(each, place)])
-        if "oneOf" in schema:  # those that anyOf can stand for are gone
+        if "oneOf" in schema:  # Those that anyOf can stand for have been rewritten.
             self.schema.give_up("oneOf", place, " in this model's format of tool calls")
         if "$ref" in schema:
             groups.append(self._referred(schema["$ref"], place))
@@ -77,7 +77,7 @@ class Alternatives:
         return True
 
     def constants(self, option: Json) -> list[Any]:
-        """Those of its `enum` that fit the rest of it."""
+        """Returns the values of its `enum` that fit the rest of it."""
         rest = {key: value for key, value in option.items() if key != "enum"}
         return [value for value in option["enum"] if self.fits_alternative(value, rest)]
 

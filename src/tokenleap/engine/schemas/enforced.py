@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from tokenleap.checks import shown
 from tokenleap.errors import OptionError, first_line
 
-MAX_DEPTH = 100  # of subschemas, with references followed
+MAX_DEPTH = 100  # It counts subschemas, with references followed.
 MAX_SUBSCHEMAS = 10_000
 
 Json: TypeAlias = dict[str, Any]
@@ -20,7 +20,7 @@ Subschema: TypeAlias = Json | bool
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # and which way is outwards
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # The sign points outwards.
 _UNENFORCEABLE = (
     *("uniqueItems", "contains", "not", "if", "propertyNames", "dependentRequired", "dependentSchemas"),
     *("dependencies", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
@@ -34,7 +34,7 @@ _RULES_NOTHING_OUT: dict[str, tuple[object, ...]] = {
 }
 _JOINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _OF_CONTAINERS = ("properties", "required", "additionalProperties", "patternProperties", "minProperties", "items")
-_LARGEST_BOUND = 9 * 10**18  # llguidance reads a bound as a double, and needs it to fit 64 bits
+_LARGEST_BOUND = 9 * 10**18  # llguidance reads a bound as a double, and needs it to fit 64 bits.
 _LARGEST_EXACT = 2**53
 
 
@@ -42,8 +42,8 @@ class _Closing(Enum):
     """Whether an object may have only the properties that are listed for it."""
 
     ALL = auto()
-    INSIDE = auto()  # the schema is one of several for this value, and the one that joins them closes it
-    NONE = auto()  # several describe the values inside too
+    INSIDE = auto()  # The schema is one of several for this value, and the one that joins them closes it.
+    NONE = auto()  # Several schemas describe the values inside it too.
 
 
 class EnforcedSchema:
@@ -62,7 +62,7 @@ class EnforcedSchema:
             self._given: Json = json.loads(json.dumps(dict(schema), allow_nan=False))
         except (TypeError, ValueError, RecursionError) as error:
             raise OptionError(f"{subject} is not JSON: {first_line(error)}") from None
-        self.definitions: dict[str, Subschema] = {}  # by reference
+        self.definitions: dict[str, Subschema] = {}  # The keys are references.
         self._references: dict[tuple[int, _Closing], str] = {}
         self._heights: dict[str, int] = {}
         self._count = self._deepest = 0
@@ -161,7 +161,7 @@ class EnforcedSchema:
         for key in (key for key in _COUNTS if key in node):
             if not _is_number(node[key]) or node[key] < 0 or node[key] % 1:
                 raise self.error(key, place, f"must be a whole number, not {node[key]!r:.40}")
-            if key.startswith("min") or node[key] < 2**31 - 1:  # no answer is that long
+            if key.startswith("min") or node[key] < 2**31 - 1:  # No answer is that long.
                 out[key] = int(node[key])
         for key in (key for key in _BOUNDS if key in node):
             out |= self._bound(node, key, place)
@@ -180,7 +180,7 @@ class EnforcedSchema:
     def _bound(self, node: Json, key: str, place: str) -> Json:
         """A large bound is moved inwards to a number that llguidance holds exactly."""
         bound, outwards = node[key], _BOUNDS[key]
-        if isinstance(bound, bool):  # the older form, which qualifies minimum or maximum
+        if isinstance(bound, bool):  # This older form qualifies minimum or maximum.
             return {key: bound}
         if not _is_number(bound):
             raise self.error(key, place, f"must be a number, not {bound!r:.40}")
@@ -223,7 +223,7 @@ class EnforcedSchema:
         return anchors | {str(node["$id"]): node for node in nodes if "$id" in node}
 
     def _members(self, node: Json, place: str) -> list[Json]:
-        """It, and all the schemas that it joins to describe the same value."""
+        """Returns the node, and all the schemas that it joins to describe the same value."""
         members, unread = {}, [node]
         while unread:
             if isinstance(each := unread.pop(), dict) and id(each) not in members:
