@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from unittest import mock
 
 import pytest
+from pydantic import ValidationError
 from support import tiny
 from support.batches import on_each_job, started_in
 from support.scripted import GREEDY, plain
@@ -18,8 +19,11 @@ from tokenleap.engine import loop
 from tokenleap.engine.core import BatchLimits
 from tokenleap.engine.request import Request
 from tokenleap.prefix_cache import folder
+from tokenleap.server.anthropic.body import MessageBody
 from tokenleap.server.grammar_trial import GrammarTrial
+from tokenleap.server.llama_cpp.tokens import DetokenizeBody
 from tokenleap.server.openai import completion_writers, response_body
+from tokenleap.server.openai.completion_bodies import ChatBody
 
 ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
 
@@ -195,8 +199,24 @@ NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"name": "f"}] * 1000}
 )
 def test_a_body_of_too_many_things_is_refused_before_they_are_checked(server, path, body, limit):
     with mock.patch("tokenleap.server.protocol.Settings.read") as read:
-        assert f"more than the limit of {limit}" in server.call(path, body).text
+        assert f"limit of {limit}" in server.call(path, body).text
     read.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("model", "body"),
+    [
+        (ChatBody, {"messages": [{"role": "user", "tool_calls": [1] * 99}] * 99}),
+        (ChatBody, {"messages": HI, "logit_bias": {f"x{number}": 1 for number in range(99)}}),
+        (MessageBody, {"messages": [{"role": "user", "content": [{"content": [1] * 99}] * 99}]}),
+        (response_body.ResponseBody, {"input": [{"type": "additional_tools", "tools": [{"tools": [1] * 99}] * 9}] * 9}),
+        (DetokenizeBody, {"tokens": ["x"] * 99}),
+    ],
+)
+def test_a_body_is_checked_only_as_far_as_its_first_fault(model, body):
+    with pytest.raises(ValidationError) as raised:
+        model.model_validate(body)
+    assert raised.value.error_count() == 1
 
 
 def test_a_request_touches_no_more_files_for_there_being_many(target, tmp_path, monkeypatch):

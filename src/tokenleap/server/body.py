@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
@@ -32,8 +33,16 @@ async def read_body(request: Request) -> bytes:
 
 def parse_json(text: bytes) -> Any:
     too_deep = ApiError(f"the body is nested deeper than the limit of {MAX_DEPTH}")
+    num_objects = count(1)
+
+    def counted(value: dict[str, Any]) -> dict[str, Any]:
+        if next(num_objects) > MAX_OBJECTS:
+            limits = f"the limit of {MAX_OBJECTS:,} objects, of which tools have a limit of {MAX_TOOLS:,}"
+            raise ApiError(f"the body has more than {limits}")
+        return value
+
     try:
-        value = json.loads(text, parse_constant=_reject_constant)
+        value = json.loads(text, object_hook=counted, parse_constant=_reject_constant)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -47,8 +56,8 @@ def parse_json(text: bytes) -> Any:
     return value
 
 
-def check_size(body: Any) -> None:
-    """Refuses a body that would take long to check, before that is begun."""
+def count_tools(body: Any) -> None:
+    """Refuses too many before any is checked, wherever a protocol lets them stand."""
     if not isinstance(body, dict):
         return
     holders, num_tools = [body, *(items if isinstance(items := body.get("input"), list) else ())], 0
@@ -58,8 +67,6 @@ def check_size(body: Any) -> None:
         num_tools += sum(not isinstance(tool, dict) or tool.get("type") != "namespace" for tool in holders)
     if num_tools > MAX_TOOLS:
         raise ApiError(f"tools has more than the limit of {MAX_TOOLS:,} entries", "tools")
-    if sum(isinstance(each, dict) for level in _levels(body) for each in level) > MAX_OBJECTS:
-        raise ApiError(f"the body has more than the limit of {MAX_OBJECTS:,} objects")
 
 
 def _levels(value: Any) -> Iterator[list[Any]]:

@@ -99,6 +99,8 @@ class Refusal(Response):
     def __init__(self, error: Exception) -> None:
         super().__init__()
         self._error = as_api_error(error)
+        # Its frames hold the request's body, in a cycle that would wait for the collector.
+        error.__traceback__ = error.__context__ = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[LOGGED_ERROR] = error = self._error

@@ -17,7 +17,7 @@ from tokenleap.engine.grammar import grammar_error
 from tokenleap.reporting import log
 from tokenleap.server.access import owner_of
 from tokenleap.server.answering import Answering, whole_stream
-from tokenleap.server.body import check_size, json_response, parse_json, read_body
+from tokenleap.server.body import count_tools, json_response, parse_json, read_body
 from tokenleap.server.errors import LOGGED_ERROR, ApiError, Refusal, as_api_error
 from tokenleap.server.grammar_trial import GrammarTrial
 from tokenleap.server.metrics import Metrics
@@ -110,7 +110,7 @@ class Exchanges:
         return Answering(await self._worker.submit(prepared.requests, executor), writer, self._metrics, headers)
 
     def _read(self, model: type[Settings], data: bytes) -> tuple[Settings, list[str]]:
-        check_size(value := parse_json(data))
+        count_tools(value := parse_json(data))
         body = model.read(value)
         ignored = list(dict.fromkeys(body.ignored()))
         if ignored and self._options.strict:

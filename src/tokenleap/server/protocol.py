@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError, model_validator
 
 from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import ChatRequest, TextRequest
@@ -16,10 +16,10 @@ from tokenleap.server.errors import ApiError
 from tokenleap.server.store import ResponseStore
 
 Json: TypeAlias = dict[str, Any]
-_Roles = TypeVar("_Roles")
-Role: TypeAlias = Annotated[
-    _Roles, BeforeValidator(lambda role: role.strip().lower() if isinstance(role, str) else role)
-]
+_T = TypeVar("_T")
+# Only the first fault in a list is reported, and a body can hold two million.
+Listed: TypeAlias = Annotated[list[_T], FailFast()]
+Role: TypeAlias = Annotated[_T, BeforeValidator(lambda role: role.strip().lower() if isinstance(role, str) else role)]
 
 
 class Item(BaseModel):

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, FailFast, Field, StringConstraints, model_validator
 
 from tokenleap.chat.requests import AnswerOptions
 from tokenleap.prefix_cache.keys import Retention, Sender
@@ -68,7 +68,7 @@ class SampledBody(GenerationBody):
     frequency_penalty: float | None = Field(default=None, ge=-100, le=100)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is a random one.")
     stop: Annotated[list[_Stop], Field(max_length=128), BeforeValidator(_stops, str | list[str])] = []
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_bias)] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FailFast(), BeforeValidator(_bias)] = {}
     draft: Literal["auto", "none"] = "auto"
     cache_salt: Any = Field(default=None, description="Requests with different salts share no cached text.")
     user: Any = Field(default=None, description="Requests of different users share only the system message and tools.")

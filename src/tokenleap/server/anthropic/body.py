@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, FailFast, Field
 
 from tokenleap.chat.answer import Answer
 from tokenleap.chat.messages import assistant_message, tool_call_entry
@@ -13,7 +13,7 @@ from tokenleap.chat.preparation import prompt_tokens
 from tokenleap.chat.requests import ChatRequest
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.server.anthropic.writer import MessageWriter
-from tokenleap.server.protocol import Item, Json, QueryBody, Role, Served, Settings, Writer
+from tokenleap.server.protocol import Item, Json, Listed, QueryBody, Role, Served, Settings, Writer
 from tokenleap.server.sampling_fields import SampledBody
 from tokenleap.server.tool_fields import Function, read_tools
 
@@ -41,7 +41,7 @@ class ContentBlock(Item):
     title: str = ""
     context: str = ""
     source: Json | str = ""
-    content: Annotated[list["ContentBlock"], BeforeValidator(_blocks)] = []
+    content: Annotated[list["ContentBlock"], FailFast(), BeforeValidator(_blocks)] = []
     is_error: bool = False
 
     def parts(self) -> list[Json]:
@@ -86,7 +86,7 @@ def _message_blocks(given: Any) -> Any:
     return _blocks(given) if isinstance(given, str) else given
 
 
-_Blocks = Annotated[list[ContentBlock], BeforeValidator(_message_blocks, str | list[ContentBlock])]
+_Blocks = Annotated[Listed[ContentBlock], BeforeValidator(_message_blocks, str | list[ContentBlock])]
 
 
 class Message(Item):
@@ -141,9 +141,9 @@ class OutputConfig(Settings):
 
 
 class MessageBody(SampledBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: Listed[Message] = Field(min_length=1)
     system: _Blocks = []
-    tools: list[MessageTool] = []
+    tools: Listed[MessageTool] = []
     tool_choice: MessageToolChoice = MessageToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()

@@ -8,7 +8,7 @@ from tokenleap.chat.answer import Answer, Event
 from tokenleap.chat.requests import Infill, TextRequest
 from tokenleap.engine.results import Update
 from tokenleap.server.errors import ApiError, openai_error
-from tokenleap.server.protocol import Item, Json, Served, ServerEvent, Writer
+from tokenleap.server.protocol import Item, Json, Listed, Served, ServerEvent, Writer
 from tokenleap.server.sampling_fields import SampledBody
 
 
@@ -21,7 +21,7 @@ class InfillBody(SampledBody):
     input_prefix: str = ""
     input_suffix: str = ""
     prompt: str = Field(default="", description="The end of the prefix, such as the start of the current line.")
-    input_extra: list[OtherFile] = Field(default=[], max_length=1024)
+    input_extra: Listed[OtherFile] = Field(default=[], max_length=1024)
 
     def request(self, served: Served) -> TextRequest:
         files = [(file.filename, file.text) for file in self.input_extra]

@@ -5,7 +5,7 @@ from typing import ClassVar
 from pydantic import AliasChoices, Field, StrictInt
 
 from tokenleap.server.errors import ApiError
-from tokenleap.server.protocol import Json, QueryBody, Served
+from tokenleap.server.protocol import Json, Listed, QueryBody, Served
 
 _MAX_LENGTH = 1 << 18  # The tokenizer holds up other threads while it works on this many characters or tokens.
 
@@ -29,7 +29,7 @@ class TokenizeBody(QueryBody):
 
 class DetokenizeBody(QueryBody):
     harmless: ClassVar[tuple[str, ...]] = ("model",)
-    tokens: list[StrictInt] = Field(max_length=_MAX_LENGTH)
+    tokens: Listed[StrictInt] = Field(max_length=_MAX_LENGTH)
 
     def reply(self, served: Served) -> Json:
         target = served.model

@@ -12,7 +12,7 @@ from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.engine.logprobs import MAX_TOP_LOGPROBS
 from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.completion_writers import ChatCompletionWriter, StreamOptions, TextCompletionWriter
-from tokenleap.server.protocol import Content, Item, Json, Role, Served, Settings, Text, Writer
+from tokenleap.server.protocol import Content, Item, Json, Listed, Role, Served, Settings, Text, Writer
 from tokenleap.server.sampling_fields import MAX_CHOICES, SampledBody
 from tokenleap.server.tool_fields import Function, read_tools
 
@@ -79,7 +79,7 @@ class ChatMessage(Item):
     reasoning_content: str = Field(
         default="", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
-    tool_calls: list[EarlierCall] = []
+    tool_calls: Listed[EarlierCall] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -101,7 +101,7 @@ class ChatTool(Item):
 
 class AllowedTools(Item):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ChatTool]
+    tools: Listed[ChatTool]
 
 
 class ChatToolChoice(Item):
@@ -129,8 +129,8 @@ class ReasoningSettings(Settings):
 
 
 class ChatBody(_CompletionBody):
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[ChatTool] = []
+    messages: Listed[ChatMessage] = Field(min_length=1)
+    tools: Listed[ChatTool] = []
     tool_choice: Annotated[ChatToolChoice, BeforeValidator(as_type, str | ChatToolChoice)] = ChatToolChoice(type="auto")
     parallel_tool_calls: bool = True
     logprobs: bool = False
@@ -138,7 +138,7 @@ class ChatBody(_CompletionBody):
     reasoning_effort: str | None = None
     reasoning: ReasoningSettings = ReasoningSettings()
     chat_template_kwargs: Json = {}
-    documents: list[Json | str] = []
+    documents: Listed[Json | str] = []
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 

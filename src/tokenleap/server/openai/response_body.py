@@ -15,7 +15,7 @@ from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.completion_bodies import ReasoningSettings, as_type
 from tokenleap.server.openai.response_items import CalledAs, InputItem, ResponseTool, messages_of
 from tokenleap.server.openai.response_writer import ResponseWriter, failed_at_once, response_of_item
-from tokenleap.server.protocol import Item, Json, Served, ServerEvent, Settings, Writer
+from tokenleap.server.protocol import Item, Json, Listed, Served, ServerEvent, Settings, Writer
 from tokenleap.server.sampling_fields import SampledBody
 from tokenleap.server.store import StoredResponse
 from tokenleap.server.tool_fields import read_tools
@@ -33,7 +33,7 @@ class ToolChoice(Item):
     type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"]
     name: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ResponseTool] = []
+    tools: Listed[ResponseTool] = []
 
 
 class TextFormat(Settings):
@@ -57,13 +57,13 @@ class ResponseBody(SampledBody):
     neutral: ClassVar[Json] = {"truncation": "disabled", "background": False, "top_logprobs": 0}
     refused: ClassVar[tuple[str, ...]] = (*SampledBody.refused, "background", "conversation", "prompt")
 
-    input: Annotated[list[InputItem], BeforeValidator(_items, str | list[InputItem])] = []
+    input: Annotated[Listed[InputItem], BeforeValidator(_items, str | list[InputItem])] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     metadata: Json = {}
-    include: list[str] = []
-    tools: list[ResponseTool] = []
+    include: Listed[str] = []
+    tools: Listed[ResponseTool] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(as_type, str | ToolChoice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning: ReasoningSettings = ReasoningSettings()

@@ -1,13 +1,13 @@
 """The items and tools that a request to the Responses API sends, and the messages that they make."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import FailFast, model_validator
 
 from tokenleap.chat.messages import assistant_message
 from tokenleap.server.errors import ApiError
-from tokenleap.server.protocol import Content, Item, Json, Role, Text, text_of
+from tokenleap.server.protocol import Content, Item, Json, Listed, Role, Text, text_of
 from tokenleap.server.tool_fields import Function
 
 TOOL_SEARCH = "tool_search"
@@ -47,7 +47,7 @@ class ResponseTool(Function):
     type: str = "function"
     format: Json = {}
     execution: str = "server"
-    tools: list["ResponseTool"] = []
+    tools: Annotated[list["ResponseTool"], FailFast()] = []
 
     @property
     def is_hosted(self) -> bool:
@@ -86,7 +86,7 @@ class InputItem(Item):
     arguments: str | Json = ""
     input: str = ""
     output: Content = []
-    tools: list[ResponseTool] = []
+    tools: Listed[ResponseTool] = []
 
     @model_validator(mode="before")
     @classmethod
