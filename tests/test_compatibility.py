@@ -1,9 +1,11 @@
-"""What release 0.1.0 offered and wrote must keep working.
+"""What each release offered and wrote must keep working.
 
-Everything in releases/0.1.0 came from running that release (commit 6ba540b), and must never be regenerated.
-`surface.json` is its `support.surface.describe`, and `server.json` its routes and metrics. `draft` was trained for
-`target` with the options in `results.json`; `unfinished.training` is the same run interrupted at step 25 of 30; and
-`drafts/` is the record of trained drafts, with the draft's path made relative.
+Everything in a folder of releases/ came from running that release, and must never be regenerated. `surface.json` is its
+`support.surface.describe`, and `server.json` its routes and metrics.
+
+0.1.0 is commit 6ba540b. `draft` was trained for `target` with the options in `results.json`; `unfinished.training`
+is the same run interrupted at step 25 of 30; and `drafts/` is the record of trained drafts, with the draft's path made
+relative. The chats and the history of 8534b8e are opened by the tests of the terminal and of the page.
 """
 
 import json
@@ -22,9 +24,8 @@ from tokenleap import Engine, load_model, train
 from tokenleap.training.distillation import trainer
 
 RELEASE = Path(__file__).parent / "releases/0.1.0"
-SURFACE, SERVER, RESULTS = (
-    json.loads((RELEASE / f"{name}.json").read_text()) for name in ("surface", "server", "results")
-)
+SURFACE, RESULTS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("surface", "results"))
+each_release = pytest.mark.parametrize("release", sorted(RELEASE.parent.iterdir()), ids=lambda folder: folder.name)
 
 
 @pytest.fixture
@@ -36,8 +37,10 @@ def home(tmp_path, monkeypatch):
     return folder
 
 
-def test_public_names_options_and_flags_are_unchanged():
-    assert surface.breaking_changes(SURFACE, surface.describe(RELEASE / "target")) == []
+@each_release
+def test_public_names_options_and_flags_are_unchanged(release):
+    released = json.loads((release / "surface.json").read_text())
+    assert surface.breaking_changes(released, surface.describe(RELEASE / "target")) == []
 
 
 @pytest.mark.parametrize(
@@ -47,6 +50,8 @@ def test_public_names_options_and_flags_are_unchanged():
         ({"tokenleap pull": "command", "tokenleap pull > argument 0": surface.REQUIRED}, False),
         ({"engine.generate > tools": f"keyword-only, {surface.REQUIRED}"}, True),
         ({"tokenleap serve > --port": "one value, 8080"}, True),
+        ({"tokenleap serve > --api-key": "repeatable, None"}, False),
+        ({"tokenleap serve > --draft": "one value, None"}, True),
         ({"stats.steps": None}, True),
     ],
 )
@@ -55,9 +60,11 @@ def test_only_optional_additions_count_as_compatible(change, breaks):
     assert len(surface.breaking_changes(SURFACE, current)) == breaks
 
 
-def test_routes_and_metrics_are_still_served():
+@each_release
+def test_routes_and_metrics_are_still_served(release):
+    recorded = json.loads((release / "server.json").read_text())
     with in_thread(Engine.load(RELEASE / "target", threads=1)) as server:
-        for route, released in SERVER["routes"].items():
+        for route, released in recorded["routes"].items():
             method, path = route.split()
             response = server.call(path, released["body"], method=method)
             media_type = response.getheader("content-type").partition(";")[0]
@@ -65,7 +72,7 @@ def test_routes_and_metrics_are_still_served():
             if released["keys"]:
                 assert set(released["keys"]) <= set(json.loads(response.text)), route
         lines = server.call("/metrics").text.splitlines()
-    assert [metric for metric in SERVER["metrics"] if f"# TYPE {metric}" not in lines] == []
+    assert [metric for metric in recorded["metrics"] if f"# TYPE {metric}" not in lines] == []
 
 
 def generate(draft):

@@ -28,11 +28,11 @@ def describe(model_folder):
 
 
 def breaking_changes(released, current):
-    """Whatever was removed or changed, and new required parameters of what already existed."""
+    """Whatever was removed or changed, and new required parameters of what existed. Flags may become repeatable."""
     changes = [
         f"{name}: was {value}, is {current.get(name, 'gone')}"
         for name, value in released.items()
-        if current.get(name) != value
+        if current.get(name) not in (value, value.replace("one value", "repeatable"))
     ]
     return changes + [
         f"{name}: is new and required"
