@@ -116,6 +116,13 @@ def test_an_open_call_needs_a_known_name_and_its_end(model_of, family):
         assert refused(model, form, start + text).startswith("Q")
 
 
+@pytest.mark.parametrize("code", ["See `a.py`", "```\na = 1\n```"])
+def test_a_call_may_follow_code_directly(model_of, code):
+    model = model_of(family := FAMILIES["gemma4"])
+    assert read(form_of(model), code + family.call("now", {})) == (code, [("now", {})])
+    assert refused(model, form_of(model), code + family.call("noQ", {})).startswith("Q")
+
+
 @pytest.mark.parametrize("name", ["granite3", "phi4", "mistral-nemo", "lfm2", "qwen3"])
 def test_an_empty_list_is_not_shown_and_text_must_follow_it(model_of, name):
     model = model_of(FAMILIES[name])

@@ -218,6 +218,7 @@ SHIPPED = "<function=ship>\n<parameter=postcode>\n12345\n</parameter>\n</functio
         (GRANITE, GRANITE.call(*FIND_A) + " Wait.", "Wait.", [FIND_A]),
         (GRANITE, GRANITE.call(*FIND_A)[:-1] + ', {"name": "no', '{"name": "no', [FIND_A]),
         (HERMES, "So.\n" + HERMES.call("add", {"a": 1}), 'So.\n{"name": "add", "arguments": {"a": 1}}', []),
+        (HERMES, HERMES.call(*FIND_A)[:-9], "", [FIND_A]),
         (HERMES, "Done.</tool_call></think>\n<tool_c", "Done.", []),
         (HERMES, "Use `<tool_call>`, or <think> and </think>.", "Use `<tool_call>`, or <think> and </think>.", []),
         (

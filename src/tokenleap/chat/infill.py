@@ -60,7 +60,7 @@ def encode_infill(model: TextModel, infill: Infill, form: AnswerForm) -> tuple[l
 def _num_unfinished(tokenizer: Tokenizer, tokens: list[int]) -> int:
     """Counts the last tokens that together spell the beginning of a longer one."""
     if (pieces := _sorted_pieces.get(tokenizer)) is None:
-        ordinary = set(tokenizer.vocabulary.values()) - tokenizer.core.get_added_tokens_decoder().keys()
+        ordinary = set(tokenizer.vocabulary.values()) - tokenizer.control_tokens
         pieces = _sorted_pieces[tokenizer] = sorted(map(tokenizer.piece, ordinary))
     for count in range(min(_MAX_HEALED, len(tokens)), 0, -1):
         end = b"".join(map(tokenizer.piece, tokens[-count:]))

@@ -16,6 +16,7 @@ from tokenleap.errors import OptionError
 
 _MAX_FAILURES = 64  # Each failure to read a call may have read all of the answer.
 _TELLING_LENGTH = 5  # An answer that ends with this much of a marker was cut inside the marker.
+_OPENS_CODE = re.compile(r"(?<![^\s(])`\Z")
 _EMPTY_LIST = re.compile(r"\s*\[\s*\]")
 State: TypeAlias = Callable[[], "State | None"]
 
@@ -165,7 +166,7 @@ class OutputParser:
 
     def _is_mentioned(self, marker: str, before: str) -> bool:
         """A sentence may well name the tags that look like HTML. Models put real calls into code blocks too."""
-        if before.endswith("`") or (before.endswith(" ") and marker in ("<think>", "</think>")):
+        if _OPENS_CODE.search(before[-2:]) or (before.endswith(" ") and marker in ("<think>", "</think>")):
             return True
         return before.count("```") % 2 == 1 and not (self._tools and marker in self._openers)
 
@@ -203,7 +204,8 @@ class OutputParser:
         if not self._last:
             return None
         if self._final_failures < _MAX_FAILURES and (reading := self._read(text, ended=True)):
-            return self._after_calls(space, reading.calls, reading.rest.lstrip().removeprefix(closer or ""))
+            rest, closer = reading.rest.lstrip(), closer or ""
+            return self._after_calls(space, reading.calls, "" if closer.startswith(rest) else rest.removeprefix(closer))
         self._final_failures += 1
         if not text.startswith(self._format.tags):
             self._say(space + text[0])

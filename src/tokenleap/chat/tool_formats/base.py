@@ -61,8 +61,8 @@ class ToolFormat(ABC):
         return f"({' | '.join(map(quoted, self.tags))}) {frames.builder.rule(self.frame(frames))}"
 
     def triggers(self) -> Triggers:
-        """A marker that follows a backtick is only being mentioned."""
-        return Triggers(f"(?<!`)(?:{'|'.join(map(re.escape, self.tags))})")
+        """A marker that follows an opening backtick is only being mentioned."""
+        return Triggers(rf"(?<![\s(]`)(?<!\A`)(?:{'|'.join(map(re.escape, self.tags))})")
 
     def calls(self, builder: GrammarBuilder, call: str, *, several: bool) -> str:
         """The grammar of an answer's forced calls, from after the first opener, given that of any one call."""
