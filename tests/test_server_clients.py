@@ -219,7 +219,7 @@ def test_a_prompt_that_is_scored_survives_preemption(target):
 
 def test_filling_in_the_middle(padded_target, server):
     target = with_template(padded_target, FOR_CODE, tiny.TEMPLATE)
-    around = "<|fim_prefix|>def f():\n  <|fim_suffix|>\nf()<|fim_middle|>"
+    around = "<|fim_prefix|>def f():\n <|fim_suffix|>\nf()<|fim_middle|>"
     assert prompt_for(target, TEXT, {"prompt": "def f():\n  ", "suffix": "\nf()"}) == around
     body = {"input_prefix": "def f():\n", "prompt": "  ", "input_suffix": "\nf()"}
     others = {"input_extra": [{"filename": "a.py", "text": "a = 1\n"}]}
@@ -227,11 +227,11 @@ def test_filling_in_the_middle(padded_target, server):
         prompt_for(target, "/infill", body | others)
         == f"<|repo_name|>project\n<|file_sep|>a.py\na = 1\n<|file_sep|>current\n{around}"
     )
-    Speaker(engine := Engine(target, "none", threads=1)).script = "pass<|file_sep|>more"
+    Speaker(engine := Engine(target, "none", threads=1)).script = " pass<|file_sep|>more"
     with in_thread(engine) as coder:
         whole, events = coder.reply("/infill", body | {"temperature": 0}), coder.events("/infill", body)
         assert coder.reply("/infill", body | {"n_predict": 0})["content"] == ""
-    assert (whole["content"], whole["stop_type"], whole["tokens_predicted"]) == ("pass", "eos", 4)
+    assert (whole["content"], whole["stop_type"], whole["tokens_predicted"]) == ("pass", "eos", 5)
     assert ("".join(data["content"] for _, data in events), events[-1][1]["stop"]) == ("pass", True)
     assert "no tokens for filling in the middle" in server.call("/infill", body).text
 

@@ -93,12 +93,14 @@ class RunningRequest:
     def sampling_rule(self) -> SamplingRule:
         """How the target picks the next token."""
         rule = self.sampler.sampling_rule(self.token_ids, [])
-        return _masked(rule, self.grammar.mask) if self.grammar else rule
+        return _masked(rule, self.grammar.mask) if self.grammar and self.grammar.binds_after([]) else rule
 
     def sampling_rule_after(self, drafted: list[int]) -> SamplingRule:
         """The same for a drafter, further on."""
         rule = self.sampler.sampling_rule(self.token_ids, drafted)
-        return _masked(rule, partial(self.grammar.mask_after, drafted)) if self.grammar else rule
+        if not self.grammar or not self.grammar.binds_after(drafted):
+            return rule
+        return _masked(rule, partial(self.grammar.mask_after, drafted))
 
     @contextmanager
     def containing_failure(self) -> Iterator[None]:
