@@ -16,7 +16,7 @@ Entry: TypeAlias = tuple[Path, os.stat_result]
 
 
 def size_cap(variable: str, default_gb: float) -> float:
-    """In bytes, from an environment variable."""
+    """Reads a cap in gigabytes from an environment variable, and returns it in bytes."""
     value: str | float = os.environ.get(variable) or default_gb
     with suppress(ValueError):
         value = float(value)
@@ -24,17 +24,17 @@ def size_cap(variable: str, default_gb: float) -> float:
 
 
 def by_last_use(paths: Iterable[Path]) -> list[Entry]:
-    """The most recently used first."""
+    """The most recently used file comes first."""
     found = []
     for path in paths:
-        with suppress(OSError):  # another process has just removed it
+        with suppress(OSError):  # Another process may just have removed the file.
             found.append((path, path.stat()))
     return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
 
 def mark_used(path: Path) -> None:
     with suppress(OSError):
-        os.utime(path, ns=(time.time_ns(),) * 2)  # the file system's clock is too coarse to order two uses
+        os.utime(path, ns=(time.time_ns(),) * 2)  # The file system's own clock is too coarse to order two uses.
 
 
 def evict(entries: Iterable[Entry], room: float) -> None:

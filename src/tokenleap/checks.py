@@ -8,14 +8,14 @@ from typing import Any
 
 from tokenleap.errors import OptionError
 
-DEVICES = "cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu"  # as help and errors list them
+DEVICES = "cpu, cuda[:N], mps, torch-cuda[:N], torch-cpu or triton-cpu"  # Help and errors show this list.
 
 
 def shown(value: object) -> str:
-    """For an error's message."""
+    """A short `repr` of the value, for an error's message."""
     try:
         return f"{value!r:.80}"
-    except (ValueError, RecursionError):  # too many digits, or too deep
+    except (ValueError, RecursionError):  # The value has too many digits, or is nested too deeply.
         return f"a huge {type(value).__name__}"
 
 
@@ -45,7 +45,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def check_names(owner: str, given: Iterable[str], options: type[Any]) -> None:
-    """That each is a field of the dataclass `options`."""
+    """Checks that each given name is a field of the dataclass `options`."""
     known = [field.name for field in fields(options)]
     if unknown := sorted(set(given) - set(known)):
         raise OptionError(f"{owner} has no option {unknown[0]}; it has {', '.join(known)}")

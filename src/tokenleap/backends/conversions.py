@@ -72,7 +72,7 @@ class _Fp8:
         rows, columns = np.arange(start, stop) // self.block[0], np.arange(self.codes.shape[-1]) // self.block[1]
         values = _e4m3_values()[self.codes.read_rows(start, stop)] * self.scales.read_floats()[rows][:, columns]
         bits = np.ascontiguousarray(values).view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)  # rounds to even
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)  # Ties round to even.
 
 
 def fp8(codes: StoredTensor, scales: StoredTensor, block: tuple[int, int] | None) -> StoredTensor | None:

@@ -25,10 +25,10 @@ class StoredTensor:
     path: Path
     offset: int
     num_bytes: int
-    format: str  # a GGUF type name, such as BF16 or Q4_K
-    shape: tuple[int, ...]  # outermost first
-    row_order: NDArray[np.intp] | None = None  # row i is the file's row row_order[i]
-    conversion: Conversion | None = None  # if set, `format`, `shape` and `num_bytes` are those of what it gives
+    format: str  # This is a GGUF type name, such as BF16 or Q4_K.
+    shape: tuple[int, ...]  # The outermost dimension comes first.
+    row_order: NDArray[np.intp] | None = None  # Row i is the file's row row_order[i].
+    conversion: Conversion | None = None  # With a conversion, `format`, `shape` and `num_bytes` describe its result.
 
     @property
     def num_rows(self) -> int:
@@ -36,7 +36,7 @@ class StoredTensor:
 
     @property
     def holds_weights(self) -> bool:
-        """Whether it has floats that backends read, or whole blocks of a quantised type, which have 32 * n values."""
+        """Whether backends can read it: it has floats, or whole blocks (of 32 * n values) of a quantised type."""
         is_quantised = not re.fullmatch(r"[IUC]\d+|BOOL|B?F\d.*", self.format)
         return self.format in FLOAT_FORMATS or (is_quantised and self.shape[-1] % 32 == 0)
 

@@ -21,10 +21,10 @@ _FIRST_CHUNK_IS_A_TOKEN = ("llamacpp", "tokenleap")
 class TimedAnswer(NamedTuple):
     text: str
     prompt_tokens: int
-    generated: int  # including the end token, which takes a pass like any other
-    prefill_seconds: float  # until the first token
+    generated: int  # The end token counts, since it takes a pass like any other.
+    prefill_seconds: float  # Prefill ends with the first token.
     decode_seconds: float
-    steps: int | None  # target passes after prefill; a peer does not report them
+    steps: int | None  # A step is a target pass after prefill. A peer does not report them.
 
 
 class Contestant(Protocol):
@@ -42,7 +42,8 @@ class Local:
         self._think = think
 
     def answer(self, case: Case, sampling: Sampling, max_tokens: int) -> TimedAnswer:
-        self._engine.reset()  # or lookup would copy its last answer, and the prefix cache would skip the prefill
+        # Otherwise lookup would copy its last answer, and the prefix cache would skip the prefill.
+        self._engine.reset()
         start = time.perf_counter()
         generation = self._engine.begin(case.messages, max_tokens=max_tokens, sampling=sampling, think=self._think)
         generation.step()
@@ -92,7 +93,7 @@ class Peer:
                 for choice in event.get("choices") or []:
                     end = time.perf_counter()
                     piece = "".join(choice["delta"].get(key) or "" for key in ("reasoning_content", "content"))
-                    if piece or self._first_chunk_is_a_token:  # a token such as <think> gives a chunk with no text
+                    if piece or self._first_chunk_is_a_token:  # A token such as <think> gives a chunk with no text.
                         first = first if pieces else end
                         pieces.append(piece)
             counts = usage["prompt_tokens"], usage["completion_tokens"]

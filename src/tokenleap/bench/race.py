@@ -23,7 +23,7 @@ class Timing:
     prefill_seconds: float
     decode_seconds: float
     steps: float | None
-    identical: bool  # whether every repeat gave the first contestant's text
+    identical: bool  # Every repeat gave the first contestant's text.
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Summary:
     engine: str
     prefill_speed: float
     decode_speed: float
-    request_speed: float  # generated tokens over the whole time
-    gain: float  # decode speed over the first contestant's
+    request_speed: float  # This divides the generated tokens by the whole time, prefill included.
+    gain: float  # This divides the decode speed by the first contestant's.
     tokens_per_pass: float | None
     identical: int
     requests: int

@@ -14,7 +14,7 @@ from tokenleap.reporting import progress
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
 _ROUNDS = 9
 _PREFILL_CHUNK = 64
-_WARM_UP = 16  # passes of one row, in which the CPU backend settles how it reads weights
+_WARM_UP = 16  # The CPU backend settles how it reads weights within this many passes of one row.
 
 
 def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> dict[str, Any]:
@@ -25,9 +25,9 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
     runner = ModelRunner(network, runtime)
     specs = with_kv_quant(network.cache_specs, kv_quant)
     cache = CacheLayout(runtime, specs, depth + _PREFILL_CHUNK).new_cache()
-    cache.reserve(depth + _PREFILL_CHUNK)  # so that no timed pass allocates
+    cache.reserve(depth + _PREFILL_CHUNK)  # No timed pass should allocate.
 
-    def tokens(count: int) -> list[int]:  # varied, or all rows would share the same experts
+    def tokens(count: int) -> list[int]:  # The tokens vary, or all rows would share the same experts.
         return [(len(cache.tokens) + i) * 7919 % network.vocab_size for i in range(count)]
 
     with progress("filling the cache", depth) as advance:

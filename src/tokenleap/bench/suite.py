@@ -33,7 +33,7 @@ def read_suite(path: Path | None, limit: int | None = None) -> list[Case]:
 
     cases, counts = [], Counter[str]()
     for number, line in enumerate(lines, 1):
-        if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their byte-order marks
+        if line := line.strip().removeprefix("\ufeff"):  # Files that were joined keep their byte-order marks.
             case = _parse(line, f"{path}, line {number}")
             counts[case.task] += 1
             if limit is None or counts[case.task] <= check_int("limit", limit, 1):

@@ -23,9 +23,9 @@ Source: TypeAlias = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    name: str  # the hub name, or the name of the file or folder
+    name: str  # This is the hub name, or the name of the file or folder.
     is_gguf: bool
-    config: Config  # config.json, or the GGUF metadata
+    config: Config  # The values come from config.json, or from the GGUF metadata.
     tensors: Mapping[str, StoredTensor]
     presets: Presets = field(default_factory=Presets)
 

@@ -11,7 +11,7 @@ from tokenleap.files import decode_text
 
 _MAX_COUNT = 1 << 24
 _Typed = TypeVar("_Typed")
-Whole: TypeAlias = Annotated[int, range(_MAX_COUNT + 1)]  # a count that may be 0
+Whole: TypeAlias = Annotated[int, range(_MAX_COUNT + 1)]  # Unlike a plain `int` field, this count may be 0.
 
 
 class Config:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Download(NamedTuple):
-    name: str  # by which it is loaded
+    name: str  # This name loads the model.
     path: Path
     weights: list[Path]
 
@@ -31,7 +31,7 @@ class Deletion:
     """What deleting a repo, or one of its files, would take from the hub's cache."""
 
     folder: Path
-    sizes: dict[Path, int]  # of each file that goes, by its place in a snapshot
+    sizes: dict[Path, int]  # The keys are the files that go, as paths in a snapshot.
     freed: int  # Contents that another file or repo shares stay, and do not count.
     steps: "list[DeleteCacheStrategy]"
 
@@ -47,7 +47,7 @@ class Deletion:
 
 
 def downloads() -> list[Download]:
-    """Those in the hub's cache and in ollama's. Of several commits' copies, the newest is listed."""
+    """The models in the hub's cache and in ollama's. If several commits hold a model, the newest is listed."""
     cache = _scan()
     for problem in cache.warnings:
         if "models--" in str(problem):

@@ -51,7 +51,7 @@ def joined(texts: Iterable[str], separator: str = "") -> str:
 
 
 class Escaper:
-    """For one template. `literals` are its strings and the names of the attributes that it reads."""
+    """Escapes text for one template, whose strings and attribute names are the `literals`."""
 
     def __init__(self, tokenizer: Tokenizer, literals: Collection[str]) -> None:
         controls = tokenizer.control_ids.keys()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenleap.errors import CheckpointError
 
-DEFAULT_QUANT = "Q4_K_M"  # as in llama.cpp and ollama
+DEFAULT_QUANT = "Q4_K_M"  # llama.cpp and ollama have the same default.
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 # GGUF files that ship beside a model: vision projectors and importance matrices, then drafts.
 _NOT_A_MODEL = re.compile(r"^(mmproj|imatrix)[-_.]|[-_.]mmproj", re.IGNORECASE)

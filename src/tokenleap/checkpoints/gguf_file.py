@@ -61,7 +61,7 @@ class _HeaderParser:
         (name,), (rank,) = self._strings(1), self._unpack("I")
         if not 1 <= rank <= 4:
             raise self._damaged(f"tensor {name!r:.80} has {rank} dimensions")
-        shape = self._unpack(f"{rank}Q")[::-1]  # GGUF lists the innermost dimension first
+        shape = self._unpack(f"{rank}Q")[::-1]  # GGUF lists the innermost dimension first.
         type_id, offset = self._unpack("IQ")
         return name, shape, type_id, offset
 
@@ -104,7 +104,7 @@ class _HeaderParser:
             offset += 8 + length
             strings.append(data[offset - length : offset].decode(errors="replace"))
         self._offset = offset
-        self._unpack("")  # raises if the last string ran past the end of the file
+        self._unpack("")  # This raises if the last string ran past the end of the file.
         return strings
 
     def _count(self) -> int:

@@ -5,7 +5,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenleap.checkpoints.config import Config
 from tokenleap.checkpoints.pre_tokenizers import BYTE_LEVEL, METASPACE
 
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # values of `token_type`
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5  # These are values of `token_type`.
 
 
 _KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
@@ -28,7 +28,7 @@ def end_tokens(metadata: Config, core: Tokenizer) -> list[int]:
     added = {entry.content: token for token, entry in core.get_added_tokens_decoder().items()}
     ends = [token for key in ("eos_token_id", "eot_token_id", "eom_token_id") for token in metadata.counts(key, [])]
     ends += metadata.counts("eos_token_ids", []) + [added[text] for text in _ENDS_OF_TURN & added.keys()]
-    in_harmony = "<|return|>" in added and "<|call|>" in added  # where this ends a message, but not the answer
+    in_harmony = "<|return|>" in added and "<|call|>" in added  # In Harmony, <|end|> ends a message but not the answer.
     return [token for token in ends if not (in_harmony and token == added.get("<|end|>"))]
 
 
@@ -45,7 +45,8 @@ def build_tokenizer(metadata: Config, architecture: str) -> Tokenizer:
     while entries and entries[-1][1] == _UNUSED and entries[-1][0].startswith("[PAD"):
         entries.pop()
     core = build(metadata, {token: index for index, (token, _) in reversed(list(enumerate(entries)))})
-    eats_space = architecture == "phi3" and build is _sentence_piece  # as in Phi-3's own tokenizer
+    # Phi-3's own tokenizer drops the white space after an added token.
+    eats_space = architecture == "phi3" and build is _sentence_piece
     special = [t for t, token_type in entries if token_type in (_UNKNOWN, _CONTROL) or t in _ENDS_OF_TURN]
     plain = [t for t, token_type in entries if token_type == _USER_DEFINED and t not in _ENDS_OF_TURN]
     for add, texts in ((core.add_special_tokens, special), (core.add_tokens, plain)):

@@ -69,7 +69,7 @@ def bundled(*names: str) -> str:
 @dataclass
 class _Block:
     ending: str
-    dot: str  # the Jinja expression for Go's `.`
+    dot: str  # This Jinja expression stands for Go's `.`.
     variables: dict[str, str] = field(default_factory=dict)
 
 

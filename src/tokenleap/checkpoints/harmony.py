@@ -11,7 +11,7 @@ from typing import Any
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 START = "<|start|>assistant"
-NEXT = f"<|end|>{START}"  # between two messages of an answer
+NEXT = f"<|end|>{START}"  # This stands between two messages of an answer.
 EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "high"}
 _HEADER = re.compile(f"{re.escape(ANALYSIS)}|{re.escape(FINAL)}")
 
@@ -28,7 +28,7 @@ def without_reasoning(*, may_call: bool) -> str:
 
 
 def adapted(messages: Sequence[_Message]) -> list[_Message]:
-    """With no headers in an assistant's text, and with one call to a message, followed by its result."""
+    """Removes headers from an assistant's text, and gives each call a message of its own, followed by its result."""
     answers = (at for at, each in enumerate(messages) if each.get("role") == "assistant" and not each.get("tool_calls"))
     last_answer, rewritten, placed = max(answers, default=-1), list[_Message](), set[int]()
     for index, message in enumerate(messages):

@@ -37,8 +37,8 @@ _TIMEOUT_SECONDS, _OPTIONAL_TIMEOUT_SECONDS = 20, 3
 
 class HubName(NamedTuple):
     repo: str
-    revision: str | None = None  # a branch, a tag or a commit
-    part: str | None = None  # what was typed after the repo: a quantisation, a file's name or `latest`
+    revision: str | None = None  # A revision is a branch, a tag or a commit.
+    part: str | None = None  # A quantisation, a file's name or `latest` may be typed after the repo.
 
     @property
     def gguf_choice(self) -> str | None:
@@ -51,14 +51,14 @@ class Snapshot(NamedTuple):
     """What is on disk of one commit of a repo."""
 
     repo: str
-    folder: Path  # named after the commit
+    folder: Path  # The folder is named after the commit.
 
     @property
     def commit(self) -> str:
         return self.folder.name
 
     def gguf_files(self) -> list[str]:
-        """Those that are downloaded."""
+        """The names of the GGUF files that are downloaded."""
         return [file.relative_to(self.folder).as_posix() for file in self.folder.rglob("*.gguf") if file.exists()]
 
     def listing(self) -> dict[str, int] | None:
@@ -153,7 +153,7 @@ def cached(text: str, vet: Vet = None) -> Path | None:
 
 
 def _snapshots_of(name: HubName) -> list[Snapshot]:
-    """The revision's. With none, the main branch's, and then, newest first, those that no other branch or tag names."""
+    """The revision's snapshot. With no revision: main's, then those that no branch or tag names, newest first."""
     root = repo_folder(name.repo)
     with suppress(OSError, ValueError):
         refs = {
@@ -194,7 +194,7 @@ def _lacks_files(snapshot: Snapshot) -> bool:
 
 
 def _cached_gguf(name: HubName, snapshots: list[Snapshot]) -> Path | None:
-    """With no choice, the default quantisation if it is there, or else the only one that is."""
+    """If the name chooses no file, this takes the default quantisation, or else the only one on disk."""
     on_disk = [file for snapshot in snapshots for file in snapshot.gguf_files()]
     if not (name.gguf_choice or "").lower().endswith(".gguf"):  # A draft is not to be taken for its repo's model.
         models = models_among([*on_disk, *(file for snapshot in snapshots for file in snapshot.listing() or ())])

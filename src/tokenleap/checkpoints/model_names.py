@@ -12,7 +12,7 @@ _SUFFIX = re.compile(rf"(^|[-_.: ])({_FORMAT})$")
 
 
 def words_of(name: str) -> str:
-    """In lower case, each between spaces, with no owner and no suffixes for the format and the quantisation."""
+    """The name's words in lower case, each between spaces, without its owner, format and quantisation."""
     name = name.rstrip("/").rpartition("/")[2].lower()[:200]
     while suffix := _SUFFIX.search(name):
         name = name[: suffix.start()]
@@ -20,7 +20,7 @@ def words_of(name: str) -> str:
 
 
 def own_names(checkpoint: Checkpoint) -> list[str]:
-    """Those of its repo, its file and its metadata."""
+    """The names that a checkpoint has from its repo, its file and its metadata."""
     get, snapshot = checkpoint.config.get, snapshot_holding(checkpoint.path)
     parts = [get(f"general.{key}", "") for key in ("basename", "size_label", "finetune", "version")]
     names = [snapshot.repo if snapshot else checkpoint.name, checkpoint.path.name, get("general.name")]

@@ -14,7 +14,7 @@ from tokenleap.errors import CheckpointError
 from tokenleap.reporting import log
 
 _REGISTRY = "registry.ollama.ai"
-_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's system service keeps them
+_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Linux's system service keeps its models here.
 _LAYER = "application/vnd.ollama.image."
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
 # These say how ollama runs a model, and change no answer.
@@ -23,8 +23,8 @@ _RUNNER = ("num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "use_mm
 
 @dataclass(frozen=True)
 class Modelfile:
-    template: Path | None  # in Go's template language
-    renderer: str  # the name of a prompt format that is built into ollama, which then ignores `template`
+    template: Path | None  # The file is in Go's template language.
+    renderer: str  # A renderer is a prompt format built into ollama, which then ignores `template`.
     sampling: dict[str, object]
     presets: Presets
 
@@ -32,7 +32,7 @@ class Modelfile:
 @dataclass(frozen=True)
 class Pulled:
     name: str
-    blobs: dict[str, Path]  # by the kind of layer
+    blobs: dict[str, Path]  # The keys are the kinds of the manifest's layers.
 
     @property
     def file(self) -> Path:
@@ -91,7 +91,7 @@ def pulled() -> list[Pulled]:
 
 
 def _manifests() -> dict[str, tuple[Path, Path]]:
-    """Each one's store and file, by host/owner/name/tag."""
+    """The keys have the form host/owner/name/tag."""
     return {
         manifest.relative_to(store / "manifests").as_posix(): (store, manifest)
         for store in reversed(_stores())

@@ -23,7 +23,7 @@ _TENSORS = {
     "gemma4": {r"ffn_gate_inp\.per_expert_scale": "ffn_down_exps.scale"},
     **{name: {"ssm_dt$": "ssm_dt.bias"} for name in ("qwen35", "qwen35moe")},
 }
-# For a file whose `tokenizer.ggml.pre` is missing or `default`.
+# These apply to a file whose `tokenizer.ggml.pre` is missing or `default`.
 _PRE_TOKENIZERS = {
     **{"gpt-oss": "gpt-4o", "mistral3": "tekken", "lfm2": "lfm2", "lfm2moe": "lfm2"},
     **dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"], "qwen2"),
@@ -47,7 +47,7 @@ def is_ollamas(metadata: Config, tensors: Mapping[str, StoredTensor]) -> bool:
 
 
 def translated(metadata: Config, tensors: Mapping[str, StoredTensor]) -> tuple[Config, dict[str, StoredTensor]]:
-    """Any other file is left as it is."""
+    """The header in llama.cpp's dialect. One that ollama's converter did not write is left as it is."""
     given = metadata.text("general.architecture", "")
     architecture = _ARCHITECTURES.get(given, given)
     values = {key: value for key, value in metadata.values.items() if not key.startswith(f"{given}.")}
@@ -60,7 +60,8 @@ def translated(metadata: Config, tensors: Mapping[str, StoredTensor]) -> tuple[C
     for name, tensor in tensors.items():
         for old, new in _TENSORS.get(given, {}).items():
             name = re.sub(old, new, name)
-        if not name.startswith((*_OTHER_MODALITIES, "mtp.")):  # its MTP head is in transformers' layout, and unused
+        # ollama leaves an MTP head in transformers' layout, so we do not use it.
+        if not name.startswith((*_OTHER_MODALITIES, "mtp.")):
             renamed[name] = tensor
     if given == "lfm2" and "output_norm.weight" in renamed and "token_embd_norm.weight" not in renamed:
         renamed["token_embd_norm.weight"] = renamed.pop("output_norm.weight")
@@ -75,7 +76,7 @@ def _own_keys(given: str, metadata: Config, tensors: Mapping[str, StoredTensor])
     elif given == "glm4moelite":  # Its plain keys have a head's sizes, and these the sizes of the cached vector.
         values |= dict.fromkeys(["attention.key_length_mla", "attention.value_length_mla"])
     elif given == "gemma3" and is_ollamas(metadata, tensors):
-        scaled = own.count("context_length", 1) >= 131072  # every size but the smallest two
+        scaled = own.count("context_length", 1) >= 131072  # All sizes but the smallest two have this context.
         values = ({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0} if scaled else {}) | values
         if "rope.freq_base" not in own:  # The first files have a soft cap that the model does not.
             values = {"rope.freq_base": 1e6} | values | {"final_logit_softcapping": None}

@@ -34,7 +34,7 @@ _BY_ARCHITECTURE = {
     **{"qwen35": "qwen3.5", "qwen35moe": "qwen3.5", "qwen3vl": "qwen3-vl-instruct", "qwen3vlmoe": "qwen3-vl-instruct"},
     **{"deepseek2": "glm-4.7", "lfm2moe": "lfm2"},
 }
-_NO_TEMPLATE = re.compile(r"\s*(\{\{\s*\.Prompt\s*\}\})?\s*")  # what ollama shows for a model without one
+_NO_TEMPLATE = re.compile(r"\s*(\{\{\s*\.Prompt\s*\}\})?\s*")  # ollama shows this for a model that has no template.
 
 
 def family_template(metadata: Config, renderer: str = "") -> str:
@@ -47,7 +47,7 @@ def family_template(metadata: Config, renderer: str = "") -> str:
 
 
 def chat_template(metadata: Config, modelfile: Modelfile, name: str) -> str:
-    """Says so whenever the Modelfile's choice is not followed. The result is empty if there is no template."""
+    """The template's source, or "" if there is none. Any departure from the Modelfile's choice is logged."""
     in_file = metadata.text("tokenizer.chat_template", "")
     otherwise = in_file or family_template(metadata, modelfile.renderer)
     if modelfile.renderer not in ("", "gemma4", *FORMATS) and not in_file:

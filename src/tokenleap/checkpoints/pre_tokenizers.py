@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 
 class PreTokenizer(NamedTuple):
-    patterns: tuple[str, ...]  # each in turn cuts the pieces further, before and after its matches
-    nfc: bool = False  # text is put in Unicode's NFC form first
-    ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
-    bos: bool = False  # text begins with the start token, unless the file says otherwise
+    patterns: tuple[str, ...]  # Each pattern in turn cuts the pieces further, before and after its matches.
+    nfc: bool = False  # Text is put in Unicode's NFC form first.
+    ignore_merges: bool = False  # A word that is in the vocabulary skips the merges.
+    bos: bool = False  # Text begins with the start token, unless the file says otherwise.
 
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -78,4 +78,4 @@ _BY_NAMES = {
     "viking": PreTokenizer((_FINNISH, _DIGIT)),
 }
 BYTE_LEVEL = {name: pre for names, pre in _BY_NAMES.items() for name in names.split()}
-METASPACE = ("gemma4", "sarvam-moe", "domyn-small")  # these merge characters, not bytes, and never split words
+METASPACE = ("gemma4", "sarvam-moe", "domyn-small")  # These merge characters, not bytes, and never split words.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class PresetMessage(NamedTuple):
-    role: str  # system, user or assistant
+    role: str  # The role is system, user or assistant.
     content: str
 
 
@@ -13,8 +13,8 @@ class PresetMessage(NamedTuple):
 class Presets:
     """A request's own value replaces each of these, apart from `messages`. Only ollama's models have any."""
 
-    system: str = ""  # opens a conversation that does not start with a system message
-    messages: tuple[PresetMessage, ...] = ()  # come after `system`, and before every conversation's own
+    system: str = ""  # This opens a conversation that does not start with a system message.
+    messages: tuple[PresetMessage, ...] = ()  # These come after `system`, and before a conversation's own messages.
     stops: tuple[str, ...] = ()
     max_tokens: int | None = None
     context: int | None = None

@@ -28,7 +28,7 @@ def _checked_build(checkpoint: Checkpoint, build: Callable[[], tokenizers.Tokeni
         return build()
     except CheckpointError:
         raise
-    except BaseException as error:  # the library raises bare Exceptions, and BaseExceptions for Rust's panics
+    except BaseException as error:  # The library raises bare Exceptions, and BaseExceptions for Rust's panics.
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
         raise CheckpointError(f"the tokenizer of {checkpoint.path} is damaged: {first_line(error)}") from None
@@ -76,7 +76,7 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]
     for source in (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.published_sampling()):
         ends += source.counts("eos_token_id", [], low=-1)
 
-    if core.token_to_id("<|return|>") in ends:  # gpt-oss's first configs left out the token that ends a call
+    if core.token_to_id("<|return|>") in ends:  # gpt-oss's first configs left out the token that ends a call.
         ends.append(core.token_to_id("<|call|>"))
 
     return (

@@ -47,7 +47,7 @@ class Tokenizer:
         core.no_truncation()
         core.no_padding()
         self.core = core
-        self.start_token = start_token  # BOS, or None if the model expects none before raw text
+        self.start_token = start_token  # This is BOS, or None if the model expects none before raw text.
         self.end_tokens = frozenset(end_tokens)
         added = core.get_added_tokens_decoder()
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}

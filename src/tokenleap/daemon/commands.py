@@ -14,14 +14,14 @@ from tokenleap.daemon.features import FeatureRing
 from tokenleap.reporting import log
 
 MAX_LINE_BYTES = 1 << 16
-MAX_PAYLOAD_BYTES = 1 << 28  # bytes on the pipe, unless one slice of the whole ring is more
-SHARED_HEADER = struct.Struct("QQ")  # a sequence number and the payload's length
+MAX_PAYLOAD_BYTES = 1 << 28  # A payload on the pipe may exceed this only to hold one slice of the whole ring.
+SHARED_HEADER = struct.Struct("QQ")  # The header holds a sequence number and the payload's length.
 
 # How many integer arguments each command has, not counting its transport's.
 _NUM_ARGUMENTS = {"feature_slice": 3, "propose": 2, "set_feature_range": 2, "get_feature_range": 2}
 _NUMBER = re.compile(rb"\s*([+-]?[0-9]{1,20})(?!\S)")
 
-# (rows, width) -> the payload, checked against that shape. Rows that the ring would overwrite may be left out.
+# A fetch returns the payload as [rows, width], or refuses it. It may leave out rows that the ring would overwrite.
 _Fetch = Callable[[int, int], Floats]
 
 
@@ -58,7 +58,7 @@ class Session:
                 status, payload, fatal = -1, None, isinstance(error, PipeOutOfSync)
             try:
                 send_status(self._replies, status, payload)
-            except OSError:  # the client has gone
+            except OSError:  # The client has gone.
                 break
             if fatal:
                 return 1
@@ -72,7 +72,7 @@ class Session:
         if name not in _NUM_ARGUMENTS:
             raise Refused("no such command")
         count = _NUM_ARGUMENTS[name]
-        if transport == "pipe":  # read before any validation, so that a refusal leaves the pipe in sync
+        if transport == "pipe":  # The payload is read before any validation, so that a refusal leaves the pipe in sync.
             fetch = self._from_bytes(self._drain(_numbers(b" ".join(rest.split()[count:]), 1)[0][0]))
         numbers, rest = _numbers(rest, count)
         if transport == "shared":
@@ -133,7 +133,8 @@ class Session:
 
     def _from_file(self, path: Path) -> _Fetch:
         def fetch(rows: int, width: int) -> Floats:
-            kept = min(rows, max(self._ring.capacity, self._ring.block_shape[0]))  # earlier rows would be overwritten
+            # The ring would overwrite earlier rows.
+            kept = min(rows, max(self._ring.capacity, self._ring.block_shape[0]))
             try:
                 if not path.is_file() or path.stat().st_size < 4 * rows * width:
                     raise Refused(f"it needs a file of {4 * rows * width} bytes")

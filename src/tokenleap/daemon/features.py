@@ -26,8 +26,9 @@ class FeatureRing:
         backbone = checkpoint.load_backbone(backend.weights(Precision(quant, quant)), capacity)
         self._runner = ContextRunner(backbone, self._runtime, backend.prefill_chunk)
         self._context = self._runner.new_context()
-        self._origin = 0  # the position that RoPE treats as 0
-        self._changed = np.zeros(capacity, bool)  # per slot: whether its features changed since its KV was written
+        self._origin = 0  # RoPE treats this position as 0.
+        # A slot is marked if its features have changed since its KV was written.
+        self._changed = np.zeros(capacity, bool)
 
     def write(self, start: int, rows: Floats, first_column: int = 0) -> None:
         slots, columns = self._slots(start, len(rows)), slice(first_column, first_column + rows.shape[1])

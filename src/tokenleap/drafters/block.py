@@ -87,7 +87,7 @@ class BlockDraft(Draft):
 @dataclass(eq=False)
 class _State:
     context: Any
-    backlog: list[Array] = field(default_factory=list)  # features of committed rows that the context lacks
+    backlog: list[Array] = field(default_factory=list)  # The context still lacks these features of committed rows.
 
 
 class BlockDrafter(Drafter):

@@ -23,30 +23,31 @@ from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPa
 from tokenleap.models.drafts.block.context import Block
 from tokenleap.models.drafts.block.heads import Heads
 
-_Path: TypeAlias = tuple[int, ...]  # the tokens from below the root down to a node; its length is the node's depth
-_Children: TypeAlias = list[tuple[int, float]]  # tokens with their confidences, best first
+# A path holds the tokens from below the root down to a node, so its length is the node's depth.
+_Path: TypeAlias = tuple[int, ...]
+_Children: TypeAlias = list[tuple[int, float]]  # Each token has its confidence, and the best comes first.
 
 
 @dataclass
 class _Prediction:
     """What the heads give for the token after one node."""
 
-    logits: Array  # [rows, vocab], of which `row` is this node's; valid until the same program runs again
+    logits: Array  # [rows, vocab]. This node's is `row`. The array is valid until the same program runs again.
     row: int
-    confidence_logit: float | None  # from the confidence head, if there is one
-    rnn_state: Array | None  # [1, rank], for the node's children, if the Markov head is recurrent
-    children: _Children | None = None  # once ranked, for other nodes that share this prediction
+    confidence_logit: float | None  # This is None if the draft has no confidence head.
+    rnn_state: Array | None  # [1, rank]. A recurrent Markov head leaves this for the node's children.
+    children: _Children | None = None  # The ranking is kept for other nodes that share this prediction.
 
 
 @dataclass
 class _Expansion:
     """The progress of one sequence's tree in this step."""
 
-    name: str  # of the drafter, for its proposals
+    name: str
     tree: DraftTree
-    index: int  # among the sequences in the block
-    expanded: dict[int, None] = field(default_factory=dict)  # a set of nodes
-    predictions: dict[_Path | int, _Prediction] = field(default_factory=dict)  # by `TreeGrower._key`
+    index: int  # This is the sequence's place in the block.
+    expanded: dict[int, None] = field(default_factory=dict)
+    predictions: dict[_Path | int, _Prediction] = field(default_factory=dict)  # The keys come from `TreeGrower._key`.
 
     def path(self, node: int) -> _Path:
         return () if node == ROOT else (*self.path(self.tree.parents[node]), self.tree.tokens[node])
@@ -54,7 +55,7 @@ class _Expansion:
 
 class _Node(NamedTuple):
     expansion: _Expansion
-    number: int  # in its tree
+    number: int  # The tree knows the node by this number.
     path: _Path
 
 
@@ -97,7 +98,7 @@ class TreeGrower:
         for expansion, number, path in nodes:
             tree, prediction = expansion.tree, expansion.predictions[self._key(path)]
             rule = tree.sampling_rule(number)
-            if prediction.children is None or rule.adjust:  # penalties and grammars depend on the whole path
+            if prediction.children is None or rule.adjust:  # Penalties and grammars depend on the whole path.
                 prediction.children = self._best_children(tree, prediction, rule)
             expansion.expanded[number] = None
             added.append({t: tree.add_proposal(expansion.name, number, t, c) for t, c in prediction.children})
@@ -112,7 +113,8 @@ class TreeGrower:
         tree, expanded = expansion.tree, expansion.expanded
         while True:
             nodes = [_Node(expansion, number, expansion.path(number)) for number in tree.frontier(expanded)]
-            too_deep = [node.number for node in nodes if len(node.path) >= self._depths]  # another drafter's
+            # Only another drafter can have proposed nodes as deep as these.
+            too_deep = [node.number for node in nodes if len(node.path) >= self._depths]
             if not too_deep:
                 return [node for node in nodes if tree.parents[node.number] in expanded]
             expanded |= dict.fromkeys(too_deep)
@@ -131,7 +133,7 @@ class TreeGrower:
             raise NotFiniteError(tree)
         if not ranked or logit is None:
             return ranked
-        head_confidence = 0.5 + math.tanh(logit / 2) / 2  # a sigmoid that cannot overflow
+        head_confidence = 0.5 + math.tanh(logit / 2) / 2  # This form of the sigmoid cannot overflow.
         if head_confidence < self._ctx.min_confidence:
             return []
         (best_token, best_probability), *others = ranked
@@ -186,9 +188,9 @@ class TreeGrower:
         ops: Ops,
         context: Context,
         normed: Tensor,  # [sequences * block_size, hidden]
-        raw: Tensor,  # the same before the final norm
-        rows: Tensor,  # [depths * sequences]: the rows of `normed` that predict, by depth and then by sequence
-        rules: Tensor,  # [depths * sequences * 6]: `SamplingRule.as_ints()` for each of those
+        raw: Tensor,  # This is `normed` before the final norm.
+        rows: Tensor,  # [depths * sequences]. These rows of `normed` predict. They go by depth, then by sequence.
+        rules: Tensor,  # [depths * sequences * 6]. Each of those rows has its `SamplingRule.as_ints()`.
         anchors: Tensor,  # [sequences]
     ) -> dict[str, Tensor]:
         """Runs `_heads_pass` once per depth, on the tokens picked at the depth before.
@@ -196,7 +198,7 @@ class TreeGrower:
         The outputs have a row for each of `rows`: those of `_heads_pass`, the picked `tokens`, and `base_logits`.
         """
         normed, raw = ops.gather(normed, rows), ops.gather(raw, rows)
-        base_logits = self._heads.base_logits(ops, normed)  # one product for all depths: the head is read once
+        base_logits = self._heads.base_logits(ops, normed)  # One product serves all depths, so the head is read once.
         by_depth = zip(*(ops.split(x, self._depths) for x in (base_logits, normed, raw, rules)), strict=True)
         tokens, rnn_state, steps = anchors, None, []
         for depth_logits, depth_normed, depth_raw, depth_rules in by_depth:
@@ -210,10 +212,10 @@ class TreeGrower:
         ops: Ops,
         context: Context,
         base_logits: Tensor,  # [nodes, the draft's vocabulary]
-        normed: Tensor,  # [nodes, hidden]: the block's row for each node's depth
-        raw: Tensor,  # the same before the final norm
+        normed: Tensor,  # [nodes, hidden]. Each node has the block's row for its depth.
+        raw: Tensor,  # This is `normed` before the final norm.
         tokens: Tensor,  # [nodes]
-        rnn_state: Tensor | None = None,  # [nodes, rank]: each parent's
+        rnn_state: Tensor | None = None,  # [nodes, rank]. Each node has its parent's state.
     ) -> dict[str, Tensor]:
         """Gives `logits` [nodes, vocab] and, with such heads, `confidence` [nodes, 1] and `rnn_state` [nodes, rank]."""
         logits, confidence, rnn_state = self._heads.scores(ops, base_logits, normed, raw, tokens, rnn_state)
@@ -224,7 +226,7 @@ class TreeGrower:
 
 
 def _predictions(outputs: Mapping[str, Array]) -> list[_Prediction]:
-    """One for each row of a pass's outputs."""
+    """Makes a prediction from each row of a pass's outputs."""
     logits, states = outputs["logits"], outputs.get("rnn_state")
     confidences = outputs["confidence"].tolist() if "confidence" in outputs else [[None]] * len(logits)
     return [

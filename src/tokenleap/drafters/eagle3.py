@@ -15,7 +15,7 @@ from tokenleap.models.parameters import Parameters
 
 
 def wire_eagle3(checkpoint: Checkpoint, weights: Weights) -> tuple[Eagle3, Parameters]:
-    """The weights are left to be finished."""
+    """The caller must `finish` the weights."""
     standard = formats.standardise(checkpoint)
     params = Parameters(standard.tensors, weights, str(checkpoint.path))
     network = Eagle3(standard.config, params)

@@ -36,7 +36,7 @@ from tokenleap.reporting import log
 DraftChoice: TypeAlias = Source | Draft | Model
 DraftOption: TypeAlias = DraftChoice | Sequence[DraftChoice] | None
 
-NAMED: dict[str, Draft] = {"lookup": LookupDraft()}  # those that need no checkpoint
+NAMED: dict[str, Draft] = {"lookup": LookupDraft()}  # These drafts need no checkpoint.
 
 # The drafts that came with each target, by name and quantisation, so that all its engines share one copy.
 _found: WeakKeyDictionary[Model, dict[tuple[str, str], Draft | None]] = WeakKeyDictionary()
@@ -73,7 +73,7 @@ def draft_choices(option: DraftOption) -> list[DraftChoice]:
 
 
 def start_drafters(option: DraftOption, quant: str | None, ctx: DrafterContext) -> list[Drafter]:
-    """Cheapest first, so that a costly drafter can see what the others have proposed. Their names are distinct."""
+    """The cheapest drafter comes first, so that a costly one sees the others' proposals. Their names are distinct."""
     choices = draft_choices(option)
     drafters = [_drafter(choice, quant, ctx) for choice in choices if choice != "auto"]
     if "auto" in choices:

@@ -105,7 +105,7 @@ def _longest_matches(corpus: NDArray[np.int32]) -> tuple[int, list[int]]:
         if not len(longer):
             break
         ends, length = longer, length + 1
-    if len(ends) == 1:  # the usual case, and quicker without numpy
+    if len(ends) == 1:  # One match is the usual case, and is quicker to extend without numpy.
         end = ends.item(0)
         while length < _MAX_MATCH and _GAP != corpus.item(end - length) == corpus.item(-1 - length):
             length += 1

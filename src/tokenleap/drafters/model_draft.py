@@ -17,11 +17,12 @@ _MAX_ADDED_TOKENS = 128
 
 class ModelDraft(Draft):
     def __init__(self, model: Model, *, automatic: bool = False) -> None:
-        """One that tokenleap chose itself is `automatic`: it scores only a shortlist, and needs no note."""
+        """A draft that tokenleap chose itself is `automatic`: it scores only a shortlist, and logs no note."""
         self.model, self._automatic = model, automatic
         self.name, self.device, self.identity = model.name, model.backend.device, model.identity
         self._shortlist = Shortlist(model) if automatic else None
-        self._bridges: WeakKeyDictionary[Model, Bridge | None] = WeakKeyDictionary()  # None: they share a vocabulary
+        # A target that shares the draft's vocabulary has None.
+        self._bridges: WeakKeyDictionary[Model, Bridge | None] = WeakKeyDictionary()
 
     def drafter(self, ctx: DrafterContext) -> Drafter:
         target = ctx.target

@@ -30,7 +30,7 @@ def is_mtp_draft(checkpoint: Checkpoint) -> bool:
 
 
 def wire_head(checkpoint: Checkpoint, weights: Weights) -> tuple[MtpHead | Assistant, Parameters]:
-    """From a checkpoint that holds only a head, or a model and its head. The weights are left to be finished."""
+    """The checkpoint holds a head, with or without its model. The caller must `finish` the weights."""
     check_format_version(checkpoint.config)
     if checkpoint.architecture in gemma4_assistant.ARCHITECTURES:
         check_supported(checkpoint)
@@ -97,7 +97,7 @@ class _HeadState:
 
     cache: Cache
     target_states: BlockTable
-    num_exact: int = 0  # how many of the pending nodes were made from the target's states, not the head's own
+    num_exact: int = 0  # This many of the pending nodes were made from the target's states, not the head's own.
 
     def states(self, count: int) -> list[Array]:
         """The target's states for the next `count` slots. Use them before anything is allocated."""
@@ -151,7 +151,7 @@ class HeadDrafter(_MtpDrafter):
 
     def flush(self, state: _HeadState, tokens: list[int]) -> None:
         state.cache.keep([])
-        state.cache.reserve(len(tokens))  # the empty slot needs a block too
+        state.cache.reserve(len(tokens))  # The empty slot needs a block too.
         self.catch_up(state, tokens[len(state.cache.tokens) :])
 
     def release(self, state: _HeadState) -> None:
@@ -190,8 +190,8 @@ class HeadDrafter(_MtpDrafter):
 
 @dataclass
 class _AssistantState:
-    hidden: Array | None = None  # the target's, before the anchor
-    target_cache: Cache | None = None  # which the assistant attends to
+    hidden: Array | None = None  # This is the target's state for the token before the anchor.
+    target_cache: Cache | None = None  # The assistant attends to this cache.
 
 
 class AssistantDrafter(_MtpDrafter):

@@ -13,15 +13,15 @@ from tokenleap.drafters.trained import TRAINED_QUANT, Trained, trained_for
 from tokenleap.models.drafts.mtp import has_head
 from tokenleap.models.loading import Outline, outline
 
-BUNDLED = Path(__file__).with_name("bundled")  # each has its command in its README.md
+BUNDLED = Path(__file__).with_name("bundled")  # Each draft's README.md has the command that trained it.
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Pair(NamedTuple):
-    target: str  # its whole name, whatever the case and the separators
+    target: str  # The whole name must match, apart from case and separators.
     draft: str
     quant: str = "q4_0"
-    without_thinking: bool = False  # its target can reason, but did not in the draft's training data
+    without_thinking: bool = False  # The target can reason, but did not in the draft's training data.
 
     @property
     def name(self) -> str:
@@ -34,7 +34,7 @@ def _named_after(targets: str, pattern: str) -> list[Pair]:
 
 # The first of a target's pairs that can be fetched is used. Block drafts come first: one pass drafts many tokens.
 PAIRS = [
-    Pair("SmolLM2-1.7B-Instruct", _SMALL_MODEL, "q5_0"),  # at q4_0 it is wrong a sixth more often
+    Pair("SmolLM2-1.7B-Instruct", _SMALL_MODEL, "q5_0"),  # At q4_0 this draft is wrong a sixth more often.
     Pair("SmolLM2-360M-Instruct", str(BUNDLED / "SmolLM2-360M-Instruct-DSpark")),
     *_named_after("LFM2.5-1.2B-Instruct LFM2.5-2.6B LFM2.5-8B-A1B", "LiquidAI/{}-DSpark"),
     Pair("MiniCPM5-2B", "openbmb/MiniCPM5-2B-DSpark"),
@@ -60,16 +60,16 @@ PAIRS = [
 
 class Candidate(NamedTuple):
     name: str
-    fetch: Callable[[], Source] | None  # None: it is inside the target
+    fetch: Callable[[], Source] | None  # A head that is inside the target has nothing to fetch.
     is_mtp: bool = False
-    quant: str | None = None  # by default the target's
+    quant: str | None = None  # None means the target's quantisation.
     without_thinking: bool = False
 
 
 UNIVERSAL = Candidate(_SMALL_MODEL, partial(str, _SMALL_MODEL), quant="q5_0")
 UNIVERSAL_DOWNLOAD = "270 MB, downloaded once"
-_LEAST_UNIVERSAL_GAIN = 1.4  # measured; the bar for a trained draft that has never raced it
-_MIN_TARGET_BYTES = 600e6  # read in a pass: six times what the universal draft reads
+_LEAST_UNIVERSAL_GAIN = 1.4  # A trained draft that never raced the universal one must beat this measured gain.
+_MIN_TARGET_BYTES = 600e6  # A target must read this much in a pass, which is six times what the universal draft reads.
 
 
 def repays_universal(bytes_per_pass: float) -> bool:
@@ -78,7 +78,7 @@ def repays_universal(bytes_per_pass: float) -> bool:
 
 
 def candidates(target: Checkpoint) -> list[Candidate]:
-    """Best first. What the model's publisher ships with it is sure to fit, and a head makes the cheapest step."""
+    """The best comes first: what ships with the model is sure to fit, and a head makes the cheapest step."""
     found = [Candidate("its own MTP head", None, is_mtp=True)] if has_head(target) else []
     found += [Candidate(each.path.name, each.fetch, each.kind == "mtp") for each in companions(target)]
     pairs = _pairs(target, "same")
@@ -112,7 +112,7 @@ def choices_unloaded(target: Checkpoint, built: Outline | None = None) -> list[C
 
 
 def base_models_pair(target: Checkpoint) -> Pair | None:
-    """For a fine-tune. Its base model's draft may help it or not, so that is not downloaded unasked."""
+    """The pair of a fine-tune's base model. That draft may not help, so it is not downloaded unasked."""
     return max(_pairs(target, "derived"), key=lambda pair: len(pair.target), default=None)
 
 

@@ -7,18 +7,18 @@ import numpy as np
 from tokenleap.drafters.protocol import ROOT, Drafter, DraftPasses, DraftTree
 
 _MAX_MATCH = 16
-_START = -1  # stands before the prediction and before the answer, so that their beginnings match
+_START = -1  # This token stands before the prediction and before the answer, so that their beginnings match.
 
 
 class PredictionDrafter(Drafter):
-    """Belongs to one request. Where the answer departs from the prediction, it looks for the place to rejoin."""
+    """Each request has its own. Where the answer departs from the prediction, it looks for the place to rejoin."""
 
     name = "prediction"
 
     def __init__(self, predicted: Sequence[int], num_prompt_tokens: int) -> None:
         self._predicted = np.array([_START] * _MAX_MATCH + list(predicted), np.int32)
         self._num_prompt_tokens = num_prompt_tokens
-        self._place = 0  # how far the answer has surely come
+        self._place = 0  # The answer has surely come this far in the prediction.
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[object]) -> DraftPasses:
         (tree,) = trees

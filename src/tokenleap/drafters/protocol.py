@@ -25,11 +25,11 @@ class TokenTree(Protocol):
 
     @property
     def tokens(self) -> list[int]:
-        """By node."""
+        """Each node's token."""
 
     @property
     def parents(self) -> list[int]:
-        """By node. A parent comes before its children."""
+        """Each node's parent. A parent comes before its children."""
 
     @property
     def width(self) -> int:
@@ -64,15 +64,15 @@ class DraftTree(TokenTree, Protocol):
 
     @property
     def children(self) -> list[dict[int, int]]:
-        """By node: token -> child."""
+        """Each node's children, by their tokens."""
 
     @property
     def survivals(self) -> list[float]:
-        """By node: the chance that its whole path is accepted."""
+        """Each node's chance that its whole path is accepted."""
 
     @property
     def cache(self) -> Cache:
-        """The target's. It holds all of the text but the anchor."""
+        """The target's cache, which holds all of the text but the anchor."""
 
     def replace_proposals(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
         """Withdraws what the drafter has proposed after `parent`, and proposes these tokens instead."""
@@ -96,13 +96,13 @@ def path_to(tree: TokenTree, node: int) -> list[int]:
 class DraftPass(NamedTuple):
     """A pass that a drafter is about to run, if the scheduler lets it."""
 
-    nodes: Sequence[Sequence[int]]  # for each tree, the nodes that would get children
+    nodes: Sequence[Sequence[int]]  # In each tree, these nodes would get children.
     rows: int
-    backlog: int = 0  # further rows, to catch up on text that it has not read
-    reach: int = 1  # how many tokens deep one such pass proposes
-    repeats: bool = False  # whether more such passes can go deeper
-    kind: str = ""  # a drafter's kinds of pass each have their own costs
-    passes_per_token: float = 1.0  # above 1 where its own tokens are shorter than the target's
+    backlog: int = 0  # The drafter needs this many further rows to catch up on text that it has not read.
+    reach: int = 1  # One such pass proposes this many tokens deep.
+    repeats: bool = False  # More such passes can go deeper.
+    kind: str = ""  # Each of a drafter's kinds of pass has its own costs.
+    passes_per_token: float = 1.0  # This exceeds 1 where the draft's tokens are shorter than the target's.
 
 
 DraftPasses: TypeAlias = Generator[DraftPass, None, None]
@@ -117,13 +117,13 @@ class NotFiniteError(DraftError):
 
 
 class Drafter:
-    """Belongs to one engine. Whatever it knows of a sequence lives in that sequence's state."""
+    """A drafter belongs to one engine. Whatever it knows of a sequence lives in that sequence's state."""
 
     name: str
-    identity: str = ""  # its draft's
-    capture: Sequence[int] = ()  # the target's states that `commit` needs, as `PassOutput.states` numbers them
-    relative_cost: float = 0.0  # a first guess at a draft pass's time, as a share of a target pass
-    trained_for_target: bool = False  # if so, hardly ever being right means that it is the wrong draft
+    identity: str = ""  # This is a copy of `Draft.identity`.
+    capture: Sequence[int] = ()  # `commit` needs these states of the target, numbered as in `PassOutput.states`.
+    relative_cost: float = 0.0  # This is a first guess at a draft pass's time, as a share of a target pass's.
+    trained_for_target: bool = False  # If such a draft is hardly ever right, it was trained for another target.
 
     def new_state(self) -> Any:
         return None
@@ -171,12 +171,12 @@ class DrafterContext:
 
     target: Model
     runtime: Runtime
-    slots: int  # a cache of this size holds the longest text and a draft tree
-    prefill_chunk: int  # the most rows of one sequence in a pass, apart from a draft tree
+    slots: int  # A cache of this size holds the longest text and a draft tree.
+    prefill_chunk: int  # A sequence has at most this many rows in a pass, apart from a draft tree.
     min_confidence: float = 0.0
     tree_temperature: float = 1.0
     draft_device: str | None = None
-    max_expanded: int = 70  # nodes of one tree that can be pending in a cache
+    max_expanded: int = 70  # This many nodes of one tree can be pending in a cache.
     caches: CacheManager = field(default_factory=CacheManager)
 
     @property
@@ -184,7 +184,7 @@ class DrafterContext:
         return self.prefill_chunk + self.max_expanded + 8
 
     def rows_pool(self, width: int) -> BlockPool:
-        """For tables with `width` floats for each token."""
+        """A pool for tables that hold `width` floats for each token."""
         return BlockPool(self.runtime.new_block_store(RowsSpec(width)), self.caches.budget)
 
 
@@ -192,8 +192,9 @@ class Draft:
     """A loaded draft. Its weights never change, so any number of engines and threads may share it."""
 
     name: str
-    identity: str = ""  # the same in every run that loads the same weights; it keys what is stored for them
-    device: str | None = None  # where its weights lie, if it has any
+    # Every run that loads the same weights gets the same identity, which keys what is stored for them.
+    identity: str = ""
+    device: str | None = None  # A draft without weights has no device.
 
     def drafter(self, ctx: DrafterContext) -> Drafter:
         """Raises DraftError if the draft does not fit the target."""

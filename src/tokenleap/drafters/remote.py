@@ -21,10 +21,11 @@ from tokenleap.errors import DraftError, OptionError
 from tokenleap.models.drafts.block.context import Block
 from tokenleap.models.drafts.block.network import BlockCheckpoint
 
-PARENT_VARIABLE = "TOKENLEAP_DAEMON_PARENT"  # the daemon exits as soon as this process is no longer its parent
+# The daemon exits as soon as the process that this variable names is no longer its parent.
+PARENT_VARIABLE = "TOKENLEAP_DAEMON_PARENT"
 START_SECONDS = 600.0
 REPLY_SECONDS = 10.0
-_SECONDS_PER_ROW = 0.05  # added to the timeout for each row of context that the daemon has not processed yet
+_SECONDS_PER_ROW = 0.05  # The timeout grows by this for each row of context that the daemon has yet to process.
 
 
 class Daemon:
@@ -52,7 +53,7 @@ class Daemon:
                 stderr=self._log,
                 pass_fds=(payload_end, reply_end),
                 env=os.environ | {PARENT_VARIABLE: str(os.getpid())},
-                start_new_session=True,  # Ctrl-C is for the parent
+                start_new_session=True,  # Ctrl-C should reach only the parent.
             )
         finally:
             os.close(payload_end)
@@ -120,7 +121,7 @@ def _wait(descriptor: int, event: int, deadline: float) -> None:
 
 def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes], descriptors: Sequence[int]) -> None:
     with process, log:
-        process.kill()  # it holds nothing that needs saving
+        process.kill()  # The daemon holds nothing that needs saving.
     for descriptor in descriptors:
         os.close(descriptor)
 
@@ -141,7 +142,7 @@ class RemoteBackbone:
         self._outline, self._num_captured, self._runtime = checkpoint.outline, checkpoint.num_captured, ctx.runtime
         self._pool = ctx.rows_pool(self._outline.feature_width)
         self._served: BlockTable | None = None
-        self._num_sent = 0  # of the served context's positions
+        self._num_sent = 0  # The daemon has been sent the served context up to this position.
         capacity = 2 * self._outline.max_context
         path = str(checkpoint.standard.path.absolute())
         self.daemon = Daemon([f"--ring-cap={capacity}", f"--device={device}", f"--quant={quant}", path])

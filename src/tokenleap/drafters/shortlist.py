@@ -11,9 +11,9 @@ from tokenleap.backends.interface import Floats
 from tokenleap.drafters.protocol import TokenTree
 from tokenleap.models.loading import Model
 
-_RUN = 16  # tokens that are kept or cut together
+_RUN = 16  # Tokens are kept or cut in runs of this many.
 _MIN_COMMON = 16384
-_RECENT = 1024  # tokens of each text that are looked at
+_RECENT = 1024  # Only this many of a text's last tokens are looked at.
 _MAX_UNCOMMON = 0.2
 
 

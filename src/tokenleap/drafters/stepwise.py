@@ -28,10 +28,11 @@ class Expansion:
 
     tree: TokenTree
     state: Any
-    unread: list[int]  # tokens before the anchor that the network has yet to read
-    pending: dict[int, int] = field(default_factory=dict)  # the cache's node for each tree node that has been run
-    outputs: dict[int, Array] = field(default_factory=dict)  # what a node's row leaves for its children's rows
-    nodes: list[int] = field(default_factory=list)  # to run next
+    unread: list[int]  # The network has yet to read these tokens before the anchor.
+    # This maps each tree node that has been run to its node in the cache.
+    pending: dict[int, int] = field(default_factory=dict)
+    outputs: dict[int, Array] = field(default_factory=dict)  # Each node's row leaves this for its children's rows.
+    nodes: list[int] = field(default_factory=list)  # The next pass runs these nodes.
 
     def next_input(self, cache: Cache) -> SequenceInput:
         """The unread text and the next nodes, which then count as run."""
@@ -53,7 +54,7 @@ def rows_of(expansions: Sequence[Expansion]) -> list[tuple[Expansion, int]]:
 class StepwiseDrafter(Drafter):
     """Each pass runs the tree's most promising nodes, whoever proposed them, so it checks lookup's guesses at once."""
 
-    needs_parents = False  # if so, a node cannot run in the same pass as its parent
+    needs_parents = False  # When this is set, a node cannot run in the same pass as its parent.
 
     def __init__(self, ctx: DrafterContext) -> None:
         self.ctx = ctx
@@ -100,7 +101,7 @@ class StepwiseDrafter(Drafter):
     def add_children(self, tree: TokenTree, node: int, logits: Array, row: int) -> None:
         rule = self.sampling_rule(tree, node)
         best = self.ctx.runtime.rank(logits, row, rule, tree.width)
-        if not best and not rule.adjust:  # a grammar may rule out all of a reduced vocabulary
+        if not best and not rule.adjust:  # A grammar may rule out all of a reduced vocabulary.
             raise NotFiniteError(tree)
         for token, share in best:
             tree.add_proposal(self.name, node, token, share)

@@ -16,18 +16,18 @@ from tokenleap.models.loading import Model
 from tokenleap.reporting import log
 
 _VERSION = 1
-TRAINED_QUANT = "q4_0"  # a draft loses little acceptance to it, and its time is mostly that of reading its head
+TRAINED_QUANT = "q4_0"  # A draft loses little acceptance at 4 bits, and spends most of its time reading its head.
 
 
 class Trained(NamedTuple):
     path: Path
-    gain: float  # its speed over plain decoding's
-    beats_known: bool  # whether it was faster than the draft that `auto` knew, if there was one
-    rival: str | None = None  # what it raced; None in the records of release 0.1.0, which had no universal draft
+    gain: float  # This divides the speed with the draft by that of plain decoding.
+    beats_known: bool  # The draft was faster than what `auto` would otherwise use.
+    rival: str | None = None  # The draft raced this. Records of release 0.1.0, which had no universal draft, have None.
 
 
 def fingerprint(network: Network, backend: Backend) -> str:
-    """From the final norm, which a model's quantisations leave alone and a full fine-tune does not."""
+    """Identifies a model by its final norm, which quantisation leaves alone and a full fine-tune changes."""
     norm = backend.runtime(1).to_numpy(network.norm.weight).astype(np.float16)
     return hashlib.sha256(f"{network.sizes.layers} {network.vocab_size}".encode() + norm.tobytes()).hexdigest()[:16]
 
@@ -48,7 +48,7 @@ def record(target: Model, draft: Trained) -> None:
 
 
 def trained_for(network: Network, backend: Backend) -> list[Trained]:
-    """Fastest first, without those that have vanished."""
+    """The drafts that were trained for this target and still exist. The fastest comes first."""
     files = sorted((data_folder() / "drafts").glob("*.json"))
     drafts, own = [], fingerprint(network, backend) if files else None
     for file in files:

@@ -9,8 +9,8 @@ from tokenleap.backends.cache import Cache
 from tokenleap.prefix_cache.keys import Filing, TextKeys
 from tokenleap.prefix_cache.prefixes import PrefixCache
 
-_SINK_TOKENS = 4  # the first of a text are always read, since attention leans on them
-_FINGERPRINT = 16  # tokens that must match for a cache with gaps to be kept for a new prompt
+_SINK_TOKENS = 4  # A text's first tokens are always read, since attention leans on them.
+_FINGERPRINT = 16  # A cache with gaps serves a new prompt only if this many of its last tokens match.
 _SAVED_GAPS = 64
 
 
@@ -63,7 +63,7 @@ class Window:
         return positions
 
     def filing(self, tokens: list[int]) -> Filing:
-        """For the tokens that it has read, or is about to. A text with gaps stays off the disk."""
+        """How to file the tokens that the model has read, or is about to. A text with gaps stays off the disk."""
         intact = min(self.intact, len(tokens))
         positions = chain(range(intact), range(intact + self.skipped, len(tokens) + self.skipped))
         filing = self.keys.filing_of(tokens, self.places(positions))
@@ -71,7 +71,7 @@ class Window:
 
     @property
     def _position(self) -> int:
-        """In the text, of the next token to read."""
+        """The position in the text of the next token to read."""
         return len(self.cache.tokens) + self.skipped
 
     def _affordable(self, wanted: int, held: int, limit: int) -> int:

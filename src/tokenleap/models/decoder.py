@@ -19,7 +19,7 @@ class GivenRows(NamedTuple):
     """Rows that are not tokens, such as an image's. Their embeddings stand in for rows of the embedding table."""
 
     embeddings: Tensor  # [count, hidden]
-    sources: Tensor  # [rows]: a token's own row number, or rows + i for a row that takes `embeddings[i]`
+    sources: Tensor  # [rows]. A token has its own row number, and a row that takes `embeddings[i]` has rows + i.
 
 
 class NetworkInput(NamedTuple):
@@ -34,13 +34,13 @@ class Network:
     layers: Sequence[Layer | FourNormLayer]
     ropes: dict[str, Rope]
     embedding_scale = logit_scale = 1.0
-    short_variant: "Network | None" = None  # what to run instead when the context fits its smaller `max_context`
+    short_variant: "Network | None" = None  # This variant runs instead when the context fits its smaller `max_context`.
 
     def __init__(self, config: Config, params: Parameters) -> None:
         self.sizes = sizes = Sizes.of(config)
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("max_position_embeddings", 2048)
-        if "dual_chunk_attention_config" in config:  # equal to ordinary attention within its first chunk
+        if "dual_chunk_attention_config" in config:  # Within its first chunk, this equals ordinary attention.
             chunks = config.section("dual_chunk_attention_config")
             self.max_context = max(chunks.count("chunk_size") - chunks.count("local_size", low=0), 2)
         self.cache_specs: list[CacheSpec] = []
@@ -52,7 +52,7 @@ class Network:
         )
         if not tied:
             self.head = params.matrix(head, self.vocab_size, sizes.hidden, "vocabulary")
-            params.usage[self.embedding] = 0  # a pass looks up only its own tokens
+            params.usage[self.embedding] = 0  # A pass looks up only its own tokens.
         self.norm = Norm(params / "model.norm", sizes)
         self._logit_cap = config.number("final_logit_softcapping", 0.0)
         params.skip("*.rotary_emb.inv_freq", "mtp.*")

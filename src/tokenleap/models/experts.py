@@ -12,7 +12,7 @@ from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models.layers import GatedMlp, Sizes
 from tokenleap.models.parameters import Parameters
 
-ExpertTensors: TypeAlias = tuple[list[StoredTensor], list[StoredTensor], list[StoredTensor]]  # gates, ups and downs
+ExpertTensors: TypeAlias = tuple[list[StoredTensor], list[StoredTensor], list[StoredTensor]]
 
 
 def expert_tensors(params: Parameters, count: int, width: int, hidden: int) -> ExpertTensors:

@@ -20,12 +20,12 @@ _Size = Annotated[int, range(1, 2049)]
 
 @dataclass(frozen=True)
 class LatentSizes:
-    """Beside `Sizes.head_dim`, which is the rotary part of a head."""
+    """The sizes that MLA adds. `Sizes.head_dim` is the rotary part of a head."""
 
     kv_lora_rank: _Size
     qk_nope_head_dim: _Size
     v_head_dim: _Size
-    q_lora_rank: Whole = 0  # 0: the queries come from one matrix
+    q_lora_rank: Whole = 0  # With 0, the queries come from one matrix.
     rope_interleave: bool = True
 
 

@@ -18,7 +18,7 @@ from tokenleap.models.rope import Rotation
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 _CAUSAL = AttentionMask()
-SLIDING, FULL = "sliding_attention", "full_attention"  # the kinds of layer that may differ in their rotary embedding
+SLIDING, FULL = "sliding_attention", "full_attention"  # These kinds of layer may differ in their rotary embedding.
 
 FeedForward: TypeAlias = Callable[[Ops, Tensor], Tensor]
 
@@ -38,9 +38,9 @@ class Sizes:
     heads: int
     kv_heads: int
     head_dim: int
-    epsilon: float  # of the RMS norms
+    epsilon: float  # The RMS norms use this.
     activation: str
-    centred_norms: bool  # norms multiply by 1 + their stored weight
+    centred_norms: bool  # Norms multiply by 1 + their stored weight.
 
     @classmethod
     def of(cls, config: Config) -> "Sizes":
@@ -120,16 +120,16 @@ class AttentionStyle:
     """How one family's attention differs from Llama's."""
 
     mask: AttentionMask = _CAUSAL
-    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
-    cap: float = 0.0  # unless 0, scores become cap * tanh(score / cap)
-    rope: bool = True  # False: queries and keys carry no position (NoPE)
-    qk_norm: bool = False  # an RMS norm on each query head and key head, before the rotary embedding
-    value_norm: bool = False  # an RMS norm without weights on each value head
+    scale: float | None = None  # The scores are multiplied by this, or by default by 1 / sqrt(head_dim).
+    cap: float = 0.0  # Unless this is 0, scores become cap * tanh(score / cap).
+    rope: bool = True  # Without it, queries and keys carry no position (NoPE).
+    qk_norm: bool = False  # Each query head and key head gets an RMS norm, before the rotary embedding.
+    value_norm: bool = False  # Each value head gets an RMS norm without weights.
     value_scale: float = 1.0
-    k_eq_v: bool = False  # there is no v_proj: values start from the output of k_proj
-    gated: bool = False  # q_proj gives [rows, heads, 2, head_dim]: a query, and a gate for the head's output
-    sinks: bool = False  # each head has a further score, with no value
-    inputs: int | None = None  # the width of x, if it is not the hidden size
+    k_eq_v: bool = False  # There is no v_proj, so values start from the output of k_proj.
+    gated: bool = False  # q_proj gives [rows, heads, 2, head_dim]: a query, and a gate for the head's output.
+    sinks: bool = False  # Each head has a further score, with no value.
+    inputs: int | None = None  # x has this width, or by default the hidden size.
 
 
 class Attention:

@@ -115,7 +115,7 @@ def text_model(checkpoint: Checkpoint, **defaults: Any) -> Checkpoint:
 
 
 def with_default_rope(standard: Checkpoint, rope: Mapping[str, Any]) -> Checkpoint:
-    """For a family that transformers gives a scaling when its config names none."""
+    """Fills in `rope`, for a family that transformers gives a scaling when its config names none."""
     if "rope_scaling" in standard.config:
         return standard
     return replace(standard, config=standard.config.with_defaults({"rope_parameters": dict(rope)}))
@@ -257,7 +257,7 @@ def _with_fp8_scaled(tensors: Tensors, quantization: Config) -> dict[str, Stored
 
 
 def _has_separable_rows(tensor: StoredTensor) -> bool:
-    """False for a quantised vector, whose values share blocks."""
+    """A quantised vector has none, since its values share blocks."""
     return len(tensor.shape) == 2 or tensor.format in FLOAT_FORMATS
 
 
@@ -302,7 +302,7 @@ def _rope_parameters(metadata: Config) -> dict[str, Any]:
             head_dim = metadata.count("attention.key_length")
         else:
             default = metadata.count("embedding_length") // metadata.count("attention.head_count")
-            head_dim = metadata.count("attention.key_length", default)  # which refuses 0
+            head_dim = metadata.count("attention.key_length", default)  # `count` refuses a default of 0.
         # `Rope` computes int(head_dim * factor). The 0.5 keeps a rounding error from losing a dimension there.
         values["partial_rotary_factor"] = (rope.count("dimension_count") + 0.5) / head_dim
     return values

@@ -22,8 +22,8 @@ from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import forward_pass
 
 QUANTS = ("q8_0", "q4_0", "none")
-_ROWS_PER_EXPERT = 16  # with fewer, prefill waits for the experts' weights
-_MAX_CHUNK_FOR_EXPERTS = 256  # recurrent layers keep up to a megabyte for each row of a chunk
+_ROWS_PER_EXPERT = 16  # If an expert gets fewer rows, prefill waits for its weights.
+_MAX_CHUNK_FOR_EXPERTS = 256  # Recurrent layers keep up to a megabyte for each row of a chunk.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +53,18 @@ def for_context(model: Model, context: int) -> Model:
 
 
 def default_prefill_chunk(model: Model) -> int:
-    """The backend's, or more for a mixture of experts, where each expert gets only some of a chunk's rows."""
+    """The backend's chunk, or a longer one for a mixture of experts, where each expert gets only some of the rows."""
     return max(model.backend.prefill_chunk, min(round(_ROWS_PER_EXPERT / model.expert_share), _MAX_CHUNK_FOR_EXPERTS))
 
 
 def identity_of(checkpoint: Checkpoint, quant: str) -> str:
-    """The same in every run that loads the same files, unchanged, at the same precision."""
+    """A digest that is the same in every run that loads the same files, unchanged, at the same precision."""
     parts: list[object] = [quant, checkpoint.config.values]
     for file in sorted({tensor.path for tensor in checkpoint.tensors.values()}):
         parts.append(os.path.realpath(file))
         with suppress(OSError):
             status = file.stat()
-            parts += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # a copy can keep the mtime
+            parts += [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # A copy can keep the mtime.
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
@@ -80,13 +80,13 @@ def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Mo
 
 def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
     """Reads an open checkpoint's weights onto the backend."""
-    precision = Precision(quant, "none" if quant == "none" else "q8_0")  # a 4-bit LM head costs too much accuracy
+    precision = Precision(quant, "none" if quant == "none" else "q8_0")  # A 4-bit LM head costs too much accuracy.
     identity = identity_of(checkpoint, precision.body)
     network, params = _build_network(checkpoint, backend.weights(precision))
     tokenizer, template = load_text(checkpoint)
     params.weights.finish(checkpoint.name)
     if other := backend.replacement(forward_pass(network), network.cache_specs, network.vocab_size):
-        del network, params  # makes room on the device
+        del network, params  # This makes room on the device.
         return build_model(checkpoint, other, quant)
     return Model(
         checkpoint.name,
@@ -104,7 +104,7 @@ def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
 
 class Outline(NamedTuple):
     network: Network  # It can be inspected, but not run.
-    bytes_per_pass: int  # at the default quantisation
+    bytes_per_pass: int  # The count assumes the default quantisation.
 
 
 def outline(checkpoint: Checkpoint) -> Outline:

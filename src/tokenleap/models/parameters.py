@@ -17,9 +17,10 @@ class Parameters:
     def __init__(self, tensors: Mapping[str, StoredTensor], weights: Weights, origin: str) -> None:
         self.weights = weights
         self.origin = origin
-        self.usage: dict[Matrix, float] = {}  # the fraction of each matrix that a one-row pass reads
+        self.usage: dict[Matrix, float] = {}  # A one-row pass reads this fraction of each matrix.
         self.tensors = tensors
-        self.named: dict[str, Matrix | Vector] = {}  # what `matrix` and `vector` returned, by name, for training
+        # Training finds here, by name, what `matrix` and `vector` returned.
+        self.named: dict[str, Matrix | Vector] = {}
         self._unused = set(tensors)
         self._prefix = ""
 

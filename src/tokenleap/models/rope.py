@@ -51,7 +51,7 @@ def with_draft_rope(config: Config, *, whole_head: bool) -> Config:
 class Rotation(NamedTuple):
     """The rotary embedding of a pass's rows, for heads that lie side by side in `x`."""
 
-    cos_sin: Tensor  # [rows, dims]: the cosines of the dims / 2 angles, then their sines
+    cos_sin: Tensor  # [rows, dims]. The cosines of the dims / 2 angles come first, then their sines.
     query_scale: Tensor | None  # [rows, 1]
 
     def of_keys(self, ops: Ops, x: Tensor, head_dim: int) -> Tensor:
@@ -76,7 +76,7 @@ class Rope:
             rope.refuse("partial_rotary_factor", f"a head has {head_dim} dimensions")
         inv_freq = elementary.powers(rope.number("rope_theta", 10000.0), -np.arange(0, dims, 2) / dims)
         frequencies, self._gain = _SCALINGS[rope_type](inv_freq, rope)
-        if "rope_freqs.weight" in params:  # GGUF stores some scalings as a divisor for each frequency
+        if "rope_freqs.weight" in params:  # GGUF stores some scalings as a divisor for each frequency.
             frequencies = frequencies / params.floats("rope_freqs.weight", dims // 2)
         self._frequencies = params.weights.vector(frequencies.astype(np.float32))
         self._query_scales: Vector | None = None

@@ -16,8 +16,8 @@ class SequenceInput(NamedTuple):
 
     cache: Cache
     tokens: list[int]
-    parents: list[int]  # per token: an index among all the cache's pending nodes, or -1 for the last committed token
-    num_logits: int  # how many of the last rows need logits
+    parents: list[int]  # A parent is an index among all the cache's pending nodes, or -1 for the last committed token.
+    num_logits: int  # This many of the last rows need logits.
 
     @classmethod
     def chain(cls, cache: Cache, tokens: list[int], num_logits: int = 0) -> "SequenceInput":
@@ -27,10 +27,10 @@ class SequenceInput(NamedTuple):
 
 
 class PassOutput(NamedTuple):
-    """Valid until the runner's next pass. Rows follow the order of the `SequenceInput`s."""
+    """The arrays are valid until the runner's next pass. Rows follow the order of the `SequenceInput`s."""
 
     logits: Array  # [sum of num_logits, vocab_size]
-    states: dict[int, Array]  # [rows, hidden] for each captured hidden state
+    states: dict[int, Array]  # Each captured hidden state is [rows, hidden].
 
 
 def forward_pass(network: Network, capture: Sequence[int] = ()) -> PassFunction:
@@ -83,6 +83,6 @@ def run_sequences(program: Program, sequences: Sequence[SequenceInput], **others
             wanted += list(range(len(tokens) - sequence.num_logits, len(tokens)))
         return program(segments, tokens=tokens, positions=positions, wanted=wanted, **others)
     except BaseException:
-        for sequence in sequences:  # the new nodes may not have been written
+        for sequence in sequences:  # The new nodes may not have been written.
             sequence.cache.keep([])
         raise

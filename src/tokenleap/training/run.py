@@ -36,19 +36,19 @@ from tokenleap.training.options import SHAPE_OPTIONS, TrainOptions
 from tokenleap.training.ranks import Ranks
 from tokenleap.training.run_folder import RunFolder
 
-_GENERATION_FRACTION = 0.45  # of the time budget; new text helps more than further epochs
+_GENERATION_FRACTION = 0.45  # Generation gets this share of the time, since new text helps more than further epochs.
 _MAX_SPEED_TEST_SECONDS = 45.0
-_MIN_TOKENS = 20_000  # that the disk must have room for
+_MIN_TOKENS = 20_000  # The disk must have room for this many tokens.
 
 
 @dataclass(frozen=True)
 class TrainingResult:
     path: Path
-    tokens_per_pass: float  # on held-out text
+    tokens_per_pass: float  # This is measured on held-out text.
     tokens_per_pass_before: float
     speedup: float
-    preferred: bool  # whether `auto` now uses it
-    verdict: str  # why, in a sentence
+    preferred: bool  # `auto` now uses this draft.
+    verdict: str  # This sentence says why `auto` uses it or not.
 
 
 def run_training(model: Source, output: Source, options: TrainOptions, started: float, ranks: Ranks) -> TrainingResult:

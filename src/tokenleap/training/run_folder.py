@@ -14,8 +14,8 @@ from tokenleap.files import PARTIAL_SUFFIX, replacing
 from tokenleap.training.ranks import Ranks
 
 RUN_VERSION = 1
-SAVE_SECONDS = 60.0  # between saves, and so the most work that a kill loses
-VISIBLE_SECONDS = 70.0  # NFS may hide another machine's new file for a minute
+SAVE_SECONDS = 60.0  # A run is saved this often, so a kill loses no more work than that.
+VISIBLE_SECONDS = 70.0  # NFS may hide another machine's new file for a minute.
 
 
 class RunFolder:
@@ -30,8 +30,8 @@ class RunFolder:
         self._file, self._identity, self._started = self.path / "run.json", identity, started
         self.checkpoint = self.path / "checkpoint.safetensors"
         self._earlier_seconds = 0.0
-        self._training: dict[str, Any] = {}  # the checkpoint's setup, and when training began
-        self.generating = True  # until the data is complete
+        self._training: dict[str, Any] = {}  # This holds the checkpoint's setup, and when training began.
+        self.generating = True  # This stays true until the data is complete.
         self.generating, seconds = ranks.by_leader(self._open)
         if not ranks.leads:
             self._earlier_seconds, self._started = seconds, time.monotonic()
@@ -106,7 +106,7 @@ class RunFolder:
         return self.generating, self.seconds
 
     def _check_shared(self) -> None:
-        """Before any long work. Folders that only have the same name would each get a part of the text."""
+        """Checks early that all ranks see one folder. Folders that only share a name would each get part of the text."""
 
         def mark() -> str:
             (self.path / (name := secrets.token_hex(8) + PARTIAL_SUFFIX)).touch()

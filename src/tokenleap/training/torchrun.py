@@ -18,7 +18,7 @@ from tokenleap.errors import OptionError, TokenleapError, first_line
 from tokenleap.training.options import TrainOptions
 from tokenleap.training.ranks import Ranks, T
 
-_SPARE_MINUTES = 60  # to wait for another rank beyond the run's budget, which a download can use up
+_SPARE_MINUTES = 60  # A rank waits this long beyond the run's budget for another, whose download can use up the budget.
 
 
 def for_this_rank(options: TrainOptions) -> TrainOptions:

@@ -7,7 +7,7 @@ from tokenleap.backends.interface import Precision
 
 class CpuBackend:
     device = "cpu"
-    prefill_chunk = 64  # for a dense model a longer chunk is no faster, and delays cancellation
+    prefill_chunk = 64  # With a dense model, a longer chunk is no faster and delays cancellation.
 
     def weights(self, precision: Precision) -> CpuWeights:
         return CpuWeights(precision)

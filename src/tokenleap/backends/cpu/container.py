@@ -15,15 +15,15 @@ _MEMORY_FILES = (
 
 class MemoryLimit(NamedTuple):
     total: int
-    free: int  # cached files count as free, since the system drops them before it kills a process
+    free: int  # Cached files count as free, since the system drops them before it kills a process.
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
-    """In cores."""
+    """Yields each quota that applies to this process, in cores."""
     mount = root / "sys/fs/cgroup"
     for group in _groups(root, "cpu"):
         for files in ([f".{group}/cpu.max"], [f"cpu{group}/cpu.cfs_quota_us", f"cpu{group}/cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+            with suppress(OSError, ValueError):  # The file may be missing, or the quota may be "max".
                 quota, period = map(int, " ".join((mount / name).read_text() for name in files).split())
                 if quota > 0:
                     yield math.ceil(quota / period)
@@ -33,9 +33,9 @@ def memory_limits(root: Path) -> Iterator[MemoryLimit]:
     for group in _groups(root, "memory"):
         for controller, limit, usage, prefix in _MEMORY_FILES:
             folder = root / f"sys/fs/cgroup/{controller}{group}"
-            with suppress(OSError, ValueError):  # no such file, or the limit is "max"
+            with suppress(OSError, ValueError):  # The file may be missing, or the limit may be "max".
                 total, used = int((folder / limit).read_text()), 0
-                with suppress(OSError, ValueError):  # some sandboxes give only the limit
+                with suppress(OSError, ValueError):  # Some sandboxes give only the limit.
                     used = int((folder / usage).read_text())
                     counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                     used -= sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))

@@ -17,7 +17,7 @@ from tokenleap.errors import OptionError
 from tokenleap.reporting import format_bytes
 
 HUGE_PAGE = 2 << 20
-_WORKING_BYTES = 64 << 20  # for a pass's activations and scores
+_WORKING_BYTES = 64 << 20  # A pass's activations and scores need this much room.
 
 
 def new_executor(threads: int | None = None) -> tuple[_native.Executor, str]:
@@ -51,7 +51,7 @@ def system_memory(root: Path = Path("/")) -> MemoryLimit:
 
 
 def unmapped_memory() -> MemoryLimit:
-    """`system_memory`, where the files that this process has mapped, such as packed weights, do not count as free."""
+    """Like `system_memory`, but files that this process has mapped, such as packed weights, do not count as free."""
     total, free = system_memory()
     return MemoryLimit(total, free - getattr(psutil.Process().memory_info(), "shared", 0))
 

@@ -23,7 +23,7 @@ from tokenleap.reporting import log
 DEFAULT_LIMIT_GB = 32.0
 _CHUNK = 4 << 20
 _SUFFIX = ".packed"
-_MADV_COLLAPSE = 25  # since Linux 6.1; the mmap module has no name for it
+_MADV_COLLAPSE = 25  # Linux has had this advice since 6.1, but the mmap module has no name for it.
 
 
 def folder() -> Path:
@@ -89,7 +89,7 @@ def _map_on_huge_pages(path: Path, size: int) -> mmap.mmap | None:
     with suppress(OSError), path.open("rb") as file:
         pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
         pages.madvise(mmap.MADV_HUGEPAGE)
-        pages.read_byte()  # only what is in memory can be made huge
+        pages.read_byte()  # Only pages that are in memory can be made huge.
         return pages if _make_huge(pages, 0, HUGE_PAGE) else None
     return None
 

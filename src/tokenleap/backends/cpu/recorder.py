@@ -10,7 +10,7 @@ from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.weights import CpuMatrix
 from tokenleap.backends.interface import AttentionMask, Context, Experts, Floats
 
-_ABSENT = -1  # in place of an optional register
+_ABSENT = -1  # An instruction gets this in place of an optional register.
 
 
 class Value:

@@ -14,11 +14,11 @@ from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.machine import allocate, check_room, page_in
 
 assert BLOCK_SLOTS == _native.BLOCK_SLOTS
-_PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS  # in a block
+_PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS
 
 
 class CpuBlockStore(SeparateBlocks[Bytes]):
-    """csrc/layouts.h has the layout."""
+    """csrc/layouts.h describes the layout of a block."""
 
     def __init__(self, specs: BlockSpecs, threads: int) -> None:
         self._threads = threads
@@ -27,13 +27,13 @@ class CpuBlockStore(SeparateBlocks[Bytes]):
         else:
             self.shapes = [_native.AttentionShape(s.heads, s.head_dim, s.quantized, s.latent) for s in specs]
             self._runs, sizes = [spec.vectors * spec.heads for spec in specs], [shape.bytes for shape in self.shapes]
-        self.offsets = [0, *accumulate(sizes)]  # of each layer
+        self.offsets = [0, *accumulate(sizes)]  # Each layer starts at its offset within a block.
         super().__init__(self.offsets[-1])
 
     def _allocate(self) -> Bytes:
         check_room(self.block_bytes)
         memory = allocate(self.block_bytes)
-        page_in(memory, self._threads)  # or the scheduler would take the page faults for the cost of a pass
+        page_in(memory, self._threads)  # Otherwise the scheduler would take the page faults for the cost of a pass.
         return memory
 
     def new_table(self) -> _native.BlockTable:
@@ -64,7 +64,7 @@ class CpuBlockStore(SeparateBlocks[Bytes]):
 class CpuStorage(_native.Cache):
     def __init__(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> None:
         super().__init__()
-        self._recurrent: dict[int, Bytes] = {}  # by layer
+        self._recurrent: dict[int, Bytes] = {}  # The keys are layers.
         for layer, spec in enumerate(specs):
             if isinstance(spec, AttentionSpec):
                 table, position = places[layer]

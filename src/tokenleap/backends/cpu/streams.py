@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-_MAX_ROWS = 2  # more rows always read one stream, unless they are spread over experts
+_MAX_ROWS = 2  # Passes of more rows always read one stream, unless the rows are spread over experts.
 _PAIRS = 7
-_MARGIN = 0.98  # one stream wins a tie
+_MARGIN = 0.98  # One stream wins a tie.
 
 
 class StreamChoice:
@@ -19,7 +19,8 @@ class StreamChoice:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.settled = self.several = False
         self._clock = clock
-        self._unpaired: dict[int, float] = {}  # by rows: the seconds of a pass in one stream
+        # For each number of rows, this holds the seconds of a one-stream pass that awaits its pair.
+        self._unpaired: dict[int, float] = {}
         self._ratios: list[float] = []
 
     def trial(self, rows: int, run: Callable[[bool], None]) -> None:

@@ -15,7 +15,7 @@ from tokenleap.drafters.window import Window
 from tokenleap.models.loading import Model
 from tokenleap.prefix_cache.keys import TextKeys
 
-_WINDOW = 2048  # tokens; beyond it, SmolLM2-135M reads more of its cache than half of its weights
+_WINDOW = 2048  # Beyond this many tokens, SmolLM2-135M's cache is more to read than half of its weights.
 _GREEDY = SamplingRule(SamplingFilter(0.0, 0, 1.0, 0.0), 0)
 _SEAM_CANDIDATES = 4
 

@@ -34,7 +34,7 @@ class Transcript:
 
     @property
     def tokens_per_target_token(self) -> float:
-        """In the answer so far. It is about 3 for a script that the draft spells byte by byte."""
+        """The ratio in the answer so far. It is about 3 for a script that the draft spells byte by byte."""
         own, targets = self._answer_starts
         return (len(self.token_ids) + len(self.spellings[0]) - own + 2) / (self._num_read - targets + 2)
 

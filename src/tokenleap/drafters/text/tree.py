@@ -24,24 +24,25 @@ from tokenleap.drafters.text.vocabulary import whole_characters
 _TargetPath: TypeAlias = tuple[int, ...]
 
 _MAX_EXPANDED_AT_ONCE = 8
-_UNLIKELY = 1e-4  # the probability of another drafter's guess that is not among the draft's own choices
+_UNLIKELY = 1e-4  # Another drafter's guess gets this probability if it is not among the draft's own choices.
 _MIN_CONFIDENCE = 0.005
-_MIN_SHARE = 0.04  # of its target node's mass, for a node to be expanded
+_MIN_SHARE = 0.04  # A node is expanded only if it has this share of its target node's mass.
 _MIN_GUESS_SURVIVAL = 0.1
 
 
 @dataclass
 class _Node:
-    text: bytes  # from the root, so it begins with the seam or with a part of it
-    probability: float | None = None  # given its parent; None unless the draft has proposed it
+    text: bytes  # The text starts at the root, so it begins with the seam or with a part of it.
+    probability: float | None = None  # This is conditional on the parent, and None until the draft proposes it.
     expanded: bool = False
-    guess: int | None = None  # a node of the target's tree that needs this one to be checked
+    guess: int | None = None  # Checking this node of the target's tree needs this one to be run.
     children: dict[int, int] = field(default_factory=dict)
-    path: _TargetPath | None = None  # None inside the seam, and where the text contradicts the target's anchor
+    # There is no path inside the seam, or where the text contradicts the target's anchor.
+    path: _TargetPath | None = None
     translated: bool = False
-    ended: bool = False  # by one of the draft's markers
-    target_node: int = ROOT  # the deepest that exists on its path
-    share: float = 0.0  # its probability over that node's mass
+    ended: bool = False  # The node's token is one of the draft's markers.
+    target_node: int = ROOT  # This is the deepest node on `path` that the target's tree has.
+    share: float = 0.0  # This divides the node's probability by the mass of `target_node`.
 
 
 class TextTree:
@@ -56,7 +57,8 @@ class TextTree:
         self._seam = transcript.seam
         self._context = _context(bridge, target.token_ids)
         self._nodes = [_Node(b"", 1.0, guess=ROOT)]
-        self._published: dict[int, dict[int, float]] = {}  # by target node
+        # Each target node has the confidences last proposed after it.
+        self._published: dict[int, dict[int, float]] = {}
         self._stale = False
         for spelling in transcript.spellings:
             self._add_guess(spelling, [(len(self._seam), ROOT)])
@@ -83,7 +85,7 @@ class TextTree:
         return node
 
     def sampling_rule(self, node: int) -> SamplingRule:
-        """With the noise of the target's position, supposing that a target token begins after the node."""
+        """The rule has the noise of the target's position, supposing that a target token begins after the node."""
         rule = self.target.sampling_rule_at(len(self._path(self._nodes[node]) or ()))
         return rule._replace(noise_ids=self._bridge.noise_ids) if rule.filter.temperature else rule
 
@@ -94,7 +96,7 @@ class TextTree:
         if len(expanded) + _MAX_EXPANDED_AT_ONCE > self._max_expanded:
             return []
         worth = [self._worth(node) for node in self._nodes]
-        for node in range(len(worth) - 1, ROOT, -1):  # a node cannot run before its parent
+        for node in range(len(worth) - 1, ROOT, -1):  # A node cannot run before its parent.
             worth[self.parents[node]] = max(worth[self.parents[node]], worth[node])
         ranked = sorted((n for n in range(len(worth)) if worth[n] and n not in expanded), key=lambda n: -worth[n])
         best = ranked[:_MAX_EXPANDED_AT_ONCE]
@@ -122,7 +124,7 @@ class TextTree:
     def _add_other_drafters_guesses(self) -> None:
         """Spells them in the draft's tokens, so that one pass checks a whole run of them."""
         target, vocabulary = self.target, self._bridge.target
-        wanted = {ROOT: self._seam}  # the text up to each node
+        wanted = {ROOT: self._seam}  # Each node maps to the text up to its end.
         for node in range(1, len(target.tokens)):
             parent, token = target.parents[node], target.tokens[node]
             likely = parent in wanted and target.survivals[node] >= _MIN_GUESS_SURVIVAL

@@ -23,11 +23,11 @@ class TurnSplitter:
             for role, text in (("user", _QUESTION), ("assistant", _ANSWER), ("user", _SECOND_QUESTION))
         )
         before_user, before_assistant = [], []
-        self._preambles = []  # what the template writes before the first message, of either role
+        self._preambles = []  # The template writes one of these before the first message, of either role.
         for opening in ([], [system]):
             for think in (False, True):
-                with suppress(PromptError):  # some templates take no system message
-                    # Through the tokenizer, as prompts come: SentencePiece adds a space after each marker.
+                with suppress(PromptError):  # Some templates take no system message.
+                    # The text is tokenised as prompts are, since SentencePiece adds a space after each marker.
                     text = tokenizer.decode(template.encode([*opening, first, *later], enable_thinking=think))
                     parts = re.split(f"{_QUESTION}|{_ANSWER}|{_SECOND_QUESTION}", text)
                     if len(parts) == 4:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenleap.checkpoints.tokenizer import Tokenizer
 
-_STRAY_BYTES = re.compile("([\udc80-\udcff]+)")  # as `surrogateescape` decodes them
+_STRAY_BYTES = re.compile("([\udc80-\udcff]+)")  # `surrogateescape` decodes stray bytes to this range.
 
 
 class Vocabulary:
@@ -30,7 +30,7 @@ class Vocabulary:
             raw = part.encode(errors="surrogateescape")
             if part and not _STRAY_BYTES.match(part):
                 found = self.tokenizer.encode(self._lead + part)[self._num_lead_tokens :]
-                if self.spell(found) == raw:  # a normaliser may have changed it
+                if self.spell(found) == raw:  # A normaliser may have changed the text.
                     tokens += found
                     continue
             tokens += [self.by_piece[byte] for i in range(len(raw)) if (byte := raw[i : i + 1]) in self.by_piece]
@@ -47,7 +47,7 @@ class Vocabulary:
 
     @cached_property
     def by_piece(self) -> dict[bytes, int]:
-        """Without markers. Where a character has a token of its own beside a byte token, it is the later of them."""
+        """The tokens by their bytes, without markers. If two tokens have the same bytes, the later one is kept."""
         piece = self.tokenizer.piece
         return {text: token for token in range(self.size) if token not in self.markers and (text := piece(token))}
 
@@ -58,7 +58,7 @@ class Vocabulary:
 
 
 def whole_characters(data: bytes) -> bytes:
-    """Without a last character that still lacks some of its bytes."""
+    """Drops the last character if it still lacks some of its bytes."""
     for back, byte in enumerate(reversed(data[-3:]), 1):
         if byte & 0xC0 != 0x80:
             length = 1 + (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)

@@ -34,7 +34,7 @@ class Assistant:
         self.kind_sizes = {kind: gemma4.sizes_of(config, kind) for kind in kinds}
         self.ropes = {kind: gemma4.rope_of(config, params, kind) for kind in self.kind_sizes}
         self.pre_projection = Linear(params / "pre_projection", sizes.hidden, 2 * self.target_hidden)
-        self.layers = [  # `bound_to` sets what they attend to
+        self.layers = [  # `bound_to` sets what the layers attend to.
             gemma4.GemmaLayer(config, params / "model.layers" / index, kind, AttentionMask(), [], shared_kv_layer=0)
             for index, kind in enumerate(kinds)
         ]

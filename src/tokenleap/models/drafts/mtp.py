@@ -46,7 +46,7 @@ class MtpHead:
             self.embedding = own.matrix("embed_tokens.weight", self.vocab_size, sizes.hidden, "vocabulary")
             params.usage[self.embedding] = 0
         self.head: Matrix | None = None
-        self.head_rows = None  # with a reduced vocabulary: the head's row for each target token, or -1
+        self.head_rows = None  # With a reduced vocabulary, each target token has its row in the head, or -1.
         if "lm_head.weight" in own:
             rows = self.vocab_size
             if offsets := next((name for name in ("d2t", "mtp.d2t") if name in params), None):

@@ -10,11 +10,11 @@ from tokenleap.models.parameters import Parameters
 
 
 class Family(NamedTuple):
-    model_types: str  # separated by spaces
-    gguf_architectures: str  # likewise
-    standardise: Callable[[Checkpoint], Checkpoint]  # converts to the standard layout: see `layouts`
+    model_types: str  # Spaces separate the names, here and in `gguf_architectures`.
+    gguf_architectures: str
+    standardise: Callable[[Checkpoint], Checkpoint]  # `layouts` describes the standard layout.
     build: Callable[[Config, Parameters], Network]
-    settings: type  # its own config keys, and the values that it refuses: see `Config.typed`
-    mtp_layer: LayerBuilder | None = None  # builds an MTP head's layer, if the family can have one
-    gguf_keys: tuple[str, ...] = ()  # those that it reads, of the ones that `layouts.check_supported` refuses
-    quant_method: str = "fp8"  # the one `quantization_config` that its safetensors may have
+    settings: type  # This dataclass has the family's own config keys and refuses bad values: see `Config.typed`.
+    mtp_layer: LayerBuilder | None = None  # A family that can have an MTP head builds its layer with this.
+    gguf_keys: tuple[str, ...] = ()  # The family reads these keys, which `layouts.check_supported` would refuse.
+    quant_method: str = "fp8"  # The family's safetensors may have only this `quantization_config`.

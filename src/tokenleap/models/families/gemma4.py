@@ -188,7 +188,7 @@ class Gemma4(Network):
         first_shared_layer = sizes.layers - config.count("num_kv_shared_layers", 0, low=0, high=sizes.layers)
         if set(kinds[:first_shared_layer]) != set(kinds):
             config.refuse("num_kv_shared_layers", "a shared layer has no earlier layer of its kind")
-        self.last_kv_layer: dict[str, int] = {}  # the last cache layer of each kind
+        self.last_kv_layer: dict[str, int] = {}  # Each kind of layer maps to its last cache layer.
         self.layers: list[GemmaLayer] = []
         for index, kind in enumerate(kinds):
             shared_kv_layer = self.last_kv_layer[kind] if index >= first_shared_layer else None

@@ -30,7 +30,7 @@ class GlmLiteConfig(glm4.GlmConfig):
 
     def check(self, config: Config) -> None:
         super().check(config)
-        for key in ("rope_type", "type"):  # a scaling would change the scale of the scores too
+        for key in ("rope_type", "type"):  # A scaling would change the scale of the scores too.
             rope_config(config).text(key, "default", among=["default"])
 
 

@@ -102,7 +102,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
         "intermediate_size": metadata.get("expert_feed_forward_length"),
         "layer_types": layouts.sliding_layer_types(metadata, 2),
     }
-    rope = {"truncate": metadata.get("rope.scaling.yarn_truncate", False)}  # which the first files leave out
+    rope = {"truncate": metadata.get("rope.scaling.yarn_truncate", False)}  # The first files leave this key out.
     return layouts.from_gguf(checkpoint, config=config, rope=rope, layer_names=_GGUF_NAMES)
 
 

@@ -42,7 +42,7 @@ _GGUF_NAMES = {f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj
 
 @dataclass(frozen=True)
 class Lfm2Config:
-    conv_L_cache: Annotated[int, range(1, 65)] = 3  # the convolution's taps
+    conv_L_cache: Annotated[int, range(1, 65)] = 3  # The convolution has this many taps.
     conv_bias: bool = False
     num_experts: Whole = 0
     num_dense_layers: Whole = 2
@@ -83,7 +83,7 @@ def build_layer(config: Config, params: Parameters, index: int, specs: list[Cach
         mixer = Attention(params / "self_attn", sizes, AttentionStyle(qk_norm=True), specs)
     if own.num_experts and index >= own.num_dense_layers:
         mlp = RoutedMlp(params / "mlp", sizes, config.typed(Routing), sigmoid=True, biased=own.use_expert_bias)
-    else:  # configs give the width before an adjustment that some files have also applied to them
+    else:  # The width is read from the tensor, since only some configs give it as it is after transformers' adjustment.
         mlp = GatedMlp(params / "mlp", sizes, params.shape("mlp.gate_proj.weight")[0])
     return Layer(params, sizes, mixer, mlp)
 
@@ -102,7 +102,7 @@ def standardise(checkpoint: Checkpoint) -> Checkpoint:
     metadata = layouts.architecture_config(checkpoint)
     if metadata.get("expert_gating_func", 2) != 2:
         metadata.refuse("expert_gating_func", "only 2, the sigmoid, is supported")
-    kv_heads = metadata.counts("attention.head_count_kv")  # 0 for a convolution
+    kv_heads = metadata.counts("attention.head_count_kv")  # A convolution layer has 0.
     values = {
         "layer_types": ["full_attention" if heads else "conv" for heads in kv_heads],
         "conv_L_cache": metadata.get("shortconv.l_cache"),

@@ -27,7 +27,7 @@ class LlamaConfig:
     model_type: str
     use_sliding_window: bool = False
     sliding_window: Whole = 0
-    max_window_layers: Whole = 28  # Qwen's layers before this one have full attention
+    max_window_layers: Whole = 28  # Qwen's layers before this one have full attention.
     num_experts: Whole = 0
     decoder_sparse_step: int = 1
     mlp_only_layers: tuple[int, ...] = ()
@@ -35,7 +35,8 @@ class LlamaConfig:
 
 def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     sizes, own = Sizes.of(config), config.typed(LlamaConfig)
-    window = 0 if index == sizes.layers else _window(config, own, index)  # past the last: an MTP head
+    # The index past the last layer is an MTP head's.
+    window = 0 if index == sizes.layers else _window(config, own, index)
     style = AttentionStyle(AttentionMask(window), qk_norm=own.model_type.startswith("qwen3"))
     attention = Attention(params / "self_attn", sizes, style, specs)
     mlp: FeedForward

@@ -65,7 +65,7 @@ class DeltaSizes:
     linear_key_head_dim: _Size
     linear_value_head_dim: _Size
     linear_conv_kernel_dim: Annotated[int, range(1, 65)]
-    tiled_value_heads: bool = False  # GGUF's order of value heads: see `Ops.delta_rule`
+    tiled_value_heads: bool = False  # GGUF orders the value heads this way: see `Ops.delta_rule`.
 
     def check(self, config: Config) -> None:
         heads, key_heads = self.linear_num_value_heads, self.linear_num_key_heads

@@ -14,7 +14,7 @@ from tokenleap.models.families.llama import with_neox_rope
 from tokenleap.models.layers import Attention, AttentionStyle, GatedMlp, Layer, Sizes, read_layer_types
 from tokenleap.models.parameters import Parameters
 
-_ROPE_PATTERN = "attention.rope_pattern"  # GGUF's name for `no_rope_layers`; older files lack it
+_ROPE_PATTERN = "attention.rope_pattern"  # This is GGUF's name for `no_rope_layers`. Older files lack it.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class SmolLm3Config:
 
 def build_layer(config: Config, params: Parameters, index: int, specs: list[CacheSpec]) -> Layer:
     sizes, own = Sizes.of(config), config.typed(SmolLm3Config)
-    style = AttentionStyle() if index == sizes.layers else _style(config, own, index)  # past the last: an MTP head
+    # The index past the last layer is an MTP head's.
+    style = AttentionStyle() if index == sizes.layers else _style(config, own, index)
     attention = Attention(params / "self_attn", sizes, style, specs)
     return Layer(params, sizes, attention, GatedMlp(params / "mlp", sizes, own.intermediate_size))
 

@@ -25,9 +25,10 @@ class Sample(NamedTuple):
     answer_start: int
     held_out: bool
     tokens: NDArray[np.int32]  # [tokens]
-    features: NDArray[np.uint16]  # [tokens, captured * hidden] in bfloat16; zeros for the last token, which is not run
-    top_ids: NDArray[np.int32]  # [tokens, TOP_K]: the target's top candidates for this position
-    top_probs: NDArray[np.float16]  # [tokens, TOP_K]; zeros where the token was given rather than generated
+    # [tokens, captured * hidden], as bfloat16. The last token is not run, so it has zeros.
+    features: NDArray[np.uint16]
+    top_ids: NDArray[np.int32]  # [tokens, TOP_K]. These are the target's top candidates for each position.
+    top_probs: NDArray[np.float16]  # [tokens, TOP_K]. A token that was given rather than generated has zeros.
 
 
 def to_bfloat16(values: Floats) -> NDArray[np.uint16]:
@@ -36,7 +37,7 @@ def to_bfloat16(values: Floats) -> NDArray[np.uint16]:
 
 
 def bytes_per_token(feature_width: int) -> int:
-    return 2 * feature_width + 6 * TOP_K + 4  # features, top_ids and top_probs, and the token
+    return 2 * feature_width + 6 * TOP_K + 4  # The terms are the features, top_ids with top_probs, and the token.
 
 
 class _Location(NamedTuple):

@@ -23,8 +23,8 @@ from tokenleap.training.data.dataset import TOP_K, Sample, to_bfloat16
 from tokenleap.training.data.prompts import MAX_GENERATED_PROMPT_TOKENS, GeneratedPrompts, PromptTask, UserPrompts
 
 MAX_ANSWER_TOKENS = 192
-_MIN_PARTIAL_ANSWER = 16  # tokens; a shorter unfinished answer is dropped
-_KV_CACHE_BYTES = 2e9  # for all sequences in the batch
+_MIN_PARTIAL_ANSWER = 16  # An unfinished answer of fewer tokens is dropped.
+_KV_CACHE_BYTES = 2e9  # All sequences in the batch share this.
 _UNFILTERED = SamplingRule(SamplingFilter(0, 0, 1, 0), 0)
 
 
@@ -50,7 +50,8 @@ class _StateRecorder(Drafter):
 @dataclass
 class _Record:
     task: PromptTask
-    top_k: dict[int, list[tuple[int, float]]] = field(default_factory=dict)  # position -> (token, probability)
+    # Each position has the target's likeliest tokens, with their probabilities.
+    top_k: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
 
 
 class _RecordingLoop(DecodeLoop):
@@ -138,7 +139,7 @@ class DataGenerator:
         task, seed = record.task, rng.getrandbits(31)
         if task.suffix is not None:
             max_tokens, sampling = MAX_GENERATED_PROMPT_TOKENS, Sampling(0.9, 64, 0.98, seed=seed)
-        else:  # held-out text is greedy, so a proposal that matches it would be accepted
+        else:  # Held-out text is greedy, so a proposal that matches it would be accepted.
             max_tokens, sampling = MAX_ANSWER_TOKENS, Sampling(0 if task.held_out else 0.6, seed=seed)
         room = self._context - len(task.prompt) - len(task.suffix or ()) - (task.suffix is not None)
         request = RunningRequest(self._target.tokenizer, Request(task.prompt, max(min(max_tokens, room), 1), sampling))
@@ -152,9 +153,10 @@ class DataGenerator:
         if task.suffix is not None:
             record.top_k.pop(len(text), None)
             record.task = PromptTask(text + task.suffix, None, task.held_out)
-            self._batch.waiting.appendleft(self._request(record, rng))  # first, to reuse its cached prefix
+            # The answer goes first, to reuse its cached prefix.
+            self._batch.waiting.appendleft(self._request(record, rng))
             return None
-        if len(text) in record.top_k:  # it stopped at an end token, which `token_ids` leaves out
+        if len(text) in record.top_k:  # The answer stopped at an end token, which `token_ids` leaves out.
             text = [*text, max(record.top_k[len(text)], key=lambda pair: pair[0] in request.end_tokens)[0]]
         if len(text) - len(task.prompt) < 2:
             return None

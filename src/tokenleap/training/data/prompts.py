@@ -17,10 +17,10 @@ from tokenleap.training.data.openings import Openings
 from tokenleap.training.ranks import Ranks
 
 MAX_PROMPT_TOKENS = 3072
-MAX_GENERATED_PROMPT_TOKENS = 128  # of the part that the target generates
+MAX_GENERATED_PROMPT_TOKENS = 128  # This limits only the part that the target generates.
 _MAX_OPENING_TOKENS = 64
 _MAX_HELD_OUT = 32
-_HELD_OUT_EVERY = 8  # one prompt in 8, up to _MAX_HELD_OUT
+_HELD_OUT_EVERY = 8  # One prompt in this many is held out, up to _MAX_HELD_OUT.
 
 
 def task_indices(first: int, ranks: Ranks) -> Iterator[int]:

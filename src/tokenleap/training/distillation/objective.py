@@ -14,8 +14,8 @@ from tokenleap.training.distillation.ops import TrainingOps
 from tokenleap.training.distillation.students import Student, TrainingSequence
 
 _ANCHORS_PER_SEQUENCE = 64
-_TEACHER_TEMPERATURE = 0.7  # sharpened, since acceptance depends mostly on the top token
-_DEPTH_DECAY = 4.0  # the loss at depth d is weighted by exp(-d / _DEPTH_DECAY)
+_TEACHER_TEMPERATURE = 0.7  # The teacher is sharpened, since acceptance depends mostly on the top token.
+_DEPTH_DECAY = 4.0  # The loss at depth d is weighted by exp(-d / _DEPTH_DECAY).
 _SAMPLED_TOKENS = 768
 _COMMON_TOKENS = 1024
 _MIN_TEACHER_PROB = 0.004
@@ -44,9 +44,10 @@ class Objective:
             sequence = self._sequence(sample, sorted(rng.sample(usable, min(_ANCHORS_PER_SEQUENCE, len(usable)))))
             sequences.append(sequence)
             top_ids = self._tensor(sample.top_ids).long()
-            top_probs = functional.pad(self._tensor(sample.top_probs).float(), (0, 0, 0, 1))  # no loss past the end
+            # A row of zeros keeps positions past the end out of the loss.
+            top_probs = functional.pad(self._tensor(sample.top_probs).float(), (0, 0, 0, 1))
             teacher.append([sequence.after_anchors(x, num_proposals, 1).flatten(0, 1) for x in (top_ids, top_probs)])
-        # Both [anchors * num_proposals, TOP_K].
+        # Both are [anchors * num_proposals, TOP_K].
         tokens, top_probs = (torch.cat(column) for column in zip(*teacher, strict=True))
         teacher_probs = functional.normalize(top_probs ** (1 / _TEACHER_TEMPERATURE), 1)
         columns = self._column[tokens]

@@ -21,10 +21,11 @@ class TrainingContext:
     and to the rows of the same anchor.
     """
 
-    positions: list[Tensor]  # of each sequence's context rows
-    anchors: list[Tensor]  # each sequence's anchor positions
+    positions: list[Tensor]  # Each sequence's context rows have these positions.
+    anchors: list[Tensor]  # Each sequence's anchors have these positions.
     head_dim: int
-    kv: dict[int, list[Tensor]] = field(default_factory=dict)  # layer -> K and V of each write, [2, rows, width]
+    # Each layer has the K and V of each write, as [2, rows, width].
+    kv: dict[int, list[Tensor]] = field(default_factory=dict)
 
     @property
     def num_anchors(self) -> int:

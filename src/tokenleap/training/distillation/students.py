@@ -41,9 +41,9 @@ class TrainingSequence(NamedTuple):
 class Student:
     """A call returns logits [anchors * num_proposals, draft vocabulary], and a confidence logit per row or None."""
 
-    num_proposals: int  # per anchor
-    token_ids: NDArray[np.intp] | None  # of a reduced vocabulary
-    vocab_matrices: list[TorchMatrix]  # the matrices that have a row for each token of its vocabulary
+    num_proposals: int  # Each anchor gets this many.
+    token_ids: NDArray[np.intp] | None  # Each token of a reduced vocabulary has this id in the target's.
+    vocab_matrices: list[TorchMatrix]  # These matrices have a row for each token of the draft's vocabulary.
 
     def __init__(self, params: Parameters) -> None:
         self.stored = params.tensors

@@ -16,11 +16,11 @@ from tokenleap.training.distillation.objective import Objective
 from tokenleap.training.distillation.students import Student
 from tokenleap.training.ranks import Ranks
 
-_SEQUENCES_PER_STEP = 8  # on each rank
+_SEQUENCES_PER_STEP = 8  # Each rank takes this many.
 _WARMUP_FRACTION = 0.03
-_EMBEDDING_TABLES = ("markov_w", "codebook")  # matrices with a row for each token
-_MUON_LR_FACTOR = 3.0  # times AdamW's learning rate
-_TABLE_LR_FACTOR = 25.0  # most rows are rarely updated, so they take larger steps
+_EMBEDDING_TABLES = ("markov_w", "codebook")  # Matrices with these names have a row for each token.
+_MUON_LR_FACTOR = 3.0  # Both factors multiply AdamW's learning rate.
+_TABLE_LR_FACTOR = 25.0  # Most rows of a table are rarely updated, so they take larger steps.
 
 
 class Trainer:
@@ -43,7 +43,8 @@ class Trainer:
         self._student, self._objective, self._data, self._seed = student, objective, data, seed
         self._train_indices = data.indices(held_out=False)
         self._held_out = data.indices(held_out=True)
-        use_bfloat16 = all(ranks.gather(_is_bfloat16_faster(device)))  # it chooses the optimizer, so they must agree
+        # The precision decides the optimizer, so the ranks must agree on it.
+        use_bfloat16 = all(ranks.gather(_is_bfloat16_faster(device)))
         self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bfloat16)
         tables = [weight for name, weight in student.weights.items() if any(part in name for part in _EMBEDDING_TABLES)]
         others = [
@@ -57,7 +58,7 @@ class Trainer:
         self._optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
         ]
-        if for_muon:  # in float32, Muon's extra arithmetic would cancel its gain
+        if for_muon:  # Muon runs only with bfloat16. In float32, its extra arithmetic would cancel its gain.
             self._optimizers.append(
                 torch.optim.Muon(for_muon, _MUON_LR_FACTOR * lr, 0.1, 0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
             )
@@ -84,7 +85,7 @@ class Trainer:
         self.step += 1
 
     def tokens_per_pass(self) -> float:
-        """On the held-out split. Never under autocast: bfloat16 logits flip near ties that the engine does not."""
+        """Measures the held-out split without autocast, since bfloat16 would flip near ties that the engine keeps."""
         own = [self._data[number] for number in self._held_out[self._ranks.rank :: self._ranks.size]]
         tokens, passes = self._ranks.total(*self._objective.tokens_and_passes(own))
         return tokens / max(passes, 1)
@@ -138,7 +139,7 @@ class Trainer:
             self._train_indices, len(self._train_indices)
         )
         batch = order[self.step % steps * _SEQUENCES_PER_STEP * size :][: _SEQUENCES_PER_STEP * size]
-        return batch[rank % len(batch) :: size]  # with fewer samples than ranks, some share one
+        return batch[rank % len(batch) :: size]  # With fewer samples than ranks, some ranks share one.
 
 
 def _is_bfloat16_faster(device: torch.device) -> bool:

@@ -24,7 +24,7 @@ def model_card(
     speed_test: SpeedTest,
 ) -> str:
     flags = [f"--method {method}", f"--minutes {options.minutes:g}"]
-    for field in fields(options)[2:]:  # after method and minutes
+    for field in fields(options)[2:]:  # The first two fields are method and minutes.
         value = getattr(options, field.name)
         if value != field.default and field.name not in ("overwrite", "keep_data"):
             shown = Path(value).name if field.name in ("prompts", "init") and Path(value).exists() else value

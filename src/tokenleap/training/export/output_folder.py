@@ -27,7 +27,7 @@ def check_output(output: Source, overwrite: bool) -> Path:
 
 def move_into_place(made: Path, output: Path, overwrite: bool) -> None:
     """Renames `made` to `output`. An earlier draft moves into the run's folder, and is deleted with it."""
-    check_output(output, overwrite)  # again, since training may have taken hours
+    check_output(output, overwrite)  # The folder may have changed in the hours that training took.
     if output.exists():
         output.rename(made.with_name(f"replaced-{output.stat().st_mtime_ns}"))
     made.rename(output)

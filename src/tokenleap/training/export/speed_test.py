@@ -15,15 +15,15 @@ from tokenleap.engine.sampling import Sampling
 from tokenleap.models.loading import Model
 
 _ANSWER_TOKENS = 64
-_MARGIN = 1.05  # a smaller lead may be noise
+_MARGIN = 1.05  # A smaller lead may be noise.
 
 
 class SpeedTest(NamedTuple):
     num_prompts: int
     plain_speed: float  # tokens per second
-    gain: float  # speed relative to plain decoding
-    rival: str  # what `auto` would otherwise use
-    merged_gain: float  # with lookup beside it, as `auto` runs it
+    gain: float  # Each gain is a speed divided by `plain_speed`.
+    rival: str  # `auto` would otherwise use this.
+    merged_gain: float  # Here the draft ran with lookup beside it, as `auto` runs it.
     rival_gain: float
 
     @property

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 _RIDGE = 30.0
 _QK_NORM_GAIN = 1.5
-_RANDOM_WEIGHT = 0.4  # how much of the random weights is kept, so that attention by content can still be learnt
+_RANDOM_WEIGHT = 0.4  # This share of the random weights is kept, so that attention by content can still be learnt.
 
 
 def attend_to_previous_token(
@@ -23,7 +23,7 @@ def attend_to_previous_token(
     """
     hidden, head_dim = config["hidden_size"], config["head_dim"]
     fc = tensors["fc.weight"].mul_(0.5)
-    fc[:, -hidden:] += torch.eye(hidden)  # passes the deepest captured state through
+    fc[:, -hidden:] += torch.eye(hidden)  # The deepest captured state passes through.
     context, block = (functional.rms_norm(rows, [hidden]) for rows in (features @ fc.T, embeddings))
     is_context = _ridge_regression(
         torch.cat([context, block]), torch.cat([torch.ones(len(context)), -torch.ones(len(block))])

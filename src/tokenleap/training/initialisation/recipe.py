@@ -39,7 +39,7 @@ def shape_for(method: str, target: Model, options: TrainOptions, num_tokens: int
     return Shape(
         layers=options.layers or (1 if method == "mtp" else layers),
         mlp_width=options.mlp_width or hidden * (3 if large_data else 2),
-        block_size=options.block_size or proposals + (method == "dflash"),  # DFlash's anchor row proposes nothing
+        block_size=options.block_size or proposals + (method == "dflash"),  # DFlash's anchor row proposes nothing.
         markov_rank=options.markov_rank or min(256 if large_data else 128, hidden),
         markov_head=options.markov_head or "vanilla",
         vocabulary=vocab_size if method == "dflash" else min(vocabulary, vocab_size),

@@ -23,7 +23,8 @@ class StartingPoint:
         self.checkpoint = checkpoint = None if options.init is None else open_checkpoint(options.init)
         self.name = checkpoint and checkpoint.name
         self.method = options.method or "dspark"
-        self.capture = [layer + 1 for layer in recipe.captured_layers(target)]  # as `PassOutput.states` numbers them
+        # The states are numbered as in `PassOutput.states`.
+        self.capture = [layer + 1 for layer in recipe.captured_layers(target)]
         hidden = target.network.sizes.hidden
         self.approx_parameters = 12 * hidden**2 * (options.layers or 1) + 256 * target.network.vocab_size
         if checkpoint:

@@ -14,7 +14,7 @@ class Block(NamedTuple):
     """The backbone's output, [sequences * block_size, hidden]."""
 
     normed: Array
-    raw: Array  # before the final norm
+    raw: Array  # This is `normed` before the final norm.
 
 
 class ContextRunner:

@@ -17,7 +17,7 @@ from tokenleap.models.families.registry import self_description
 from tokenleap.models.layers import FULL, SLIDING, Sizes
 from tokenleap.models.rope import rope_config, with_draft_rope
 
-FORMAT_KEY, FORMAT_VERSION = "tokenleap_format", 1  # in the config of a draft that tokenleap trained
+FORMAT_KEY, FORMAT_VERSION = "tokenleap_format", 1  # The config of a draft that tokenleap trained has this key.
 
 # What is refused, with the config keys that enable it and the parts of tensor names that indicate it.
 _UNSUPPORTED = {
@@ -36,7 +36,7 @@ _UNSUPPORTED_NAMES = {"laguna": "the Laguna backbone", "deepseek": "the DeepSeek
 
 
 def is_block_draft(checkpoint: Checkpoint) -> bool:
-    """True as well for the related kinds that `standardise` refuses by name."""
+    """The related kinds that `standardise` refuses by name count too."""
     settings = checkpoint.config
     return not is_eagle(checkpoint) and (
         any(word in self_description(settings) for word in ("dflash", "dspark"))
@@ -94,7 +94,7 @@ def _flat_config(checkpoint: Checkpoint) -> Config:
     is_speculators = "speculators_model_type" in config or nested[0] in outer
     is_zlab = not is_speculators and nested[1] in outer
     is_gemma = "gemma4dspark" in self_description(outer) or config.text("model_type", "").startswith("gemma4")
-    is_ours = FORMAT_KEY in config  # what it says is how it was trained
+    is_ours = FORMAT_KEY in config  # The config of our own draft says truly how it was trained.
     if not is_gemma:
         is_deepspec = "qwen3dspark" in self_description(outer) and not is_zlab
         config = with_draft_rope(config, whole_head=(is_speculators or is_deepspec) and not is_ours)
@@ -102,10 +102,10 @@ def _flat_config(checkpoint: Checkpoint) -> Config:
         "sample_from_anchor": _anchor_predicts(config),
         "is_causal": config.get("is_causal", config.get("causal")),
     }
-    if "aux_hidden_state_layer_ids" in config:  # they count the state that enters a layer
+    if "aux_hidden_state_layer_ids" in config:  # These ids name the layer that a state enters.
         changes["target_layer_ids"] = [index - 1 for index in config.counts("aux_hidden_state_layer_ids")]
     if is_zlab and not is_ours and not any("embed_tokens" in name for name in checkpoint.tensors):
-        changes["embeds_as_target"] = True  # it was trained on what the target's embedding layer returns
+        changes["embeds_as_target"] = True  # The draft was trained on what the target's embedding layer returns.
     if is_speculators:
         changes["window_from_anchor"] = config.flag("window_from_anchor", True)
     if "swa_window_size" in config:

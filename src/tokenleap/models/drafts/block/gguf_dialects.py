@@ -19,7 +19,7 @@ LLAMA_CPP_NAMES = {
     "selector_predecessor": "candidate_selector.predecessor_codebook",
     "selector_successor": "candidate_selector.successor_codebook",
     "selector_hidden": "candidate_selector.hidden_projection",
-    "d2t": "draft_token_ids",  # ids, where safetensors' d2t holds offsets
+    "d2t": "draft_token_ids",  # GGUF's d2t holds ids, whereas safetensors' holds offsets.
 }
 _NAMES = LLAMA_CPP_NAMES | {
     **dict.fromkeys(["dflash_fc", "dflash.fc"], "fc"),

@@ -77,15 +77,15 @@ class Confidence(NamedTuple):
 
     weight: Matrix
     bias: Vector | None
-    with_markov: bool  # whether its input also has the Markov embedding of the token before
-    before_norm: bool  # whether it reads the hidden state before the final norm
+    with_markov: bool  # The input also has the Markov embedding of the token before.
+    before_norm: bool  # The head reads the hidden state before the final norm.
 
 
 class Scores(NamedTuple):
-    """For the token after `previous_ids`."""
+    """What the heads give for the token after each of `previous_ids`."""
 
     logits: Tensor  # [rows, the draft's vocabulary]
-    confidence: Tensor | None  # [rows, 1], as a logit
+    confidence: Tensor | None  # [rows, 1]. The values are logits.
     rnn_state: Tensor | None  # [rows, rank]
 
 
@@ -94,17 +94,17 @@ class Heads:
     """The embedding and the head are None where they are the target's, until `fitted` has filled them in."""
 
     mask_token: int
-    first_row: int  # the first row of a block that makes a proposal
+    first_row: int  # A block's rows make proposals from this one on.
     embedding: Matrix | None
     embedding_scale: float
     head: Matrix | None
     logit_scale: float
     logit_cap: float
-    token_ids: NDArray[np.intp] | None  # the target's id for each token of a reduced vocabulary
+    token_ids: NDArray[np.intp] | None  # Each token of a reduced vocabulary has this id in the target's.
     markov: Markov | None
     selector: Selector | None
     confidence: Confidence | None
-    columns: Vector | None = None  # the inverse of `token_ids`, with -1 for the tokens that it lacks
+    columns: Vector | None = None  # This is the inverse of `token_ids`, with -1 for the tokens that it lacks.
 
     @classmethod
     def of(cls, config: Config, params: Parameters) -> "Heads":

@@ -63,7 +63,7 @@ class BlockCheckpoint:
         layers = self.config.counts("target_layer_ids", [], low=-1)
         if not layers and count == 1:
             layers = [sizes.layers // 2]
-        elif not layers and "num_captured_layers" in self.config:  # lucebox's rule
+        elif not layers and "num_captured_layers" in self.config:  # lucebox spaces the layers this way.
             layers = [1 + i * ((sizes.layers - 2) // (count - 1)) for i in range(count)]
         elif not layers:
             layers = [round(1 + i * (sizes.layers - 4) / (count - 1)) for i in range(count)]

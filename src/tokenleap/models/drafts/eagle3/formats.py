@@ -16,11 +16,12 @@ from tokenleap.models.rope import rope_config, with_draft_rope
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _OWN_NORM = re.compile(r"(model\.)?(midlayer|layers\.0)\.hidden_norm\.weight|blk\.0\.attn_norm_2\.weight")
-_GGUF_NAMES = {"fc": "fc", "enc.output_norm": "input_norm", "d2t": "draft_token_ids"}  # ids, where d2t holds offsets
+# GGUF's d2t holds ids, whereas safetensors' holds offsets.
+_GGUF_NAMES = {"fc": "fc", "enc.output_norm": "input_norm", "d2t": "draft_token_ids"}
 
 
 def is_eagle(checkpoint: Checkpoint) -> bool:
-    """True as well for the related kinds that `standardise` refuses. Some configs say no more than Llama's does."""
+    """The related kinds that `standardise` refuses count too. Some configs say no more than Llama's does."""
     return "eagle" in self_description(checkpoint.config) or any(map(_OWN_NORM.fullmatch, checkpoint.tensors))
 
 
@@ -44,7 +45,7 @@ def _flat_config(outer: Config) -> Config:
     nested = outer.section("eagle_config")
     config = outer.with_defaults(outer.section("transformer_layer_config").values).with_defaults(nested.values)
     states = config.counts(_LAYER_IDS, [])
-    if _LAYER_IDS not in outer:  # SpecForge and DeepSpec count the layer that a state leaves
+    if _LAYER_IDS not in outer:  # SpecForge and DeepSpec count the layer that a state leaves.
         states = [index + 1 for index in states or config.counts("target_layer_ids", [], low=-1)]
     if "transformer_layer_config" in outer or "target_layer_ids" in outer:
         config = with_draft_rope(config, whole_head="mrope_section" not in rope_config(config))

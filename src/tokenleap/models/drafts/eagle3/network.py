@@ -18,14 +18,14 @@ from tokenleap.models.rope import Rope, rope_config
 
 @dataclass(frozen=True)
 class Eagle3Config:
-    vocab_size: int  # the target's
+    vocab_size: int  # This is the size of the target's vocabulary.
     intermediate_size: int
     num_hidden_layers: Literal[1] = 1
     captured_states: tuple[int, ...] = ()
-    norm_before_fc: bool = False  # one norm over the joined states
-    fc_norm: bool = False  # a norm for each of them
+    norm_before_fc: bool = False  # One norm covers the joined states.
+    fc_norm: bool = False  # Each captured state has a norm of its own.
     norm_before_residual: bool = False
-    norm_output: bool = False  # the next depth takes the state after the final norm
+    norm_output: bool = False  # The next depth takes the state after the final norm.
     use_aux_hidden_state: Literal[True] = True
     parallel_drafting: Literal[False] = False
 
@@ -70,7 +70,8 @@ class Eagle3:
             self.embedding = params.matrix("embed_tokens.weight", own.vocab_size, sizes.hidden, "vocabulary")
             params.usage[self.embedding] = 0
         self.head: Matrix | None = None
-        self.head_rows: Vector | None = None  # with a reduced vocabulary: the head's row for each target token, or -1
+        # With a reduced vocabulary, each target token has its row in the head, or -1.
+        self.head_rows: Vector | None = None
         mapping = next((name for name in ("d2t", "draft_token_ids") if name in params), None)
         if mapping or "lm_head.weight" in params:
             rows = params.shape("lm_head.weight")[0] if mapping else own.vocab_size
