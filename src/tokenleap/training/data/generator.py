@@ -28,6 +28,12 @@ _KV_CACHE_BYTES = 2e9  # All sequences in the batch share this.
 _UNFILTERED = SamplingRule(SamplingFilter(0, 0, 1, 0), 0)
 
 
+@dataclass
+class _HiddenStates:
+    table: BlockTable
+    features: NDArray[np.uint16] | None = None  # The table is copied here when its request leaves the batch.
+
+
 class _StateRecorder(Drafter):
     """A drafter that proposes nothing and keeps the target's hidden states for every committed token."""
 
@@ -37,14 +43,19 @@ class _StateRecorder(Drafter):
         self.capture, self._runtime = capture, ctx.runtime
         self._pool = ctx.rows_pool(len(capture) * ctx.target.network.sizes.hidden)
 
-    def new_state(self) -> BlockTable:
-        return BlockTable(self._pool)
+    def new_state(self) -> _HiddenStates:
+        return _HiddenStates(BlockTable(self._pool))
 
-    def tables(self, state: BlockTable) -> list[BlockTable]:
-        return [state]
+    def tables(self, state: _HiddenStates) -> list[BlockTable]:
+        return [state.table]
 
-    def commit(self, state: BlockTable, captured: Mapping[int, Array], rows: list[int]) -> None:
-        state.append_rows(self._runtime.join([captured[i][rows] for i in self.capture], 1))
+    def commit(self, state: _HiddenStates, captured: Mapping[int, Array], rows: list[int]) -> None:
+        state.table.append_rows(self._runtime.join([captured[i][rows] for i in self.capture], 1))
+
+    def end(self, state: _HiddenStates, token_ids: list[int]) -> None:
+        table, runtime = state.table, self._runtime
+        if table.length:
+            state.features = to_bfloat16(runtime.to_numpy(runtime.join([*table.row_views(0, table.length)], 0)))
 
 
 @dataclass
@@ -52,25 +63,7 @@ class _Record:
     task: PromptTask
     # Each position has the target's likeliest tokens, with their probabilities.
     top_k: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
-
-
-class _RecordingLoop(DecodeLoop):
-    """Plain decoding that also records each request's hidden states and the target's top-k at each position."""
-
-    def __init__(self, ctx: DrafterContext, capture: Sequence[int]) -> None:
-        super().__init__(ctx, [_StateRecorder(capture, ctx)], DraftPolicy("chain", 0, ctx.target.network.vocab_size))
-        self.records: dict[RunningRequest, _Record] = {}
-        self.features: dict[RunningRequest, NDArray[np.uint16]] = {}
-
-    def _next_token(self, logits: Array, row: int, request: RunningRequest) -> int:
-        self.records[request].top_k[len(request.token_ids)] = self.ctx.runtime.rank(logits, row, _UNFILTERED, TOP_K)
-        return super()._next_token(logits, row, request)
-
-    def release(self, request: RunningRequest) -> None:
-        table, runtime = request.sequence.states[0], self.ctx.runtime
-        if table.length:
-            self.features[request] = to_bfloat16(runtime.to_numpy(runtime.join([*table.row_views(0, table.length)], 0)))
-        super().release(request)
+    hidden: _HiddenStates | None = None
 
 
 class DataGenerator:
@@ -92,8 +85,10 @@ class DataGenerator:
             CacheManager(MemoryBudget(1.5 * self._parallel * sequence_bytes)),
         )
         ctx = DrafterContext(target, runtime, context + 8, target.backend.prefill_chunk, max_expanded=1, caches=caches)
-        self._loop = _RecordingLoop(ctx, capture)
-        self._batch = Batch(self._loop, self._parallel)
+        plain = DraftPolicy("chain", 0, target.network.vocab_size)
+        loop = DecodeLoop(ctx, [_StateRecorder(capture, ctx)], plain, on_logits=self._record_position)
+        self._runtime, self._batch = runtime, Batch(loop, self._parallel)
+        self._records: dict[RunningRequest, _Record] = {}
         self.num_started = 0
 
     @property
@@ -103,7 +98,7 @@ class DataGenerator:
     @property
     def splits_in_flight(self) -> set[bool]:
         """The `held_out` values of the samples that `unfinished` would return."""
-        return {self._loop.records[request].task.held_out for request in self._answering()}
+        return {self._records[request].task.held_out for request in self._answering()}
 
     def passes(self, indices: Iterator[int], rng: random.Random) -> Iterator[list[Sample]]:
         """Runs passes forever on the tasks with these indices, and yields the samples that each pass completed."""
@@ -126,13 +121,17 @@ class DataGenerator:
             self._batch.remove(request)
         return [sample for request in answering if (sample := self._finish(request, random.Random(0)))]
 
+    def _record_position(self, request: RunningRequest, logits: Array, row: int) -> None:
+        record = self._records[request]
+        record.top_k[len(request.token_ids)] = self._runtime.rank(logits, row, _UNFILTERED, TOP_K)
+        (record.hidden,) = request.sequence.states  # A request that was preempted has a new state.
+
     def _answering(self) -> list[RunningRequest]:
         """The running requests whose answer is long enough to train on."""
-        records = self._loop.records
         return [
             r
             for r in self._batch.running
-            if r.stats.generated >= _MIN_PARTIAL_ANSWER and records[r].task.suffix is None
+            if r.stats.generated >= _MIN_PARTIAL_ANSWER and self._records[r].task.suffix is None
         ]
 
     def _request(self, record: _Record, rng: random.Random) -> RunningRequest:
@@ -143,12 +142,12 @@ class DataGenerator:
             max_tokens, sampling = MAX_ANSWER_TOKENS, Sampling(0 if task.held_out else 0.6, seed=seed)
         room = self._context - len(task.prompt) - len(task.suffix or ()) - (task.suffix is not None)
         request = RunningRequest(self._target.tokenizer, Request(task.prompt, max(min(max_tokens, room), 1), sampling))
-        self._loop.records[request] = record
+        self._records[request] = record
         return request
 
     def _finish(self, request: RunningRequest, rng: random.Random) -> Sample | None:
         """Returns a finished answer as a sample. A finished prompt is queued to be answered, and gives None."""
-        record, features = self._loop.records.pop(request), self._loop.features.pop(request)
+        record = self._records.pop(request)
         task, text = record.task, request.token_ids
         if task.suffix is not None:
             record.top_k.pop(len(text), None)
@@ -163,5 +162,7 @@ class DataGenerator:
         top_ids, top_probs = np.zeros((len(text), TOP_K), np.int32), np.zeros((len(text), TOP_K), np.float16)
         for position, ranked in record.top_k.items():
             top_ids[position, : len(ranked)], top_probs[position, : len(ranked)] = zip(*ranked, strict=True)
+        assert record.hidden and record.hidden.features is not None
+        features = record.hidden.features
         rows = np.concatenate([features[: len(text) - 1], np.zeros_like(features[:1])])
         return Sample(len(task.prompt), task.held_out, np.array(text, np.int32), rows, top_ids, top_probs)
