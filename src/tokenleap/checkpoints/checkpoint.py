@@ -76,14 +76,14 @@ def _open(path: Path, name: str, modelfile: ollama.Modelfile | None = None) -> C
             return Checkpoint(path, name, False, read_config(path / "config.json"), read_folder(path))
         path /= choose_gguf(gguf_files, None, str(path))
     parts = [read_gguf(part) for part in split_parts(path)]
-    if parts[0][0].get("general.type") == "adapter":
+    if parts[0].metadata.get("general.type") == "adapter":
         raise CheckpointError(f"{name} is an adapter, which cannot be applied; merge it with llama-export-lora")
-    tensors = {key: tensor for _, tensors in parts for key, tensor in tensors.items()}
-    metadata, renamed = ollama_dialect.translated(parts[0][0], tensors)
+    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
+    metadata, renamed = ollama_dialect.translated(parts[0].metadata, tensors)
     values = {f"general.sampling.{key}": value for key, value in modelfile.sampling.items()} if modelfile else {}
     if modelfile:
         values["tokenizer.chat_template"] = ollama_templates.chat_template(metadata, modelfile, name) or None
-    elif "tokenizer.chat_template" not in metadata and ollama_dialect.is_ollamas(parts[0][0], tensors):
+    elif "tokenizer.chat_template" not in metadata and ollama_dialect.is_ollamas(parts[0].metadata, tensors):
         values["tokenizer.chat_template"] = ollama_templates.family_template(metadata) or None
     return Checkpoint(
         path, name, True, metadata.overlaid(values), renamed, modelfile.presets if modelfile else Presets()

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
-from tokenleap.checkpoints.hub import Snapshot, fetch_file, snapshot_holding
+from tokenleap.checkpoints.hub import HubSnapshot, fetch_file, snapshot_holding
 from tokenleap.checkpoints.model_names import own_names, words_of
 
 _KINDS = ("mtp", "dspark", "dflash", "eagle3")
@@ -13,7 +13,7 @@ _KINDS = ("mtp", "dspark", "dflash", "eagle3")
 class Companion(NamedTuple):
     kind: str
     path: Path
-    snapshot: Snapshot | None
+    snapshot: HubSnapshot | None
 
     def fetch(self) -> Path:
         if self.snapshot and not self.path.exists():

@@ -8,7 +8,7 @@ import math
 import mmap
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenleap.backends.stored import StoredTensor
 from tokenleap.checkpoints.config import Config, check_not_lfs_pointer
@@ -22,8 +22,12 @@ _MAX_STRING = 1 << 26
 _LENGTH = struct.Struct("<Q")
 
 
-def read_gguf(path: Path) -> tuple[Config, dict[str, StoredTensor]]:
-    """The metadata and the tensors, under the file's own names."""
+class GgufHeader(NamedTuple):
+    metadata: Config
+    tensors: dict[str, StoredTensor]  # They have the file's own names.
+
+
+def read_gguf(path: Path) -> GgufHeader:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -44,7 +48,7 @@ class _HeaderParser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data, self._offset = path, data, 4
 
-    def read(self) -> tuple[Config, dict[str, StoredTensor]]:
+    def read(self) -> GgufHeader:
         (version,) = self._unpack("I")
         if version not in (2, 3):
             raise CheckpointError(f"{self._path} has GGUF version {version}; little-endian 2 and 3 are supported")
@@ -53,9 +57,8 @@ class _HeaderParser:
         entries = [self._tensor_entry() for _ in range(num_tensors)]
         alignment = metadata.count("general.alignment", 32)
         base = -(-self._offset // alignment) * alignment
-        return metadata, {
-            name: self._tensor(name, shape, type_id, base + offset) for name, shape, type_id, offset in entries
-        }
+        tensors = {name: self._tensor(name, shape, type_id, base + offset) for name, shape, type_id, offset in entries}
+        return GgufHeader(metadata, tensors)
 
     def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         (name,), (rank,) = self._strings(1), self._unpack("I")

@@ -47,7 +47,7 @@ class HubName(NamedTuple):
         return None if is_whole else self.part
 
 
-class Snapshot(NamedTuple):
+class HubSnapshot(NamedTuple):
     """What is on disk of one commit of a repo."""
 
     repo: str
@@ -111,10 +111,10 @@ def repo_folder(repo: str) -> Path:
     return hub_cache() / f"models--{repo.replace('/', '--')}"
 
 
-def snapshot_holding(path: Path) -> Snapshot | None:
+def snapshot_holding(path: Path) -> HubSnapshot | None:
     for folder in (path, *path.parents):
         if folder.parent.name == "snapshots" and (name := folder.parent.parent.name).startswith("models--"):
-            return Snapshot(name.removeprefix("models--").replace("--", "/"), folder)
+            return HubSnapshot(name.removeprefix("models--").replace("--", "/"), folder)
     return None
 
 
@@ -125,7 +125,7 @@ def fetch(text: str, vet: Vet = None) -> Path:
     return cached(text, vet) or _download(name, vet)
 
 
-def fetch_file(snapshot: Snapshot, file: str) -> Path:
+def fetch_file(snapshot: HubSnapshot, file: str) -> Path:
     """The file comes from the snapshot's own commit."""
     _announce(f"{file} from {snapshot.repo}", snapshot, [file], snapshot.listing() or {})
     return _download_files(HubName(snapshot.repo, snapshot.commit), [file]) / file
@@ -152,7 +152,7 @@ def cached(text: str, vet: Vet = None) -> Path | None:
     return snapshot.folder
 
 
-def _snapshots_of(name: HubName) -> list[Snapshot]:
+def _snapshots_of(name: HubName) -> list[HubSnapshot]:
     """The revision's snapshot. With no revision: main's, then those that no branch or tag names, newest first."""
     root = repo_folder(name.repo)
     with suppress(OSError, ValueError):
@@ -165,7 +165,7 @@ def _snapshots_of(name: HubName) -> list[Snapshot]:
         commits = [refs.get(name.revision or "main", name.revision)]
         if name.revision is None and "main" in refs:
             commits += [folder.name for folder in folders if folder.name not in refs.values()]
-        return [Snapshot(name.repo, folder) for commit in commits for folder in folders if folder.name == commit]
+        return [HubSnapshot(name.repo, folder) for commit in commits for folder in folders if folder.name == commit]
     return []
 
 
@@ -176,7 +176,7 @@ def _has_weights(folder: Path) -> bool:
     return False
 
 
-def _lacks_files(snapshot: Snapshot) -> bool:
+def _lacks_files(snapshot: HubSnapshot) -> bool:
     """Another program may have fetched only the files that it reads."""
     folder = snapshot.folder
     tokenizer = read_config(folder / "tokenizer_config.json", optional=True)
@@ -193,7 +193,7 @@ def _lacks_files(snapshot: Snapshot) -> bool:
     return not is_settled or not all((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json"))
 
 
-def _cached_gguf(name: HubName, snapshots: list[Snapshot]) -> Path | None:
+def _cached_gguf(name: HubName, snapshots: list[HubSnapshot]) -> Path | None:
     """If the name chooses no file, this takes the default quantisation, or else the only one on disk."""
     on_disk = [file for snapshot in snapshots for file in snapshot.gguf_files()]
     if not (name.gguf_choice or "").lower().endswith(".gguf"):  # A draft is not to be taken for its repo's model.
@@ -217,7 +217,7 @@ def _download(name: HubName, vet: Vet, timeout: float = _TIMEOUT_SECONDS) -> Pat
             _check_has_gguf(name, known.listing() or [path.name for path in known.folder.iterdir()], "on disk ")
         raise
     sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
-    snapshot = Snapshot(name.repo, repo_folder(name.repo) / "snapshots" / str(info.sha))
+    snapshot = HubSnapshot(name.repo, repo_folder(name.repo) / "snapshots" / str(info.sha))
     snapshot.save_listing(sizes)  # Later starts then need no request.
     weights = [file for file in sizes if file.endswith(".safetensors") and "/" not in file]
     if not name.gguf_choice and ADAPTER_CONFIG in sizes and (weights or not models_among(sizes)):
@@ -255,7 +255,7 @@ def _config_files(listing: Iterable[str]) -> list[str]:
     ]
 
 
-def _announce(what: str, snapshot: Snapshot, files: list[str], sizes: Mapping[str, int]) -> None:
+def _announce(what: str, snapshot: HubSnapshot, files: list[str], sizes: Mapping[str, int]) -> None:
     if missing := [file for file in files if not (snapshot.folder / file).exists()]:
         size = sum(sizes.get(file, 0) for file in missing)
         log.info("downloading %s (%s)", what, format_bytes(size) if size else "size unknown")

@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenleap.checkpoints.config import Config, read_config, read_text
 from tokenleap.checkpoints.hub import without_host
@@ -71,6 +72,11 @@ class Pulled:
         return tuple(PresetMessage(entry.text("role").lower(), entry.text("content", "")) for entry in entries)
 
 
+class _Manifest(NamedTuple):
+    store: Path
+    path: Path
+
+
 def find(text: str) -> Pulled | None:
     """`text` is `name:tag`, `owner/name:tag` or `hf.co/owner/repo:tag`, in any case. The default tag is `latest`."""
     name, _, tag = without_host(text).lower().partition(":")
@@ -90,10 +96,10 @@ def pulled() -> list[Pulled]:
     return found
 
 
-def _manifests() -> dict[str, tuple[Path, Path]]:
+def _manifests() -> dict[str, _Manifest]:
     """The keys have the form host/owner/name/tag."""
     return {
-        manifest.relative_to(store / "manifests").as_posix(): (store, manifest)
+        manifest.relative_to(store / "manifests").as_posix(): _Manifest(store, manifest)
         for store in reversed(_stores())
         for manifest in (store / "manifests").glob("*/*/*/*")
     }

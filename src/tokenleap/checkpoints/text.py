@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -15,6 +15,12 @@ from tokenleap.errors import CheckpointError, first_line
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GGUF_ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "pad": "padding", "unk": "unknown"}
+
+
+class _TextParts(NamedTuple):
+    tokenizer: Tokenizer
+    template_source: str
+    named_tokens: dict[str, str]
 
 
 def load_text(checkpoint: Checkpoint, other_template: str = "") -> tuple[Tokenizer, ChatTemplate | None]:
@@ -34,7 +40,7 @@ def _checked_build(checkpoint: Checkpoint, build: Callable[[], tokenizers.Tokeni
         raise CheckpointError(f"the tokenizer of {checkpoint.path} is damaged: {first_line(error)}") from None
 
 
-def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
+def _from_gguf(checkpoint: Checkpoint) -> _TextParts:
     metadata = checkpoint.config.under("tokenizer.ggml.")
     if "tokens" not in metadata:
         raise CheckpointError(f"{checkpoint.path} has no tokenizer; convert the model again with one")
@@ -47,10 +53,10 @@ def _from_gguf(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
     named = {f"{role}_token": core.id_to_token(token) or "" for role, token in ids.items()}
     tokenizer = Tokenizer(core, start_token(metadata), end_tokens(metadata, core))
     templates = (checkpoint.config.text(f"tokenizer.chat_template{name}", "") for name in ("", ".tool_use"))
-    return tokenizer, _by_tools(*templates), named
+    return _TextParts(tokenizer, _by_tools(*templates), named)
 
 
-def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]]:
+def _from_folder(checkpoint: Checkpoint) -> _TextParts:
     folder = checkpoint.path
     if not (folder / "tokenizer.json").exists():
         raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the model's repo, or use a GGUF file")
@@ -79,7 +85,7 @@ def _from_folder(checkpoint: Checkpoint) -> tuple[Tokenizer, str, dict[str, str]
     if core.token_to_id("<|return|>") in ends:  # gpt-oss's first configs left out the token that ends a call.
         ends.append(core.token_to_id("<|call|>"))
 
-    return (
+    return _TextParts(
         Tokenizer(core, start, [token for token in ends if token is not None and token >= 0]),
         _template(folder, config),
         named,

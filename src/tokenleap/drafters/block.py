@@ -15,7 +15,7 @@ from tokenleap.drafters.block_tree import TreeGrower
 from tokenleap.drafters.protocol import ROOT, Draft, Drafter, DrafterContext, DraftPass, DraftPasses, DraftTree
 from tokenleap.drafters.remote import RemoteBackbone
 from tokenleap.models.drafts.block.backbone import Backbone
-from tokenleap.models.drafts.block.context import Block, ContextRunner
+from tokenleap.models.drafts.block.context import BackboneOutput, ContextRunner
 from tokenleap.models.drafts.block.heads import Heads
 from tokenleap.models.drafts.block.network import BlockCheckpoint
 from tokenleap.models.loading import Model, unread_weights
@@ -38,7 +38,7 @@ class BackboneRunner(Protocol):
     def add(self, context: Any, features: Array) -> None:
         """Appends the target's captured states, [rows, captured layers * hidden], to the context."""
 
-    def run(self, contexts: Sequence[Any], embeddings: Array) -> Block:
+    def run(self, contexts: Sequence[Any], embeddings: Array) -> BackboneOutput:
         """`embeddings` is [contexts * block_size, hidden]: for each context, its anchor and then masks."""
 
 
@@ -132,7 +132,7 @@ class BlockDrafter(Drafter):
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[_State]) -> DraftPasses:
         wanted = [
-            bool(tree.frontier({})) and self._backbone.serves(state.context)
+            bool(tree.frontier(())) and self._backbone.serves(state.context)
             for tree, state in zip(trees, states, strict=True)
         ]
         active = [(tree, state) for tree, state, chosen in zip(trees, states, wanted, strict=True) if chosen]

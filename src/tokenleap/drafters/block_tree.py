@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeAlias
 
 from tokenleap.backends.interface import Array, Context, Ops, SamplingRule, Tensor
 from tokenleap.drafters.protocol import ROOT, DrafterContext, DraftPass, DraftPasses, DraftTree, NotFiniteError
-from tokenleap.models.drafts.block.context import Block
+from tokenleap.models.drafts.block.context import BackboneOutput
 from tokenleap.models.drafts.block.heads import Heads
 
 # A path holds the tokens from below the root down to a node, so its length is the node's depth.
@@ -43,10 +43,10 @@ class _Prediction:
 class _Expansion:
     """The progress of one sequence's tree in this step."""
 
-    name: str
+    drafter: str
     tree: DraftTree
     index: int  # This is the sequence's place in the block.
-    expanded: dict[int, None] = field(default_factory=dict)
+    expanded: set[int] = field(default_factory=set)
     predictions: dict[_Path | int, _Prediction] = field(default_factory=dict)  # The keys come from `TreeGrower._key`.
 
     def path(self, node: int) -> _Path:
@@ -66,7 +66,7 @@ class TreeGrower:
         self._run_chain = ctx.runtime.compile(self._chain_pass)
         self._run_heads = ctx.runtime.compile(self._heads_pass)
 
-    def grow(self, name: str, trees: Sequence[DraftTree], wanted: Sequence[bool], block: Block) -> DraftPasses:
+    def grow(self, name: str, trees: Sequence[DraftTree], wanted: Sequence[bool], block: BackboneOutput) -> DraftPasses:
         """Adds proposals under the drafter's `name`: the best chain, then branches for as long as it is resumed.
 
         `block` has rows only for the trees that are `wanted`.
@@ -90,7 +90,7 @@ class TreeGrower:
             yield DraftPass([next(numbers) if is_wanted else [] for is_wanted in wanted], len(nodes), kind="branch")
             expand(nodes)
 
-    def _expand(self, nodes: Sequence[_Node], block: Block, base_logits: Array) -> list[dict[int, int | None]]:
+    def _expand(self, nodes: Sequence[_Node], block: BackboneOutput, base_logits: Array) -> list[dict[int, int | None]]:
         """Proposes each node's children. Returns, for each node, what `add_proposal` gave for each child's token."""
         if unknown := [node for node in nodes if self._key(node.path) not in node.expansion.predictions]:
             self._predict_nodes(unknown, block, base_logits)
@@ -100,8 +100,8 @@ class TreeGrower:
             rule = tree.sampling_rule(number)
             if prediction.children is None or rule.adjust:  # Penalties and grammars depend on the whole path.
                 prediction.children = self._best_children(tree, prediction, rule)
-            expansion.expanded[number] = None
-            added.append({t: tree.add_proposal(expansion.name, number, t, c) for t, c in prediction.children})
+            expansion.expanded.add(number)
+            added.append({t: tree.add_proposal(expansion.drafter, number, t, c) for t, c in prediction.children})
         return added
 
     def _key(self, path: _Path) -> _Path | int:
@@ -117,7 +117,7 @@ class TreeGrower:
             too_deep = [node.number for node in nodes if len(node.path) >= self._depths]
             if not too_deep:
                 return [node for node in nodes if tree.parents[node.number] in expanded]
-            expanded |= dict.fromkeys(too_deep)
+            expanded.update(too_deep)
 
     def _best_children(self, tree: DraftTree, prediction: _Prediction, rule: SamplingRule) -> _Children:
         """The best `tree.width` tokens. Their confidences are their probabilities p, unless there is a confidence head.
@@ -146,7 +146,7 @@ class TreeGrower:
         temperature = rule.filter.temperature / self._ctx.tree_temperature
         return rule._replace(filter=rule.filter._replace(temperature=temperature))
 
-    def _predict_chains(self, expansions: Sequence[_Expansion], block: Block) -> tuple[list[_Path], Array]:
+    def _predict_chains(self, expansions: Sequence[_Expansion], block: BackboneOutput) -> tuple[list[_Path], Array]:
         """Stores the predictions along each sequence's best chain. Returns the chains, and the base logits."""
         places = [(expansion, depth) for depth in range(self._depths) for expansion in expansions]
         rules = [self._rescaled(expansion.tree.sampling_rule_at(depth)) for expansion, depth in places]
@@ -164,7 +164,7 @@ class TreeGrower:
             expansion.predictions[self._key(chains[expansion.index][:depth])] = prediction
         return chains, outputs["base_logits"]
 
-    def _predict_nodes(self, nodes: Sequence[_Node], block: Block, base_logits: Array) -> None:
+    def _predict_nodes(self, nodes: Sequence[_Node], block: BackboneOutput, base_logits: Array) -> None:
         """Stores the predictions for nodes off the best chain. Only sequential heads have such predictions."""
         num_sequences = len(base_logits) // self._depths
         rows = [self._block_row(node.expansion, len(node.path)) for node in nodes]

@@ -18,7 +18,7 @@ from tokenleap.backends.blocks import BlockTable
 from tokenleap.backends.interface import Array
 from tokenleap.drafters.protocol import DrafterContext
 from tokenleap.errors import DraftError, OptionError
-from tokenleap.models.drafts.block.context import Block
+from tokenleap.models.drafts.block.context import BackboneOutput
 from tokenleap.models.drafts.block.network import BlockCheckpoint
 
 # The daemon exits as soon as the process that this variable names is no longer its parent.
@@ -168,7 +168,7 @@ class RemoteBackbone:
     def add(self, context: BlockTable, features: Array) -> None:
         context.append_rows(features)
 
-    def run(self, contexts: Sequence[BlockTable], embeddings: Array) -> Block:
+    def run(self, contexts: Sequence[BlockTable], embeddings: Array) -> BackboneOutput:
         (context,), rows = contexts, self._runtime.to_numpy(embeddings)
         seen = min(context.length, self._outline.max_context)
         position = max(self._num_sent, context.length - seen)
@@ -183,4 +183,4 @@ class RemoteBackbone:
             f"propose_pipe {context.length} {seen} {rows.nbytes}\n", rows.tobytes(), rows.nbytes, seconds
         )
         normed = np.frombuffer(reply, np.float32).reshape(rows.shape).copy()
-        return Block(normed, normed)
+        return BackboneOutput(normed, normed)

@@ -1,7 +1,7 @@
 """Mixture-of-experts layers."""
 
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,13 @@ from tokenleap.checkpoints.config import Config, Whole
 from tokenleap.models.layers import GatedMlp, Sizes
 from tokenleap.models.parameters import Parameters
 
-ExpertTensors: TypeAlias = tuple[list[StoredTensor], list[StoredTensor], list[StoredTensor]]
+
+class ExpertTensors(NamedTuple):
+    """Each list has a matrix for each expert."""
+
+    gates: list[StoredTensor]
+    ups: list[StoredTensor]
+    downs: list[StoredTensor]
 
 
 def expert_tensors(params: Parameters, count: int, width: int, hidden: int) -> ExpertTensors:
@@ -33,9 +39,10 @@ def expert_tensors(params: Parameters, count: int, width: int, hidden: int) -> E
 
     downs = matrices("down_proj", hidden, width)
     if "gate_up_proj" not in params:
-        return matrices("gate_proj", width, hidden), matrices("up_proj", width, hidden), downs
+        return ExpertTensors(matrices("gate_proj", width, hidden), matrices("up_proj", width, hidden), downs)
     fused = matrices("gate_up_proj", 2 * width, hidden)
-    return [both.rows(0, width) for both in fused], [both.rows(width, 2 * width) for both in fused], downs
+    gates, ups = [both.rows(0, width) for both in fused], [both.rows(width, 2 * width) for both in fused]
+    return ExpertTensors(gates, ups, downs)
 
 
 def load_experts(

@@ -106,7 +106,7 @@ class RunFolder:
         return self.generating, self.seconds
 
     def _check_shared(self) -> None:
-        """Checks early that all ranks see one folder. Folders that only share a name would each get part of the text."""
+        """Checks early that all ranks see one folder. Folders that only share a name would divide the text."""
 
         def mark() -> str:
             (self.path / (name := secrets.token_hex(8) + PARTIAL_SUFFIX)).touch()

@@ -6,11 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-# The folder, the limit, the usage, and how memory.stat begins the names of totals: in v2, then in v1.
-_MEMORY_FILES = (
-    (".", "memory.max", "memory.current", ""),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
+
+class _MemoryFiles(NamedTuple):
+    folder: str
+    limit: str
+    usage: str
+    stat_prefix: str  # The names of totals in memory.stat begin with this.
+
+
+_V2 = _MemoryFiles(".", "memory.max", "memory.current", "")
+_V1 = _MemoryFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 class MemoryLimit(NamedTuple):
@@ -31,7 +36,7 @@ def cpu_quotas(root: Path) -> Iterator[int]:
 
 def memory_limits(root: Path) -> Iterator[MemoryLimit]:
     for group in _groups(root, "memory"):
-        for controller, limit, usage, prefix in _MEMORY_FILES:
+        for controller, limit, usage, prefix in (_V2, _V1):
             folder = root / f"sys/fs/cgroup/{controller}{group}"
             with suppress(OSError, ValueError):  # The file may be missing, or the limit may be "max".
                 total, used = int((folder / limit).read_text()), 0

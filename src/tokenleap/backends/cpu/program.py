@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenleap.backends.cache import Segment
 from tokenleap.backends.cpu import _native
-from tokenleap.backends.cpu.recorder import Instruction, Recorder, Value
+from tokenleap.backends.cpu.recorder import CpuRecorder, CpuValue, Instruction
 from tokenleap.backends.cpu.streams import StreamChoice
 from tokenleap.backends.interface import Array, Floats, PassFunction
 
@@ -43,8 +43,8 @@ class CpuProgram:
             pass
 
     def _record(self, input_names: Iterable[str]) -> _native.Plan:
-        recorder = Recorder()
-        inputs = {name: Value() for name in input_names}
+        recorder = CpuRecorder()
+        inputs = {name: CpuValue() for name in input_names}
         outputs = self._function(recorder, None, **inputs)
         recorder.instructions = _live_instructions(recorder.instructions, outputs.values())
         registers = _assign_registers(recorder.instructions, [*inputs.values(), *recorder.constants, *outputs.values()])
@@ -52,7 +52,7 @@ class CpuProgram:
         def resolve(argument: Any) -> Any:
             if isinstance(argument, list):
                 return [resolve(item) for item in argument]
-            return registers[argument] if isinstance(argument, Value) else argument
+            return registers[argument] if isinstance(argument, CpuValue) else argument
 
         plan = _native.Plan(max(registers.values()) + 1)
         for value, constant in recorder.constants.items():
@@ -65,7 +65,7 @@ class CpuProgram:
         return plan
 
 
-def _live_instructions(instructions: Sequence[Instruction], outputs: Iterable[Value]) -> list[Instruction]:
+def _live_instructions(instructions: Sequence[Instruction], outputs: Iterable[CpuValue]) -> list[Instruction]:
     """Dead-code elimination: keeps the instructions that write to the cache or that an output depends on."""
     wanted, kept = set(outputs), []
     for instruction in reversed(instructions):
@@ -75,7 +75,7 @@ def _live_instructions(instructions: Sequence[Instruction], outputs: Iterable[Va
     return kept[::-1]
 
 
-def _assign_registers(instructions: Sequence[Instruction], pinned: Sequence[Value]) -> dict[Value, int]:
+def _assign_registers(instructions: Sequence[Instruction], pinned: Sequence[CpuValue]) -> dict[CpuValue, int]:
     """Inputs, constants and outputs (`pinned`) get a register each. The others reuse registers, to stay in cache."""
     registers = {value: index for index, value in enumerate(dict.fromkeys(pinned))}
     num_pinned = count = len(registers)

@@ -13,7 +13,7 @@ from tokenleap.backends.interface import AttentionMask, Context, Experts, Floats
 _ABSENT = -1  # An instruction gets this in place of an optional register.
 
 
-class Value:
+class CpuValue:
     """Stands for a result, which gets a register once the whole pass is known."""
 
 
@@ -24,26 +24,26 @@ class Instruction:
     name: str
     arguments: list[Any]
 
-    def values(self, *, results: bool = False) -> list[Value]:
+    def values(self, *, results: bool = False) -> list[CpuValue]:
         """The values among all arguments, or with `results` only those in the last, which holds the outputs."""
         flat = [
             item
             for entry in self.arguments[-1 if results else 0 :]
             for item in (entry if isinstance(entry, list) else [entry])
         ]
-        return [item for item in flat if isinstance(item, Value)]
+        return [item for item in flat if isinstance(item, CpuValue)]
 
 
-class Recorder:
+class CpuRecorder:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
-        self.constants: dict[Value, Floats] = {}
+        self.constants: dict[CpuValue, Floats] = {}
 
-    def embed(self, table: CpuMatrix, ids: Value) -> Value:
+    def embed(self, table: CpuMatrix, ids: CpuValue) -> CpuValue:
         return self._emit("embed", table.native, ids)
 
-    def linear(self, x: Value, weight: CpuMatrix, bias: Floats | None = None) -> Value:
-        out = Value()
+    def linear(self, x: CpuValue, weight: CpuMatrix, bias: Floats | None = None) -> CpuValue:
+        out = CpuValue()
         # Products of the same rows in the same format join one instruction, which quantises the rows once.
         for earlier in reversed(self.instructions[-8:]):
             if earlier.name == "linear":
@@ -56,40 +56,40 @@ class Recorder:
             self.instructions.append(Instruction("linear", [x, [weight.native], [out]]))
         return out if bias is None else self.add(out, self.constant(bias))
 
-    def linear_where(self, x: Value, weight: CpuMatrix, mask: Value) -> Value:
+    def linear_where(self, x: CpuValue, weight: CpuMatrix, mask: CpuValue) -> CpuValue:
         return self._emit("linear_where", x, weight.native, mask)
 
-    def linear_heads(self, x: Value, weights: Sequence[CpuMatrix]) -> Value:
+    def linear_heads(self, x: CpuValue, weights: Sequence[CpuMatrix]) -> CpuValue:
         return self._emit("linear_heads", x, [matrix.native for matrix in weights])
 
-    def experts(self, x: Value, experts: Experts, preference: Value, weight: Value) -> Value:
+    def experts(self, x: CpuValue, experts: Experts, preference: CpuValue, weight: CpuValue) -> CpuValue:
         matrices = [matrix.native for three in experts.matrices for matrix in three]
         routing = self.constant(experts.scales), experts.count, experts.normalise, experts.activation
         biases = _ABSENT if experts.biases is None else self.constant(experts.biases)
         return self._emit("experts", matrices, x, preference, weight, *routing, biases, experts.limit)
 
-    def norm(self, x: Value, weight: Floats, epsilon: float) -> Value:
+    def norm(self, x: CpuValue, weight: Floats, epsilon: float) -> CpuValue:
         return self._emit("rms_norm", x, self.constant(weight), epsilon)
 
-    def rope_cos_sin(self, positions: Value, frequencies: Floats, gain: float) -> Value:
+    def rope_cos_sin(self, positions: CpuValue, frequencies: Floats, gain: float) -> CpuValue:
         return self._emit("rope_cos_sin", positions, self.constant(frequencies), gain)
 
-    def apply_rope(self, x: Value, cos_sin: Value, head_dim: int) -> Value:
+    def apply_rope(self, x: CpuValue, cos_sin: CpuValue, head_dim: int) -> CpuValue:
         return self._emit("apply_rope", x, cos_sin, head_dim)
 
-    def write_kv(self, context: Context, layer: int, k: Value, v: Value) -> None:
+    def write_kv(self, context: Context, layer: int, k: CpuValue, v: CpuValue) -> None:
         self.instructions.append(Instruction("write_kv", [k, v, layer]))
 
     def attention(
         self,
         context: Context,
         layer: int,
-        q: Value,
+        q: CpuValue,
         scale: float,
         mask: AttentionMask,
         cap: float = 0,
         sinks: Floats | None = None,
-    ) -> Value:
+    ) -> CpuValue:
         return self._emit(
             "attention",
             q,
@@ -100,62 +100,70 @@ class Recorder:
             _ABSENT if sinks is None else self.constant(sinks),
         )
 
-    def parent_rows(self, context: Context, x: Value) -> Value:
+    def parent_rows(self, context: Context, x: CpuValue) -> CpuValue:
         return self._emit("parent_rows", x)
 
-    def convolve(self, context: Context, layer: int, x: Value, weight: Floats) -> Value:
+    def convolve(self, context: Context, layer: int, x: CpuValue, weight: Floats) -> CpuValue:
         return self._emit("convolve", x, self.constant(weight), layer)
 
     def delta_rule(
-        self, context: Context, layer: int, q: Value, k: Value, v: Value, log_decay: Value, beta: Value, tiled: bool
-    ) -> Value:
+        self,
+        context: Context,
+        layer: int,
+        q: CpuValue,
+        k: CpuValue,
+        v: CpuValue,
+        log_decay: CpuValue,
+        beta: CpuValue,
+        tiled: bool,
+    ) -> CpuValue:
         return self._emit("delta_rule", q, k, v, log_decay, beta, layer, tiled)
 
-    def constant(self, vector: Floats) -> Value:
-        value = Value()
+    def constant(self, vector: Floats) -> CpuValue:
+        value = CpuValue()
         self.constants[value] = vector
         return value
 
-    def add(self, a: Value, b: Value | float) -> Value:
+    def add(self, a: CpuValue, b: CpuValue | float) -> CpuValue:
         return self._emit("add", a, self._operand(b))
 
-    def multiply(self, a: Value, b: Value | float) -> Value:
+    def multiply(self, a: CpuValue, b: CpuValue | float) -> CpuValue:
         return self._emit("multiply", a, self._operand(b))
 
-    def activate(self, x: Value, name: str, times: Value | None = None) -> Value:
+    def activate(self, x: CpuValue, name: str, times: CpuValue | None = None) -> CpuValue:
         return self._emit("activate", x, name, times or _ABSENT)
 
-    def gather(self, x: Value, rows: Value) -> Value:
+    def gather(self, x: CpuValue, rows: CpuValue) -> CpuValue:
         return self._emit("gather", x, rows)
 
-    def step_function(self, ids: Value, values: Floats, step: int) -> Value:
+    def step_function(self, ids: CpuValue, values: Floats, step: int) -> CpuValue:
         return self._emit("step_function", ids, self.constant(values), step)
 
-    def columns(self, x: Value, start: int, stop: int) -> Value:
+    def columns(self, x: CpuValue, start: int, stop: int) -> CpuValue:
         return self._emit("columns", x, start, stop)
 
-    def concat(self, parts: Sequence[Value]) -> Value:
+    def concat(self, parts: Sequence[CpuValue]) -> CpuValue:
         return self._emit("concat", list(parts))
 
-    def stack(self, parts: Sequence[Value]) -> Value:
+    def stack(self, parts: Sequence[CpuValue]) -> CpuValue:
         return self._emit("stack", list(parts))
 
-    def split(self, x: Value, count: int) -> list[Value]:
+    def split(self, x: CpuValue, count: int) -> list[CpuValue]:
         return [self._emit("split", x, index, count) for index in range(count)]
 
-    def pick_columns(self, x: Value, sources: Floats) -> Value:
+    def pick_columns(self, x: CpuValue, sources: Floats) -> CpuValue:
         return self._emit("pick_columns", x, self.constant(sources))
 
-    def keep_top(self, x: Value, count: int) -> Value:
+    def keep_top(self, x: CpuValue, count: int) -> CpuValue:
         return self._emit("keep_top", x, count)
 
-    def choose(self, logits: Value, rules: Value) -> Value:
+    def choose(self, logits: CpuValue, rules: CpuValue) -> CpuValue:
         return self._emit("choose", logits, rules)
 
-    def _operand(self, b: Value | float) -> Value:
-        return b if isinstance(b, Value) else self.constant(np.full((1, 1), b, np.float32))
+    def _operand(self, b: CpuValue | float) -> CpuValue:
+        return b if isinstance(b, CpuValue) else self.constant(np.full((1, 1), b, np.float32))
 
-    def _emit(self, name: str, *arguments: object) -> Value:
-        out = Value()
+    def _emit(self, name: str, *arguments: object) -> CpuValue:
+        out = CpuValue()
         self.instructions.append(Instruction(name, [*arguments, out]))
         return out

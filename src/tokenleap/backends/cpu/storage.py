@@ -14,7 +14,7 @@ from tokenleap.backends.cpu import _native
 from tokenleap.backends.cpu.machine import allocate, check_room, page_in
 
 assert BLOCK_SLOTS == _native.BLOCK_SLOTS
-_PAGES = BLOCK_SLOTS // _native.PAGE_SLOTS
+_PAGES_PER_BLOCK = BLOCK_SLOTS // _native.PAGE_SLOTS
 
 
 class CpuBlockStore(SeparateBlocks[Bytes]):
@@ -58,7 +58,7 @@ class CpuBlockStore(SeparateBlocks[Bytes]):
     def _pages(self, memory: Bytes, slots: int) -> Iterator[Bytes]:
         """For each layer, the pages that hold the first `slots` slots: [runs of pages, pages, bytes]."""
         for runs, start, stop in zip(self._runs, self.offsets, self.offsets[1:], strict=False):
-            yield memory[start:stop].reshape(runs, _PAGES, -1)[:, : -(-slots // _native.PAGE_SLOTS)]
+            yield memory[start:stop].reshape(runs, _PAGES_PER_BLOCK, -1)[:, : -(-slots // _native.PAGE_SLOTS)]
 
 
 class CpuStorage(_native.Cache):

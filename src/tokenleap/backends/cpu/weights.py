@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenleap.backends.cpu import _native, packed_cache
-from tokenleap.backends.cpu.grids import load_grid
 from tokenleap.backends.cpu.machine import allocate, new_executor, system_memory
 from tokenleap.backends.interface import Floats, Precision, Role
 from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
@@ -45,6 +45,19 @@ def file_rows(
     return rows
 
 
+@cache
+def _load_grid(weight_format: str) -> None:
+    """Gives the kernels the codebook of an IQ2 or IQ3 format, in the form that csrc/layouts.h describes."""
+    if weight_format.startswith(("IQ2", "IQ3")):
+        from gguf import quants
+
+        kind = getattr(quants, weight_format)
+        kind.init_grid()
+        codes = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)).astype(np.uint8)
+        entries = codes[:, :4] | codes[:, 4:] << 4 if codes.shape[1] == 8 else codes
+        _native.set_grid(weight_format, np.ascontiguousarray(entries).view(np.uint32).reshape(-1))
+
+
 @dataclass(eq=False)
 class CpuMatrix:
     source: StoredTensor
@@ -74,7 +87,7 @@ class CpuWeights:
             shape = _native.MatrixShape(format, tensor.num_rows, tensor.shape[-1])
         except ValueError:
             raise CheckpointError(f"{tensor.path} has a matrix of shape {tensor.shape}, which cannot be run") from None
-        load_grid(shape.format)
+        _load_grid(shape.format)
         self._matrices.append(CpuMatrix(tensor, shape, self._size))
         self._size += -(-shape.packed_bytes // 64) * 64
         return self._matrices[-1]

@@ -155,7 +155,7 @@ class TextTree:
         return node.path
 
     def _translate(self, text: bytes) -> _TargetPath | None:
-        """None if the target would have joined the start of `text` to the anchor: after ".", no "\\n" can come."""
+        """The result is None if the target would have joined the start of `text` to the anchor, as in ".\\n"."""
         vocabulary, context = self._bridge.target, self._context
         whole = whole_characters(context + text)
         if len(whole) <= len(context):

@@ -68,7 +68,8 @@ def _stored_experts(params: Parameters, count: int, width: int, hidden: int) -> 
     fused = _matrices(params, "gate_up_proj", count, 2 * width, hidden)
     bias = params.floats("gate_up_proj_bias", count, 2 * width)
     gates, ups = ([both.reordered(rows) for both in fused] for rows in np.arange(2 * width).reshape(-1, 2).T)
-    return (gates, ups, _matrices(params, "down_proj", count, hidden, width)), [bias[:, ::2], bias[:, 1::2], down_bias]
+    downs = _matrices(params, "down_proj", count, hidden, width)
+    return ExpertTensors(gates, ups, downs), [bias[:, ::2], bias[:, 1::2], down_bias]
 
 
 def _matrices(params: Parameters, name: str, count: int, outputs: int, inputs: int) -> list[StoredTensor]:

@@ -10,8 +10,8 @@ from tokenleap.backends.interface import Array, Context, Ops, Runtime, Tensor
 from tokenleap.models.drafts.block.backbone import Backbone
 
 
-class Block(NamedTuple):
-    """The backbone's output, [sequences * block_size, hidden]."""
+class BackboneOutput(NamedTuple):
+    """The hidden states of each sequence's block, [sequences * block_size, hidden]."""
 
     normed: Array
     raw: Array  # This is `normed` before the final norm.
@@ -30,7 +30,7 @@ class ContextRunner:
             return {}
 
         def forward(ops: Ops, context: Context, embeddings: Tensor, positions: Tensor) -> dict[str, Tensor]:
-            return dict(zip(Block._fields, backbone.forward(ops, context, embeddings, positions), strict=True))
+            return dict(zip(BackboneOutput._fields, backbone.forward(ops, context, embeddings, positions), strict=True))
 
         self._write_kv, self._forward = runtime.compile(write_kv), runtime.compile(forward)
 
@@ -49,12 +49,12 @@ class ContextRunner:
             finally:
                 context.keep(range(written))
 
-    def run(self, contexts: Sequence[Cache], embeddings: Array) -> Block:
+    def run(self, contexts: Sequence[Cache], embeddings: Array) -> BackboneOutput:
         """Each block follows its context. The block's own keys and values are dropped."""
         size = self.backbone.block_size
         try:
             segments, positions = zip(*(each.extend([0] * size, range(-1, size - 1)) for each in contexts), strict=True)
-            return Block(
+            return BackboneOutput(
                 **self._forward(segments, embeddings=embeddings, positions=[p for own in positions for p in own])
             )
         finally:
