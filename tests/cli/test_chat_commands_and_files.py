@@ -5,11 +5,11 @@ import json
 import logging
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from support import tiny
 from support.dialects import SMOLLM3_LIKE, Speaker
+from support.paths import RELEASES
 
 from tokenleap import Engine, OptionError
 from tokenleap.checkpoints.chat_template import ChatTemplate
@@ -20,7 +20,7 @@ from tokenleap.cli.display import Display
 from tokenleap.cli.line_editor import _History
 from tokenleap.reporting import log
 
-RELEASE = Path(__file__).parent / "releases/8534b8e"
+RELEASE = RELEASES / "8534b8e"
 # As in Granite's template, a system message takes the place of the instruction to reason.
 TEMPLATE = "{% set enable_thinking = enable_thinking is true and messages[0].role != 'system' %}" + SMOLLM3_LIKE
 

@@ -1,7 +1,6 @@
 """Checkpoints as their makers publish them: multimodal, and with the keys of earlier releases of transformers."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import families, published, tiny
 from support.families import assert_close
 from support.passes import logits_of
+from support.paths import ROOT
 
 from tokenleap import Engine, TokenleapError, load_model
 from tokenleap.backends.blocks import BLOCK_SLOTS
@@ -125,7 +125,7 @@ def test_the_manuals_example_adds_a_family(tmp_path, monkeypatch):
     reference = tiny.randomised(transformers.SeedOssForCausalLM(transformers.SeedOssConfig(**tiny.SIZES, head_dim=16)))
     with pytest.raises(TokenleapError, match=r"'seed_oss' is not supported; these are: llama, .*gemma4"):
         load_model(tiny.save_model(tmp_path, reference))
-    manual, names = (Path(__file__).parents[1] / "docs/models.md").read_text(), {"__name__": __name__}
+    manual, names = (ROOT / "docs/models.md").read_text(), {"__name__": __name__}
     exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
     monkeypatch.setattr(registry, "FAMILIES", [*registry.FAMILIES, names["FAMILY"]])
     assert_loads_as(tmp_path, reference)

@@ -3,13 +3,13 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import markdown_cases, tiny
 from support.dialects import SMOLLM3_LIKE, Speaker
 from support.markdown_cases import never_markup, words
+from support.paths import RELEASES
 from support.serving import in_thread
 
 from tokenleap import Engine, load_model
@@ -228,7 +228,7 @@ def test_a_warning_is_shown_and_a_failed_regeneration_keeps_the_answer(page, ser
 
 
 def test_the_chats_of_an_earlier_release_open_whole(page):
-    stored = json.loads((Path(__file__).parent / "releases/8534b8e/local_storage.json").read_text())
+    stored = json.loads((RELEASES / "8534b8e/local_storage.json").read_text())
     page.evaluate("(stored) => { sessionStorage.clear(); Object.assign(localStorage, stored); }", stored)
     page.reload()
     expect(page.locator("#chats option")).to_have_text(["Another chat", "Où est 東京?"])

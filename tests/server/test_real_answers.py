@@ -1,6 +1,6 @@
 """Everyday questions for a real model, through the real server. It takes minutes, so it runs only when asked:
 
-TOKENLEAP_ANSWERS_MODEL=ibm-granite/granite-3.3-2b-instruct pytest tests/test_real_answers.py -s
+TOKENLEAP_ANSWERS_MODEL=ibm-granite/granite-3.3-2b-instruct pytest tests/server/test_real_answers.py -s
 """
 
 import json
@@ -39,7 +39,7 @@ MARKER = re.compile(r"<\||\|>|</?(tool_call|think|response)>|^\s*\[\s*\]")
 def server():
     if not (model := os.environ.get("TOKENLEAP_ANSWERS_MODEL")):
         pytest.skip("set TOKENLEAP_ANSWERS_MODEL to a model that can call tools and fill in the middle")
-    with in_process(model, "--quant", "q4_0", "--threads", 2, "--draft", "lookup", "--parallel", 10) as server:
+    with in_process(model, "--threads", 2, "--draft", "lookup", "--parallel", 10) as server:
         yield server
 
 

@@ -6,12 +6,12 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from support import tiny
 from support.command import tokenleap
+from support.paths import ROOT
 
 from tokenleap import PromptError, Sampling
 from tokenleap.bench import contestants
@@ -129,7 +129,7 @@ def test_a_bad_line_is_named(tmp_path, line):
 
 def test_the_scripts_run(llama_folder):
     def script(name, *arguments):
-        path = Path(__file__).parents[1] / "benchmarks" / name
+        path = ROOT / "benchmarks" / name
         return subprocess.run([sys.executable, path, *arguments], capture_output=True, text=True, check=True).stdout
 
     assert "DSpark, a chain of 7" in script("full_size.py", "--small", "--threads", "1")

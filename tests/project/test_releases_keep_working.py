@@ -17,13 +17,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import surface
+from support.paths import RELEASES
 from support.scripted import GREEDY
 from support.serving import in_thread
 
 from tokenleap import Engine, load_model, train
 from tokenleap.training.distillation import trainer
 
-RELEASE = Path(__file__).parent / "releases/0.1.0"
+RELEASE = RELEASES / "0.1.0"
 SURFACE, RESULTS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("surface", "results"))
 each_release = pytest.mark.parametrize("release", sorted(RELEASE.parent.iterdir()), ids=lambda folder: folder.name)
 

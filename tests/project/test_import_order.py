@@ -2,11 +2,11 @@
 
 import ast
 from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
+from support.paths import ROOT
 
-SOURCE = Path(__file__).parents[1] / "src/tokenleap"
+SOURCE = ROOT / "src/tokenleap"
 # Every folder and file in the package's root, from the top. `__init__` is the public API, which exports from all below.
 ORDER = [
     *("__main__", "ray", "cli", "server", "daemon", "__init__", "training", "bench", "api", "chat"),

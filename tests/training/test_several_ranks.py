@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support import tiny
 from support.jobs import OPTIONS, learnable_model, result_of, spied, together
+from support.paths import RELEASES
 
 from tokenleap import OptionError
 from tokenleap.training.data.dataset import Dataset, shard_names
@@ -16,7 +17,7 @@ from tokenleap.training.options import TrainOptions
 from tokenleap.training.ranks import Ranks
 from tokenleap.training.torchrun import for_this_rank
 
-RELEASE = Path(__file__).parent / "releases/0.1.0"
+RELEASE = RELEASES / "0.1.0"
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ import sys
 import tomllib
 from collections import Counter
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from packaging.requirements import Requirement
 from support import families, tiny
 from support.gguf_files import encode
 from support.passes import Sequence
+from support.paths import TESTS
 from support.stand_in_gpu import StandInBackend, StandInDevice, stand_in_model
 
 from tokenleap.backends.cache import CacheLayout
@@ -24,7 +24,6 @@ from tokenleap.backends.gpu.row_table import ROW_WORDS, Row
 from tokenleap.backends.interface import AttentionMask, Precision
 from tokenleap.backends.stored import StoredTensor
 
-TESTS = Path(__file__).parent
 WITHOUT_LIBRARIES = """
 import importlib, pkgutil, sys
 from support.stand_in_gpu import StandInDevice, stand_in_model

@@ -3,12 +3,12 @@
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 import typer
 from support import tiny
 from support.command import tokenleap
+from support.paths import ROOT
 from support.scripted import GREEDY, plain
 from support.serving import in_process
 
@@ -16,7 +16,6 @@ from tokenleap import Engine
 from tokenleap.cli import app
 from tokenleap.drafters import loading
 
-ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
