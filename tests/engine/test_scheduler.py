@@ -36,6 +36,7 @@ class Simulation:
         drafter = script.pop("kind", Scripted)(PROMPT + ANSWER, wrong, on_pass=lambda p: spend(draft_cost(p)), **script)
         ctx = DrafterContext(target, target.backend.runtime(1), 1100, 64)
         self._loop = loop = DecodeLoop(ctx, [drafter], DraftPolicy(*policy, tiny.VOCAB), clock=lambda: self.now / 1e3)
+        self._core = self
         make_it_say(self, ANSWER)
         request = RunningRequest(target.tokenizer, Request(PROMPT, len(ANSWER), GREEDY))
         run = loop._runner.run

@@ -40,11 +40,16 @@ class CacheDevice(Protocol):
 
     def new_block_store(self, specs: BlockSpecs) -> BlockStore: ...
 
-    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> Storage:
-        """`places` has the attention layers, by number. May raise MemoryError."""
+    def new_storage(
+        self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int, budget: MemoryBudget
+    ) -> Storage:
+        """`places` has the attention layers, by number. May raise MemoryError.
+
+        The storage counts in `budget` whatever it comes to hold beyond `state_bytes`.
+        """
 
     def state_bytes(self, specs: Sequence[CacheSpec], max_pending: int) -> int:
-        """What `new_storage` allocates."""
+        """What each storage is charged for as long as it lives."""
 
 
 class Segment(NamedTuple):
@@ -95,7 +100,8 @@ class CacheLayout:
             for position, layer in enumerate(self._groups[table.window])
         }
         storage = self.budget.allocate(
-            lambda: self.state_bytes, lambda: self._device.new_storage(self._specs, places, self._max_pending)
+            lambda: self.state_bytes,
+            lambda: self._device.new_storage(self._specs, places, self._max_pending, self.budget),
         )
         self.budget.state_bytes += self.state_bytes
         return Cache(self, storage, tables)

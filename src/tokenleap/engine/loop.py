@@ -38,7 +38,8 @@ class DecodeLoop:
         self._clock, self._on_logits = clock, on_logits
         self.sequences = Sequences(ctx, drafters, kv_quant)
         self._oldest_first = False
-        self._scheduler = Scheduler(drafters, policy, clock, Profile([d.name for d in drafters], profile_path))
+        profile = Profile([drafter.name for drafter in drafters], profile_path)
+        self._scheduler = Scheduler(drafters, policy, clock, profile, ctx.runtime.num_warm_ups)
         self._runner = ModelRunner(
             ctx.target.network, ctx.runtime, [i for drafter in drafters for i in drafter.capture]
         )

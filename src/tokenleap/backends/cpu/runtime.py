@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from tokenleap.backends.budget import MemoryBudget
 from tokenleap.backends.cache import Place
 from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
 from tokenleap.backends.cpu.machine import allocate, check_room, new_executor, unmapped_memory, usable_cores
@@ -32,7 +33,9 @@ class CpuRuntime:
     def new_block_store(self, specs: BlockSpecs) -> CpuBlockStore:
         return CpuBlockStore(specs, self._threads)
 
-    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> CpuStorage:
+    def new_storage(
+        self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int, budget: MemoryBudget
+    ) -> CpuStorage:
         if size := self.state_bytes(specs, max_pending):
             check_room(size)
         return CpuStorage(specs, places, max_pending)

@@ -43,7 +43,7 @@ class GpuRuntime:
         specs: Sequence[CacheSpec],
         places: Mapping[int, Place],
         max_pending: int,
-        budget: MemoryBudget | None = None,
+        budget: MemoryBudget,
     ) -> GpuStorage:
         tables = list(dict.fromkeys(place.table.on_device for place in places.values()))
         numbers = {layer: tables.index(place.table.on_device) for layer, place in places.items()}
@@ -51,7 +51,7 @@ class GpuRuntime:
             self._maps[key] = CacheMap(self._device, specs, numbers)
         cache_map = self._maps[key]
         if (pool_key := (cache_map, max_pending, budget)) not in self._pools:
-            self._pools[pool_key] = NotesPool(4 * cache_map.notes, max_pending, budget or MemoryBudget())
+            self._pools[pool_key] = NotesPool(4 * cache_map.notes, max_pending, budget)
         addresses = [each for each in tables if isinstance(each, AddressTable)]
         return GpuStorage(self._stream, cache_map, addresses, self._pools[pool_key])
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenleap.backends.budget import MemoryBudget
 from tokenleap.backends.cache import Place
 from tokenleap.backends.cache_specs import AttentionSpec, BlockSpecs, CacheSpec
 from tokenleap.backends.cpu.runtime import CpuRuntime
@@ -41,7 +42,9 @@ class TorchRuntime:
     def new_block_store(self, specs: BlockSpecs) -> TorchBlockStore:
         return TorchBlockStore(specs, self._device, self._dtype, self._drop_graphs)
 
-    def new_storage(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int) -> TorchStorage:
+    def new_storage(
+        self, specs: Sequence[CacheSpec], places: Mapping[int, Place], max_pending: int, budget: MemoryBudget
+    ) -> TorchStorage:
         with allocating():
             return TorchStorage(specs, places, self._device)
 

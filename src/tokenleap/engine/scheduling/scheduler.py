@@ -41,7 +41,7 @@ class Scheduler:
         policy: DraftPolicy,
         clock: Clock,
         profile: Profile,
-        num_warm_ups: Callable[[], int] = int,
+        num_warm_ups: Callable[[], int],
     ) -> None:
         self.profile = profile
         self._drafters = drafters
