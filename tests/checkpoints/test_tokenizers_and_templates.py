@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import gguf_files, llama_cpp, tiny
 
 from tokenleap import PromptError
-from tokenleap.checkpoints import pre_tokenizers
+from tokenleap.checkpoints import gguf_tokenizer
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import open_checkpoint
 from tokenleap.checkpoints.text import load_text
@@ -103,7 +103,7 @@ def llama3_vocabulary():
 
 
 @pytest.mark.skipif(not llama_cpp.TOKENIZE.exists(), reason="needs llama-tokenize")
-@pytest.mark.parametrize("names", pre_tokenizers._BY_NAMES)
+@pytest.mark.parametrize("names", gguf_tokenizer._BY_NAMES)
 def test_each_pre_tokenizer_cuts_as_llama_cpps_does(llama3_vocabulary, tmp_path, names):
     text = (
         "".join(AWKWARD[2:5]) + "Größe 日本語のカタカナ、한국어。Привет, getHTTPValue's 1234567 (a/b)!\n\n x=`y`; I'M  "
