@@ -4,9 +4,17 @@ from bisect import bisect
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from enum import Enum, auto
 
 _BAND_EDGES = (0.1, 0.25, 0.45, 0.65, 0.8, 0.9)
-_REQUEST_WEIGHT = 0.25  # how far one finished request moves the engine's calibration towards its own
+_REQUEST_WEIGHT = 0.25  # One finished request moves the engine's calibration this far towards its own.
+
+
+class DecodingMode(Enum):
+    """Sampling changes how often a proposal is accepted, so each mode has a calibration of its own."""
+
+    GREEDY = auto()
+    SAMPLED = auto()
 
 
 @dataclass

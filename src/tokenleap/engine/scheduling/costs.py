@@ -5,21 +5,22 @@ from collections.abc import Mapping, Sequence
 
 from tokenleap.backends.cpu._native import CurveFilter
 
-# Row counts with an estimate of their own. Costs have steps, so the small ones all do.
+# These row counts have an estimate of their own. Costs have steps, so all the small counts do.
 _KNOTS = [*range(1, 17), 20, 24, 32, 48, 64, 128, 256, 1024]
 _TABLE_ROWS = 256
-# Until measured: the first few rows hide behind reading the weights, and then each costs the same.
+# The first guess is that a few rows hide behind reading the weights, and that each further row costs the same.
 _GUESS = [math.log((5.5**3 + knot**3) / (5.5**3 + 1)) / 3 for knot in _KNOTS]
 
-# Variances of the logarithm of a cost.
-_NOISE = 0.08**2  # of one timing
-_DRIFT = 0.03**2  # per pass, shared by all row counts: the machine's load, the growing context
-# How the shape can differ from a guess: a random walk along the row counts, and steps at single ones.
+# Noise, drift and shape are variances of the logarithm of a cost.
+_NOISE = 0.08**2  # One timing has this variance.
+_DRIFT = 0.03**2  # Each pass adds this for all row counts alike, as the machine's load changes and the context grows.
+# The shape may differ from a guess by a random walk along the row counts, and by steps at single ones.
 _SHAPE = [0.25**2 * math.log(min(a, b)) + 0.04**2 * (a == b) for a in _KNOTS for b in _KNOTS]
-_SHAPE_DRIFT = 0.001  # times that, per pass
-_MIN_DOUBT, _MAX_DOUBT = 0.08, 0.2  # standard deviations of a ratio of costs: always tolerated, and never
+_SHAPE_DRIFT = 0.001  # Each pass adds this share of `_SHAPE`.
+# A ratio of costs is never in doubt if its standard deviation is below the first, and always if it is above the second.
+_MIN_DOUBT, _MAX_DOUBT = 0.08, 0.2
 _EXPLORING_SHARE = 0.003  # This share of the time may go to trying row counts that could be cheaper than they seem.
-_MIN_SLOPE = 0.02  # a row always costs something, or proposals with no chance would be verified too
+_MIN_SLOPE = 0.02  # A row must always cost something, or proposals with no chance would be verified too.
 _MAX_WARM_UPS = 32  # If more passes in a row have to warm up, as when shapes never come back, that is their cost.
 
 
@@ -34,7 +35,7 @@ class CostCurve:
         self._surprise = 0.0
         self._suspects: set[int] = set()
         self._last_rows = 0
-        self._allowance = 0.0  # seconds that such tries may still cost
+        self._allowance = 0.0  # Such tries may still cost this many seconds.
         self._start(CurveFilter(_KNOTS, _SHAPE, [math.log(one_row_seconds) + each for each in _GUESS]), 4.0, 1.0)
 
     @classmethod

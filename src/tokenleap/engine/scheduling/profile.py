@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenleap.engine.scheduling.calibration import Calibration, DecayedRate
+from tokenleap.engine.scheduling.calibration import Calibration, DecayedRate, DecodingMode
 from tokenleap.engine.scheduling.costs import Costs
 from tokenleap.files import cache_folder, replacing
 
@@ -28,12 +28,13 @@ def is_hopeless(hits: float, tries: float) -> bool:
 class DrafterProfile:
     """One drafter with this target, over all requests. Each request starts from it."""
 
-    costs: defaultdict[str, Costs] = field(default_factory=lambda: defaultdict(Costs))  # by kind of pass
+    costs: defaultdict[str, Costs] = field(default_factory=lambda: defaultdict(Costs))  # The key is a `DraftPass.kind`.
     first_choice: DecayedRate = field(default_factory=lambda: DecayedRate(0.999))
-    sleep_seconds: float = 0.0  # what was left of its sleep when the last request ended
-    warm: bool = False  # whether it has run in this process
-    unmeasured_seconds: float = math.inf  # of decoding, since one of its passes was timed in this process
-    calibrations: defaultdict[bool, Calibration] = field(default_factory=lambda: defaultdict(Calibration))  # by greedy
+    sleep_seconds: float = 0.0  # This much of the drafter's sleep was left when the last request ended.
+    warm: bool = False  # The drafter has run in this process.
+    # Decoding has taken this long since one of the drafter's passes was timed in this process.
+    unmeasured_seconds: float = math.inf
+    calibrations: defaultdict[DecodingMode, Calibration] = field(default_factory=lambda: defaultdict(Calibration))
 
     @property
     def hit_rate(self) -> float:
@@ -58,7 +59,7 @@ class Profile:
         self.drafters = {name: DrafterProfile() for name in drafters}
         if path:
             with suppress(OSError, ValueError, OverflowError, LookupError, TypeError, AttributeError, RecursionError):
-                self._read(path)  # it is a cache: what is missing or damaged is measured again
+                self._read(path)  # The file is a cache, so what is missing or damaged is measured again.
 
     def save(self) -> None:
         if self.path is None:

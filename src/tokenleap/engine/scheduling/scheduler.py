@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass, NotFiniteError
 from tokenleap.engine.running import RunningRequest
+from tokenleap.engine.scheduling.calibration import DecodingMode
 from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.scheduling.profile import DrafterProfile, Profile
 from tokenleap.engine.scheduling.status import TRIAL_SHARE, DrafterStatus, State
@@ -21,9 +22,10 @@ from tokenleap.reporting import log
 
 Clock = Callable[[], float]
 
-_READING_SHARE = 0.15  # of the time that the rest of an answer should take, which a trusted drafter may spend reading
-_FIRST_GUESS_SECONDS = 0.03  # for a target pass; only ratios matter until one is measured
-_MIN_BACKLOG = 24  # tokens; with less context, a trial would say little
+# A trusted drafter may spend this share of the time that the rest of an answer should take on reading its backlog.
+_READING_SHARE = 0.15
+_FIRST_GUESS_SECONDS = 0.03  # This is the guess for a target pass. Only ratios matter until one is measured.
+_MIN_BACKLOG = 24  # A drafter may always read this many tokens, since a trial with less context would say little.
 _STEPS_PER_SAVE = 16
 
 
@@ -56,14 +58,14 @@ class Scheduler:
     def admit(self, request: RunningRequest) -> None:
         for drafter in (*self._drafters, *request.drafters):
             profile = self.profile.drafters.get(drafter.name) or DrafterProfile()
-            request.statuses[drafter.name] = status = DrafterStatus(profile, request.sampler.greedy)
+            request.statuses[drafter.name] = status = DrafterStatus(profile, _mode_of(request))
             if not self._adaptive:
                 status.state = State.TRUSTED
 
     def release(self, request: RunningRequest) -> None:
         for name, status in request.statuses.items():
             if profile := self.profile.drafters.get(name):
-                profile.calibrations[request.sampler.greedy].absorb(status.calibration)
+                profile.calibrations[_mode_of(request)].absorb(status.calibration)
                 profile.sleep_seconds = status.sleep_seconds
         if self._unsaved_steps >= _STEPS_PER_SAVE:
             self._unsaved_steps = 0
@@ -115,7 +117,7 @@ class Scheduler:
             self._run_own(tree, tree.request.drafters)
         for index in range(len(self._drafters)):
             estimate = self._run_shared(index, trees, estimate)
-        for tree in trees:  # below the others' proposals, the grammar may force tokens again
+        for tree in trees:  # The grammar may force tokens again below the other drafters' proposals.
             self._run_own(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
 
         ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
@@ -123,7 +125,7 @@ class Scheduler:
             ranked.sort(key=lambda entry: -entry[0])
             throughput, count = estimate.best([survival for survival, _, _ in ranked])
             if not prefill_rows and curve.in_doubt(len(trees), throughput / estimate.plain_throughput - 1):
-                count = 0  # to measure plain decoding again
+                count = 0  # This step measures plain decoding again.
             del ranked[count:]
         for _, i, node in ranked:
             output.nodes[i].append(node)
@@ -132,7 +134,7 @@ class Scheduler:
     def _chance(self, request: RunningRequest, drafter: str, confidence: float) -> float:
         if drafter == ForcedDrafter.name:
             return confidence
-        if not self._adaptive:  # a fixed schedule makes the same proposals whatever came before
+        if not self._adaptive:  # A fixed schedule makes the same proposals whatever came before.
             return min(confidence, 0.995)
         return request.statuses[drafter].calibration.chance(confidence)
 
@@ -209,7 +211,8 @@ class Scheduler:
         hopeless = [status for tree in trees if (status := tree.request.statuses[drafter.name]).hopeless]
         for status in hopeless:
             status.state = State.DISMISSED
-        if profile.hopeless or (hopeless and not profile.proven):  # otherwise the request is to blame
+        # If a proven drafter fails on one request alone, that request's text is to blame.
+        if profile.hopeless or (hopeless and not profile.proven):
             self._warn(
                 drafter,
                 f"only {profile.first_choice.hits:.0f} of the {drafter.name} drafter's last "
@@ -222,6 +225,10 @@ class Scheduler:
         if drafter.name not in self._warned:
             self._warned.add(drafter.name)
             log.warning("%s", message)
+
+
+def _mode_of(request: RunningRequest) -> DecodingMode:
+    return DecodingMode.GREEDY if request.sampler.greedy else DecodingMode.SAMPLED
 
 
 def _max_backlog(tree: MergedTree, status: DrafterStatus, estimate: ThroughputEstimate, curve: CostCurve) -> int:

@@ -8,12 +8,12 @@ any --(it is broken, or hopeless)--> DISMISSED
 from collections.abc import Mapping
 from enum import Enum, auto
 
-from tokenleap.engine.scheduling.calibration import DecayedRate
+from tokenleap.engine.scheduling.calibration import DecayedRate, DecodingMode
 from tokenleap.engine.scheduling.profile import DrafterProfile, is_hopeless
 
 TRIAL_SHARE = 0.01  # Failed trials may use this share of decoding time.
 _HITS_TO_TRUST = 4
-_PATIENCE = 6  # steps in a row in which a trusted drafter may be left out, as it is while lookup is sure
+_PATIENCE = 6  # A trusted drafter may be left out of this many steps in a row, as it is while lookup is sure.
 
 
 class State(Enum):
@@ -26,18 +26,18 @@ class State(Enum):
 class DrafterStatus:
     """Starts from the engine's profile, and then follows this request's text alone."""
 
-    def __init__(self, profile: DrafterProfile, greedy: bool) -> None:
+    def __init__(self, profile: DrafterProfile, mode: DecodingMode) -> None:
         self.state = State.TRUSTED if profile.proven else State.ON_TRIAL
-        self.sleep_seconds = 0.0  # of decoding, until it wakes
-        if profile.hopeless:  # so that many short requests do not each pay for a trial
+        self.sleep_seconds = 0.0  # The drafter wakes after this much more decoding.
+        if profile.hopeless:  # The sleep carries over, so that many short requests do not each pay for a trial.
             self.state, self.sleep_seconds = State.ASLEEP, profile.sleep_seconds
-        self.calibration = profile.calibrations[greedy].for_request()
+        self.calibration = profile.calibrations[mode].for_request()
         weight = 6.0 if profile.proven else 2.0
         self._first_choice = DecayedRate(0.93, weight * profile.hit_rate, weight)
-        self.just_woken = False  # if so, its next pass runs even if it should not pay
-        self.hits = self.tries = 0  # of its first choice, in this request
+        self.just_woken = False  # After waking, the drafter's next pass runs even if it should not pay.
+        self.hits = self.tries = 0  # These count the drafter's first choices in this request.
         self._trial_hits, self._trial_seconds = 0, 0.0
-        self._steps_declined = 0  # since its proposals were last scored
+        self._steps_declined = 0  # The count starts again whenever the drafter's proposals are scored.
 
     @property
     def awake(self) -> bool:

@@ -10,16 +10,19 @@ from tokenleap.drafters.protocol import DraftPass
 from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.tree import MergedTree
 
-_LOOK_AHEAD = 4  # draft passes; costs have steps, so one that does not pay alone may pay with those after it
-_MARGIN = 0.02  # to start drafting, since the best of several uncertain options looks better than it is
+# A forecast covers up to this many draft passes. Costs have steps, so a pass that does not pay alone may pay with those
+# after it.
+_LOOK_AHEAD = 4
+# Drafting starts only for this much gain, since the best of several uncertain options looks better than it is.
+_MARGIN = 0.02
 _USUAL_ANSWER = 128  # tokens
 
 
 class ThroughputEstimate(NamedTuple):
     """For one step, as far as its drafting has come."""
 
-    certain_tokens: int  # one for each request, and the prefill rows
-    pass_seconds: Sequence[float]  # the target's, by the number of proposals that it verifies
+    certain_tokens: int  # Each request yields one token, and each prefill row counts as one.
+    pass_seconds: Sequence[float]  # The target's pass takes pass_seconds[n] if it verifies n proposals.
     draft_seconds: float = 0.0
 
     @classmethod
@@ -51,17 +54,17 @@ class Forecast(NamedTuple):
 
     survivals: list[float]
     hit_rate: float
-    tip: float  # the survival of the likeliest new leaf
-    room: int  # how much deeper the tree may go from there
+    tip: float  # The likeliest new leaf has this survival.
+    room: int  # The tree may grow this much deeper below that leaf.
 
 
 def forecast(tree: MergedTree, nodes: Sequence[int], hit_rate: float, reach: int) -> Forecast:
     """Supposes that a drafter which is right at `hit_rate` proposes `reach` tokens below each of `nodes`."""
     chances = list(tree.chances)
-    leaves = []  # (node, how many tokens the drafter adds below it)
+    leaves = []  # Each entry is a node, and the number of tokens that the drafter adds below it.
     for node in nodes:
         covered = tree.likeliest_path(node)[:reach]
-        for child in covered:  # a second opinion either confirms a proposal or brings a better one
+        for child in covered:  # A second opinion either confirms a proposal or brings a better one.
             chances[child] = max(hit_rate, chances[child] + (1 - chances[child]) * hit_rate / 2)
         if len(covered) < reach:
             leaves.append((covered[-1] if covered else node, reach - len(covered)))
