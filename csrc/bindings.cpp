@@ -101,7 +101,8 @@ void bind_executor(nb::module_& m) {
       .def(
           "read_memory",
           [](Executor& self, Array<const float> data, bool fetch) {
-            constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;  // puts the streams in different cache sets
+            // The stagger puts the streams in different cache sets.
+            constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;
             const size_t chunks = data.size() / kStreams / (kChunk + kStagger), apart = chunks * kChunk + kStagger;
             std::lock_guard<std::mutex> lock(self.busy);
             self.pool.run(int(chunks), [&](int i, int) {
@@ -208,7 +209,7 @@ void bind_plan(nb::module_& m) {
       .def("read",
            [](Plan& self, int index) -> nb::object {
              const Register& from = self.registers.at(index);
-             if (from.holds_ids) {  // copied, since a later pass may move them
+             if (from.holds_ids) {  // The ids are copied, since a later pass may move them.
                return nb::ndarray<nb::numpy, const int32_t>(from.ids.data(), {from.ids.size()})
                    .cast(nb::rv_policy::copy);
              }
@@ -286,7 +287,7 @@ void bind_curve(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
-  nb::set_leak_warnings(false);  // engines that live until the interpreter exits are not leaks
+  nb::set_leak_warnings(false);  // Engines that live until the interpreter exits are not leaks.
   bind_weights(m);
   bind_cache(m);
   bind_executor(m);

@@ -44,7 +44,7 @@ void AttentionLayer::check_slots(int first, int end) const {
 }
 
 void AttentionLayer::keep(int length, const Path& path) const {
-  if (path.back() == int(path.size()) - 1) return;  // a chain is in place already
+  if (path.back() == int(path.size()) - 1) return;  // A chain is in place already.
   check_slots(length, length + path.back() + 1);
   for (int h = 0; h < shape.heads; ++h) {
     for (int i = 0; i < int(path.size()); ++i) {

@@ -22,11 +22,11 @@ struct AttentionShape {
   AttentionShape(int heads, int head_dim, bool quantized, bool latent);
 
   size_t head_bytes() const { return (latent ? 1 : 2) * kBlockPages * page_bytes(dim, quantized); }
-  size_t bytes() const { return heads * head_bytes(); }  // in one block
+  size_t bytes() const { return heads * head_bytes(); }  // A layer takes this much of each block.
 
   int heads;
   int head_dim;
-  int dim;  // head_dim, padded to whole tiles
+  int dim;  // This is head_dim, padded to whole tiles.
   bool quantized;
   bool latent;
 };
@@ -36,13 +36,13 @@ struct AttentionLayer {
   HeadCache head(int index) const {
     return {table->blocks.data(), offset + index * shape.head_bytes(), shape.dim, shape.quantized, shape.latent};
   }
-  void check_slots(int first, int end) const;  // throws unless all of them have memory
+  void check_slots(int first, int end) const;  // The check throws unless all those slots have memory.
   void keep(int length, const Path&) const;
   size_t committed_bytes() const { return 0; }
 
   AttentionShape shape;
   const BlockTable* table;
-  size_t offset;  // of this layer in a block
+  size_t offset;  // The layer begins at this byte of each block.
 };
 
 struct HistoryShape {
@@ -57,7 +57,8 @@ struct HistoryShape {
 
 // The inputs of a short convolution: the last `kept` committed rows, then the pending nodes'.
 struct HistoryLayer {
-  float* row(int node) const { return data + size_t(shape.kept + node) * shape.width; }  // committed rows are negative
+  // Committed rows have negative numbers.
+  float* row(int node) const { return data + size_t(shape.kept + node) * shape.width; }
   void keep(int length, const Path&) const;
   size_t committed_bytes() const { return size_t(shape.kept) * shape.width * sizeof(float); }
 
@@ -85,7 +86,7 @@ struct DeltaLayer {
   struct Entry {
     float* key;
     float* value;
-    float* gates;  // decay, beta
+    float* gates;  // [decay, beta]
   };
 
   int deferred() const { return data[0] > 0.f && data[0] <= float(shape.max_pending) ? int(data[0]) : 0; }

@@ -17,22 +17,26 @@ class CurveFilter {
   const std::vector<double>& mean() const { return mean_; }
   double expected(int x) const { return place(x).in(mean_.data()); }
   double variance(int x) const { return covariance(place(x), place(x)); }
-  double variance_between(int x, int y) const;  // of the difference
+  // Returns the variance of the difference between the values at x and y.
+  double variance_between(int x, int y) const;
 
-  void widen(double level, double shape);          // adds level + shape * `shape` to the covariance
-  void update(int x, double error, double noise);  // for a value at x that is `error` above the expected one
+  // Adds level + shape * `shape` to the covariance.
+  void widen(double level, double shape);
+  // Takes in a value at x that is `error` above the expected one.
+  void update(int x, double error, double noise);
 
   // Sets the optimistic curve. Each knot but the first is lowered by the standard deviation of its difference from x,
   // less `slack` and by `most` at most. It is then raised, if the curve would rise by less than `slope`.
   void hope(int x, double slack, double most, double slope);
-  double hoped_exp(int x) const;  // exp of that curve
+  // Returns exp of that curve at x.
+  double hoped_exp(int x) const;
 
  private:
   struct Place {
     double in(const double* by_knot) const { return by_knot[below] + share * (by_knot[below + 1] - by_knot[below]); }
 
-    size_t below;  // a knot
-    double share;  // of the way from it to the next
+    size_t below;  // The place lies between this knot and the next.
+    double share;  // It is this share of the way to the next.
   };
 
   Place place(int x) const;

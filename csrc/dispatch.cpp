@@ -29,7 +29,7 @@ std::vector<const Kernels*> usable_kernels() {
   if (avx2) usable.push_back(&kAvx2);
 #elif defined(TOKENLEAP_ARM) && defined(__linux__)
 #ifdef TOKENLEAP_I8MM
-  if (getauxval(AT_HWCAP2) & 1 << 13) usable.push_back(&kI8mm);  // HWCAP2_I8MM, which older headers lack
+  if (getauxval(AT_HWCAP2) & 1 << 13) usable.push_back(&kI8mm);  // Older headers lack HWCAP2_I8MM, which is this bit.
 #endif
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&kNeon);
 #elif defined(TOKENLEAP_ARM) && defined(__APPLE__)
@@ -38,7 +38,7 @@ std::vector<const Kernels*> usable_kernels() {
   size_t size = sizeof i8mm;
   if (!sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0) && i8mm) usable.push_back(&kI8mm);
 #endif
-  usable.push_back(&kNeon);  // every Arm Mac has the dot product
+  usable.push_back(&kNeon);  // Every Arm Mac has the dot product.
 #endif
   usable.push_back(&kPortable);
   return usable;

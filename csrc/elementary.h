@@ -6,7 +6,8 @@
 
 namespace tokenleap::elementary {
 
-constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;  // a multiple of the first is exact
+// The multiples of kLn2High that exp and log take are exact.
+constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
 
 inline double nearest_whole(double x) { return x + 0x1.8p52 - 0x1.8p52; }
 
@@ -17,7 +18,7 @@ struct Series {
     for (int i = 0; i < N; ++i) terms[i] = term(i);
   }
   double operator()(double x) const {
-    double even = 0, odd = 0;  // two chains, since each step waits for the last
+    double even = 0, odd = 0;  // The sum runs in two chains, since each step waits for the last.
     for (int i = N - 2; i >= 0; i -= 2) even = even * (x * x) + terms[i], odd = odd * (x * x) + terms[i + 1];
     return even + odd * x;
   }
@@ -34,7 +35,7 @@ inline double exp(double x) {
   return kSeries(x - n * kLn2High - n * kLn2Low) * bits_as<double>(uint64_t(int64_t(n) + 1023) << 52);
 }
 
-// Of a positive, normal number.
+// x must be a positive, normal number.
 inline double log(double x) {
   static constexpr Series<12> kSeries([](int i) { return 2. / (2 * i + 1); });
   const int64_t n = int64_t(bits_as<uint64_t>(x) - bits_as<uint64_t>(0x1.6a09e667f3bcdp-1)) >> 52;
@@ -49,7 +50,7 @@ struct CosSin {
   double cos, sin;
 };
 
-// For angles up to 2^28. Pi / 2 is in three pieces, of which the first two have exact multiples.
+// Angles may be up to 2^28. Pi / 2 is in three pieces, of which the first two have exact multiples.
 inline CosSin cos_sin(double x) {
   static constexpr Series<10> kCos([](int i) { return (i % 2 ? -1 : 1) / factorial(2 * i); });
   static constexpr Series<10> kSin([](int i) { return (i % 2 ? -1 : 1) / factorial(2 * i + 1); });

@@ -35,7 +35,7 @@ class Buffer {
 
  private:
 #ifdef TOKENLEAP_SANITIZE
-  static constexpr bool kSpare = false;  // room to grow would hide an overrun
+  static constexpr bool kSpare = false;  // Room to grow would hide an overrun.
 #else
   static constexpr bool kSpare = true;
 #endif
@@ -77,7 +77,7 @@ struct Segment {
   int length;
   std::vector<int> parents;
   int rows;
-  int first;  // earlier slots hold nothing
+  int first;  // Earlier slots hold nothing.
 };
 
 // The threads and the kernels that one engine computes with.
@@ -85,9 +85,9 @@ struct Executor {
   Executor(const Kernels& kernels, int threads) : kernels(kernels), pool(threads), scratch(threads) {}
 
   const Kernels& kernels;
-  bool two_tiles = slow_broadcasts();  // whether products of many rows take two tiles at once, where the kernels can
+  bool two_tiles = slow_broadcasts();  // If true, products of many rows take two tiles at once, where the kernels can.
   Pool pool;
-  std::vector<Buffer> scratch;  // one per thread
+  std::vector<Buffer> scratch;  // Each thread has one.
   Buffer activations;
   Register temporaries[3];
   std::mutex busy;
@@ -122,7 +122,7 @@ struct Frame {
   Executor& executor;
   std::vector<Register>& registers;
   const std::vector<Segment>& segments;
-  bool streams = false;  // whether products of a few rows read their weights in several streams
+  bool streams = false;  // If true, products of a few rows read their weights in several streams.
 };
 
 }  // namespace tokenleap

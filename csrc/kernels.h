@@ -14,8 +14,8 @@ enum class Format {
       kCount
 };
 
-constexpr int kMaxPanelRows = 32;  // in one product; their activations should stay in L2
-constexpr int kMaxQueries = 16;    // in one attention call
+constexpr int kMaxPanelRows = 32;  // One product takes at most this many rows, whose activations should stay in L2.
+constexpr int kMaxQueries = 16;    // One call of `attend` takes at most this many queries.
 // Some cores read memory faster when they interleave several sequential reads (streams), and others slower. This is the
 // maximum number of streams.
 constexpr int kStreams = 4;
@@ -23,23 +23,24 @@ constexpr int kStreams = 4;
 // Tiles of a matrix times a panel of rows.
 struct TileProduct {
   const void* tiles[kStreams];
-  float* outs[kStreams];  // for each tile, kTile values per row
-  int streams;            // how many tiles: 1, unless `stream_rows` or `two_tiles` allows more
+  float* outs[kStreams];  // Each tile gives kTile values per row.
+  int streams;            // There is one tile, unless `stream_rows` or `two_tiles` allows more.
   int inputs;
   int rows;
-  const QuantizedGroup* activations;  // [group][row], for quantised formats
-  const float* x;                     // for float formats
+  const QuantizedGroup* activations;  // Quantised formats read these, as [group][row].
+  const float* x;                     // Float formats read these.
   size_t x_stride;
   size_t out_stride;
 };
 
 struct FormatKernels {
-  // Writes one row's groups, `stride` groups apart. Null for float formats.
+  // Writes one row's groups, `stride` groups apart. The pointer is null for float formats.
   void (*quantize_row)(const float* x, int inputs, QuantizedGroup* out, int stride);
   void (*multiply)(const TileProduct&);
-  void (*read_row)(const void* tile, int lane, int inputs, float* out);  // dequantises one output's weights
-  int stream_rows;  // the maximum row count that `multiply` takes several tiles for
-  bool two_tiles;   // whether it takes two tiles for any row count
+  // Dequantises one output's weights.
+  void (*read_row)(const void* tile, int lane, int inputs, float* out);
+  int stream_rows;  // Up to this many rows, `multiply` can take several tiles.
+  bool two_tiles;   // If true, it can take two tiles for any row count.
 };
 
 // A query attends to the slots [first, dense), where slot and position are equal, and then to the slots in `branch`
@@ -51,7 +52,7 @@ struct Query {
   int dense;
   const int* branch;
   int branch_length;
-  float sink;  // a further logit with no value; -inf for none
+  float sink;  // The sink is a further logit with no value, or -inf if there is none.
 };
 
 // A query's softmax: its largest score, and the sum of exp(score - peak).
@@ -65,30 +66,30 @@ struct Attention {
   HeadCache cache;
   int head_dim;
   float scale;
-  float cap;  // scores become cap * tanh(score / cap), unless it is 0
+  float cap;  // Scores become cap * tanh(score / cap), unless the cap is 0.
   const Query* queries;
   int count;
-  int begin;  // a multiple of kPage
+  int begin;  // This is a multiple of kPage.
   int end;
-  float* scores;  // scratch: [count][scores_stride], with room for whole pages
+  float* scores;  // The scratch for scores is [count][scores_stride], with room for whole pages.
   size_t scores_stride;
-  float* sums;              // scratch: [count][cache.dim]
-  Normaliser* normalisers;  // a result: [count]
-  int next_end;             // the slots from `end` up to here are read next, if it is larger
+  float* sums;              // The scratch for sums is [count][cache.dim].
+  Normaliser* normalisers;  // The kernel writes one for each query.
+  int next_end;             // If this is beyond `end`, the slots from there up to here are read next.
 };
 
 // One token of the gated delta rule, on sixteen columns of one head's state:
 //   to = decay * from + outer(key, beta * (value - key . (decay * from)));  out = query . to
 struct DeltaStep {
   const float* from;  // [key_dim][kTile]
-  float* to;          // may be `from`
-  int key_dim;        // a multiple of 4
+  float* to;          // This may be the same memory as `from`.
+  int key_dim;        // This is a multiple of 4.
   const float* key;
-  const float* value;  // kTile values
+  const float* value;  // [kTile]
   float decay;
   float beta;
-  const float* query;  // null if only the state is wanted
-  float* out;          // kTile values
+  const float* query;  // The query is null if only the state is wanted.
+  float* out;          // [kTile]
 };
 
 enum class ActivationKind { kSilu, kGelu, kSigmoid, kTanh };
@@ -100,10 +101,10 @@ struct Kernels {
   void (*attend)(const Attention&);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int n, float* out);
   void (*apply_rope)(const float* x, const float* cos_sin, int pairs, int head_dim, int heads, float* out);
-  void (*activate)(ActivationKind, const float* x, const float* times, int n, float* out);  // `times` may be null
+  void (*activate)(ActivationKind, const float* x, const float* times, int n, float* out);  // `times` may be null.
   void (*delta_step)(const DeltaStep&);
-  float (*exp_sum)(const float* x, int n, float shift, float scale);  // the sum of exp((x - shift) * scale)
-  // For measuring bandwidth: reads n values from each of kStreams places that are `apart`, prefetching if `fetch`.
+  float (*exp_sum)(const float* x, int n, float shift, float scale);  // sum(exp((x - shift) * scale))
+  // To measure bandwidth, this reads n values from each of kStreams places that are `apart`, prefetching if `fetch`.
   float (*read_memory)(const float* x, size_t n, size_t apart, bool fetch);
 };
 

@@ -9,8 +9,9 @@ namespace tokenleap {
 
 constexpr int kLayoutVersion = 1;
 
-constexpr int kTile = 16;   // outputs computed together; a matrix is a run of tiles, a tile a run of blocks
-constexpr int kGroup = 32;  // inputs that share one activation scale
+// A tile's outputs are computed together. A matrix is a run of tiles, and a tile is a run of blocks.
+constexpr int kTile = 16;
+constexpr int kGroup = 32;  // A group's inputs share one activation scale.
 
 using Half = uint16_t;
 
@@ -21,7 +22,7 @@ struct Line {
 
 // The codes (quantised weights) of one group.
 struct Codes2 {
-  Line pairs[2];  // bit pair s % 4 of pairs[s / 4] holds step s
+  Line pairs[2];  // Bit pair s % 4 of pairs[s / 4] holds step s.
 };
 // Step s < 6 is at bit s % 2 * 3 of lines[s / 2]. The other two are the top bit pairs of lines[0] and lines[1], and
 // their third bits are the top bits of lines[2].
@@ -34,11 +35,11 @@ struct Codes4 {
 };
 struct Codes5 {
   Line low[4];
-  Line high;  // bit s is the fifth bit of step s
+  Line high;  // Bit s is the fifth bit of step s.
 };
 struct Codes6 {
   Line low[4];
-  Line high[2];  // bit pair s % 4 of high[s / 4] holds the top bits of step s
+  Line high[2];  // Bit pair s % 4 of high[s / 4] holds the top bits of step s.
 };
 struct Codes8 {
   Line whole[8];
@@ -49,7 +50,7 @@ struct CodesIQ4 : Codes4 {
   static constexpr int kBits = 8, kLargest = 128;
   static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 };
-struct CodesFP4 : Codes4 {  // twice the values of E2M1
+struct CodesFP4 : Codes4 {  // The table holds twice the values of E2M1.
   static constexpr int kBits = 5, kLargest = 12;
   static constexpr int8_t kTable[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 };
@@ -122,8 +123,7 @@ struct HalvedSuperBlock {
   } groups[8];
 };
 
-// Q2_K: weight = scale * s * code - base * b, where nibble g of scales[h] and bases[h] are s and b for half h of group
-// g
+// Q2_K: weight = scale * s * code - base * b. For half h of group g, s and b are nibble g of scales[h] and of bases[h].
 struct Q2SuperBlock {
   static constexpr int kInputs = 8 * kGroup;
   Half scale[kTile];
@@ -146,11 +146,12 @@ template <Grid G, class C, int IndexBits, int Parts>
 struct GridBlock {
   using Codes = C;
   static constexpr int kInputs = 8 * kGroup;
-  static constexpr int kPerGroup = G == Grid::IQ3_XXS ? 8 : 4, kPerWord = 32 / IndexBits;  // indices
+  // A group, and a word, hold this many indices.
+  static constexpr int kPerGroup = G == Grid::IQ3_XXS ? 8 : 4, kPerWord = 32 / IndexBits;
   Half scale[kTile];
   Words scales[Parts];
   Words indices[(8 * kPerGroup + kPerWord - 1) / kPerWord];
-  Line signs[8];  // bit s is that of step s
+  Line signs[8];  // Bit s is the sign of step s.
 };
 using IQ2XXSBlock = GridBlock<Grid::IQ2_XXS, CodesIQ2, 8, 1>;
 using IQ2XSBlock = GridBlock<Grid::IQ2_XS, CodesIQ2, 9, 2>;
@@ -211,9 +212,10 @@ static_assert(sizeof(IQ3XXSBlock) == kTile * 102 && sizeof(IQ3SuperBlock) == kTi
 struct QuantizedGroup {
   int8_t codes[kGroup];
   float scale;
-  union {              // kernels/activations.h fills those that the weights' format needs
-    int32_t start[3];  // what each integer sum starts from, so that it cancels the weights' offset
-    float terms[3];    // sums of the values, for weights that have a base
+  // kernels/activations.h fills the member that the weights' format needs.
+  union {
+    int32_t start[3];  // Each integer sum starts from one of these, which cancels the weights' offset.
+    float terms[3];    // Weights that have a base need these sums of the values.
   };
 };
 static_assert(sizeof(QuantizedGroup) == 48);
@@ -230,8 +232,8 @@ constexpr int kPage = 64;
 constexpr int kBlockPages = 4, kBlock = kBlockPages * kPage;
 
 struct HeadCache {
-  uint8_t* const* blocks;  // the sequence's block table
-  size_t offset;           // of this head's keys in a block
+  uint8_t* const* blocks;  // This is the sequence's block table.
+  size_t offset;           // The head's keys begin at this byte of each block.
   int dim;
   bool quantized;
   bool latent;
@@ -256,9 +258,9 @@ static inline float* scales_of(uint8_t* page, int dim) { return reinterpret_cast
 
 template <class Element>
 struct SlotData {
-  Element* key;  // its dimensions are kPage apart
+  Element* key;  // A key's dimensions are kPage apart.
   Element* value;
-  float* key_scale;  // these two only in a quantised cache
+  float* key_scale;  // Only a quantised cache has the two scales.
   float* value_scale;
 };
 

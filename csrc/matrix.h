@@ -12,13 +12,13 @@ struct FormatInfo {
   const char* name;
   Format format;
   int block_inputs;
-  int file_bytes;    // of one row's block
-  int packed_bytes;  // of one tile's block
+  int file_bytes;    // One row's block takes this much in a file.
+  int packed_bytes;  // One tile's block takes this much once it is packed.
 };
 
 const std::vector<FormatInfo>& formats();
 
-// Before a matrix of that format is packed or used.
+// A format's grid must be set before a matrix of that format is packed or used.
 void set_grid(const std::string& format_name, const uint32_t* entries, size_t count);
 
 struct MatrixShape {

@@ -22,9 +22,9 @@ void experts(Frame&, const std::vector<Matrix>& matrices, int x, int preference,
 
 // attention.cpp
 struct AttentionMask {
-  int window;        // how many positions a row sees, its own included; 0 for all
-  bool from_anchor;  // instead, every row sees the last `window` committed positions
-  bool causal;       // else a row sees all pending nodes, which form a chain
+  int window;        // A row sees this many positions, its own included, or all if this is 0.
+  bool from_anchor;  // If true, every row sees the last `window` committed positions instead.
+  bool causal;       // If false, a row sees all pending nodes, which form a chain.
 };
 void write_kv(Frame&, int k, int v, int layer);
 void attention(Frame&, int q, int layer, float scale, float cap, AttentionMask mask, int sinks, int out);
@@ -48,7 +48,7 @@ void step_function(Frame&, int ids, int values, int step, int out);
 void columns(Frame&, int x, int start, int stop, int out);
 void concat(Frame&, const std::vector<int>& parts, int out);
 void stack(Frame&, const std::vector<int>& parts, int out);
-void split(Frame&, int x, int index, int count, int out);  // part `index` of `count`
+void split(Frame&, int x, int index, int count, int out);  // `out` is part `index` of `count`.
 void pick_columns(Frame&, int x, int sources, int out);
 void keep_top(Frame&, int x, int count, int out);
 void choose(Frame&, int logits, int rules, int out);

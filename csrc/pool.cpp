@@ -10,9 +10,9 @@
 namespace tokenleap {
 namespace {
 
-// How long an idle worker spins before it sleeps: longer than the Python between two passes takes.
+// An idle worker spins this long before it sleeps, which is longer than the Python between two passes takes.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
-constexpr int kMaxClaim = 16;  // tasks
+constexpr int kMaxClaim = 16;  // A thread claims at most this many tasks at once.
 
 // One step of a spin wait. After 512 steps it yields the core, in case the awaited thread needs it, and returns true.
 bool relax(int& spins) {
@@ -70,7 +70,7 @@ bool Pool::leave_parents_crew() { return crew_->forks != num_forks && crew_.rele
 
 void Pool::run_parallel(int count, const void* task, Call call) {
   if (trace) {
-    auto last = std::chrono::steady_clock::now();  // the tracing's own time counts as the tasks', and not as serial
+    auto last = std::chrono::steady_clock::now();  // The tracing's own time counts as the tasks', and not as serial.
     std::vector<float>& seconds = trace->emplace_back(count);
     for (int i = 0; i < count; ++i) {
       call(task, i, 0);

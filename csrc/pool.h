@@ -14,7 +14,7 @@ namespace tokenleap {
 
 // Each thread starts on its own contiguous share of a job's tasks, which keeps its reads sequential, and then steals
 // tasks from the other shares. The caller waits only for workers that have joined the job, so a worker that is asleep
-// or descheduled before then delays nothing. One caller at a time.
+// or descheduled before then delays nothing. A pool takes one caller at a time.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -22,8 +22,8 @@ class Pool {
 
   int threads() const { return int(shares_.size()); }
 
-  // For modelling a machine with more cores. While it is set, the caller runs every task, and each job that would have
-  // been shared leaves its tasks' seconds here.
+  // The trace serves to model a machine with more cores. While it is set, the caller runs every task, and each job that
+  // would have been shared leaves its tasks' seconds here.
   std::optional<std::vector<std::vector<float>>> trace;
 
   // Runs task(index, thread) for each index in [0, count). Tasks must not throw.
@@ -63,7 +63,7 @@ class Pool {
     std::vector<std::thread> workers;
     std::mutex mutex;
     std::condition_variable wake;
-    int forks;  // that this process had come through when the threads started
+    int forks;  // The process had come through this many forks when the threads started.
   };
 
   std::vector<Share> shares_;

@@ -68,7 +68,7 @@ std::vector<Ranked> filtered(const Logits& row, const SamplingFilter& filter, fl
   if (all && filter.min_p > 0.f) max_gap = std::min(max_gap, 0.01f - float(elementary::log(filter.min_p)));
   const float floor = std::nextafter(peak - max_gap * filter.temperature, -INFINITY);
   std::vector<Ranked> kept;
-  if (all && !(filter.top_p < 1.f)) {  // nothing depends on their order, so the vocabulary need not be sorted
+  if (all && !(filter.top_p < 1.f)) {  // Nothing depends on the tokens' order, so the vocabulary need not be sorted.
     for (int i = 0; i < n; ++i) {
       if (!(logits[i] > floor)) continue;
       const float score = (logits[i] - peak) / filter.temperature;
@@ -95,7 +95,7 @@ std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
   std::vector<Ranked> best;
   for (int start = 0; start < n; start += 64) {
     const int end = std::min(n, start + 64);
-    int above = 0;  // this loop vectorises, and rules out nearly every run of 64
+    int above = 0;  // This loop vectorises, and rules out nearly every run of 64.
     for (int i = start; i < end; ++i) above |= values[i] > floor;
     for (int i = start; above && i < end; ++i) {
       if (values[i] > floor) best.push_back({i, values[i]});
@@ -126,7 +126,8 @@ std::vector<Ranked> rank(const Kernels& kernels, Pool& pool, const float* logits
   }
 
   best = filtered(row, filter, peak);
-  const auto rescore = [&](const auto& score_of) {  // without a filter, these are most of the vocabulary
+  // Without a filter, the candidates are most of the vocabulary, so threads share them.
+  const auto rescore = [&](const auto& score_of) {
     constexpr size_t kPerTask = 512;
     pool.run(int((best.size() + kPerTask - 1) / kPerTask), [&](int task, int) {
       for (size_t i = task * kPerTask; i < std::min((task + 1) * kPerTask, best.size()); ++i) {

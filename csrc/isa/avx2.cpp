@@ -5,7 +5,7 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 6, kRowsAtOnce = 4, kMaxAccumulators = 4;
-constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;  // measured on Zen 3
+constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;  // These distances were measured on Zen 3.
 constexpr Dot kDot = Dot::kNarrow;
 
 // `Dots` has two 16-bit sums per output: of the first and the last two inputs of each step. They may wrap on the way,
@@ -14,7 +14,7 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   const __m256i x = broadcast4(codes + 4 * step);
   __m256i a = _mm256_add_epi16(dots.a, _mm256_maddubs_epi16(weights.a, x));
   __m256i b = _mm256_add_epi16(dots.b, _mm256_maddubs_epi16(weights.b, x));
-  asm("" : "+x"(a), "+x"(b));  // keeps the compiler from regrouping the sums, which spills every product
+  asm("" : "+x"(a), "+x"(b));  // This barrier keeps the compiler from regrouping the sums, which spills every product.
   return {a, b};
 }
 ALWAYS_INLINE Dots widened(Dots dots) {

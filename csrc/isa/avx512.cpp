@@ -5,7 +5,8 @@ namespace tokenleap {
 namespace {
 
 constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16;
-constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;  // on Zen 4, a fifth faster at four rows than any one distance
+// On Zen 4, this pair of distances is a fifth faster at four rows than any single distance.
+constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;
 constexpr Dot kDot = Dot::kUnsigned;
 
 ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int step) {
@@ -16,7 +17,7 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   return dots;
 }
 
-// Weights that meet a row's codes in a register, so that the compiler broadcasts them once for two tiles.
+// These weights meet a row's codes in a register, so that the compiler broadcasts the codes once for two tiles.
 #define TWO_TILES
 struct TileBytes {
   Bytes bytes;

@@ -12,7 +12,8 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   int32_t word;
   std::memcpy(&word, codes + 4 * step, sizeof word);
   __m512i sums = _mm512_add_epi16(dots.v, _mm512_maddubs_epi16(weights.v, _mm512_set1_epi32(word)));
-  if (step) asm("" : "+v"(sums));  // keeps the compiler from regrouping the sums, which spills every product
+  // This barrier keeps the compiler from regrouping the sums, which spills every product.
+  if (step) asm("" : "+v"(sums));
   return {sums};
 }
 ALWAYS_INLINE Dots widened(Dots dots) { return {_mm512_madd_epi16(dots.v, _mm512_set1_epi16(1))}; }

@@ -24,9 +24,10 @@ namespace tokenleap {
 
 // What a set's `dot_add` can take as weights.
 enum class Dot {
-  kNarrow,    // unsigned bytes, but its sums are 16 bits wide; such a set also defines `widened`, and + of its results
-  kUnsigned,  // unsigned bytes
-  kSigned,    // signed bytes
+  // Weights are unsigned bytes, and sums are 16 bits wide. Such a set also defines `widened`, and + of its results.
+  kNarrow,
+  kUnsigned,  // Weights are unsigned bytes.
+  kSigned,    // Weights are signed bytes.
 };
 
 extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Bw, kAvx512, kNeon, kI8mm;

@@ -6,10 +6,10 @@
 namespace tokenleap {
 namespace {
 
-// How many rows' sums fit in registers, and how many rows to take at a time when there are more.
+// The sums of kMaxRegisterRows rows fit in registers. More rows are taken kRowsAtOnce at a time.
 constexpr int kMaxRegisterRows = 1, kRowsAtOnce = 1;
-constexpr int kMaxAccumulators = 4;  // how many `Floats` attention may keep in registers: 4 or 16
-// How many bytes ahead weights are prefetched: into L1 and, unless 0, into L2.
+constexpr int kMaxAccumulators = 4;  // Attention may keep this many `Floats` in registers: 4 or 16.
+// Weights are prefetched this many bytes ahead: into L1 and, unless the distance is 0, into L2.
 constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 
@@ -17,7 +17,7 @@ struct Floats {
   float lane[kTile];
 };
 using Bytes = Line;
-struct Dots {  // an integer sum for each output
+struct Dots {  // Each output has an integer sum.
   int32_t lane[kTile];
 };
 
@@ -48,7 +48,7 @@ inline void store(Half* p, Floats x) {
   for (int i = 0; i < kTile; ++i) p[i] = float_to_half(x.lane[i]);
 }
 inline int to_int(float x) { return std::fabs(x) < 1e6f ? int(x) : 0; }
-inline void store(int8_t* p, Floats x) {  // of whole numbers in range
+inline void store(int8_t* p, Floats x) {  // x must hold whole numbers that fit a byte.
   for (int i = 0; i < kTile; ++i) p[i] = int8_t(to_int(x.lane[i]));
 }
 
@@ -74,8 +74,10 @@ inline Floats max(Floats a, Floats b) {
 inline Floats min(Floats a, Floats b) {
   return each([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
 }
-inline Floats round_nearest(Floats x) { return x + splat(0x1.8p23f) - splat(0x1.8p23f); }  // below 2^22
-inline Floats power_of_two(Floats n) {  // of whole numbers in [-127, 127]; zero for -127
+// x must be below 2^22 in magnitude.
+inline Floats round_nearest(Floats x) { return x + splat(0x1.8p23f) - splat(0x1.8p23f); }
+// n must hold whole numbers in [-127, 127]. The result for -127 is zero.
+inline Floats power_of_two(Floats n) {
   return each([&](int i) { return bits_as<float>(uint32_t(to_int(n.lane[i]) + 127) << 23); });
 }
 
@@ -100,7 +102,7 @@ inline Bytes field(Bytes x, int from, int to, int mask) {
   }
   return x;
 }
-inline Bytes look_up(const uint8_t* table, Bytes x) {  // of bytes below 16
+inline Bytes look_up(const uint8_t* table, Bytes x) {  // Each byte must be below 16.
   for (auto& output : x.bytes) {
     for (uint8_t& byte : output) byte = table[byte];
   }
@@ -110,7 +112,7 @@ inline Bytes operator|(Bytes a, Bytes b) {
   for (int i = 0; i < kTile * 4; ++i) a.bytes[i / 4][i % 4] |= b.bytes[i / 4][i % 4];
   return a;
 }
-inline Bytes whole_bytes(const Line& line) { return line; }  // minus 128 if `kDot` is signed
+inline Bytes whole_bytes(const Line& line) { return line; }  // A set whose `kDot` is signed subtracts 128.
 
 inline Dots bits_of(const Words& words, int shift, int mask) {
   Dots numbers;

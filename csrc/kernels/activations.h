@@ -2,7 +2,7 @@
 //
 // The codes and the scale are the same on every instruction set, so that the results are.
 
-using Step [[gnu::vector_size(16)]] = float;  // one step's four inputs
+using Step [[gnu::vector_size(16)]] = float;  // A step has four inputs.
 
 ALWAYS_INLINE Step step_at(const float* x, int step) {
   Step values;

@@ -201,7 +201,8 @@ void attend_cache(const Attention& a) {
     for (int s = 0; s < kStreams; ++s) {
       uintptr_t& stream = ahead.streams[s];
       stream = turn % kStreams ? stream + share : address(turn - within + window + s * run + within / kStreams);
-      if constexpr (kScaled<E>) prefetch<64, 2>(nullptr, stream + share - 64);  // the scales make a page longer
+      // The scales make a page longer.
+      if constexpr (kScaled<E>) prefetch<64, 2>(nullptr, stream + share - 64);
     }
   };
   // Calls body(query count, first query, page's data, slot) page by page.
@@ -217,7 +218,7 @@ void attend_cache(const Attention& a) {
   const auto scores_at = [&](int query, int slot) { return a.scores + query * a.scores_stride + (slot - a.begin); };
 
   if (a.cache.latent) {
-    float* padded = a.sums;  // which is free until the values are added
+    float* padded = a.sums;  // The sums' memory is free until the values are added.
     for (int i = 0; i < a.count; ++i) {
       for (int d = 0; d < dim; d += kTile)
         store(padded + i * dim + d, load_partial(a.queries[i].q + d, a.head_dim - d));

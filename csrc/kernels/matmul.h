@@ -134,7 +134,7 @@ ALWAYS_INLINE Group<Block> next_group(const void* tile, int g, Floats* bases) {
   return group;
 }
 
-// For R rows, whose sums fit in registers. Weights are unpacked as they are used.
+// This version is for R rows whose sums fit in registers. Weights are unpacked as they are used.
 template <class Block, int R, bool Streams>
 NEVER_INLINE void multiply_few(const TileProduct& p) {
   using G = Group<Block>;
@@ -145,7 +145,8 @@ NEVER_INLINE void multiply_few(const TileProduct& p) {
   const QuantizedGroup* rows = p.activations;
   for (int g = 0, groups = p.inputs / kGroup; g < groups; ++g, rows += R) {
     NEVER_UNROLL for (int t = 0; t < streams; ++t) {
-      if constexpr (Streams) asm volatile("" : : : "memory");  // stops GCC from hoisting and spilling activations
+      // This barrier stops GCC from hoisting and spilling activations.
+      if constexpr (Streams) asm volatile("" : : : "memory");
       const G group = next_group<Block, R, Streams>(p.tiles[t], g, bases);
       const auto& packed = group.packed();
       add_group<G, R>([&](int step) LAMBDA_INLINE { return G::codes(packed, step); },
@@ -155,7 +156,8 @@ NEVER_INLINE void multiply_few(const TileProduct& p) {
   for (int t = 0; t < streams; ++t) unrolled<R>([&](auto r) { store(p.outs[t] + r * p.out_stride, sums[t * R + r]); });
 }
 
-// For more rows. A group is unpacked once, for the `First` rows, and then serves the others kRowsAtOnce at a time.
+// This version is for more rows. A group is unpacked once, for the `First` rows, and then serves the others kRowsAtOnce
+// at a time.
 template <class Block, int First>
 NEVER_INLINE void multiply_many(const TileProduct& p) {
   using G = Group<Block>;
@@ -181,7 +183,7 @@ NEVER_INLINE void multiply_many(const TileProduct& p) {
   for (int r = 0; r < count; ++r) store(p.outs[0] + r * p.out_stride, sums[r]);
 }
 
-// For two tiles, which share each broadcast of a row's activations.
+// This version is for two tiles, which share each broadcast of a row's activations.
 template <class Block>
 NEVER_INLINE void multiply_two_tiles(const TileProduct& p) {
   using G = Group<Block>;
@@ -198,7 +200,8 @@ NEVER_INLINE void multiply_two_tiles(const TileProduct& p) {
       UNROLL for (int part = 0; part < G::kParts; ++part) scales[t][part] = group.scale(part);
     });
     for (int r = 0; r < count; ++r) {
-      Floats both[2] = {sums[r][0], sums[r][1]};  // a store between the tiles would force the broadcasts to be repeated
+      // A store between the tiles would force the broadcasts to be repeated.
+      Floats both[2] = {sums[r][0], sums[r][1]};
       unrolled<2>([&](auto t) LAMBDA_INLINE {
         add_group<G, 1>([&](int step) LAMBDA_INLINE { return unpacked[t][step]; },
                         [&](int part) LAMBDA_INLINE { return scales[t][part]; }, bases[t], rows + r, both + t);

@@ -31,7 +31,7 @@ void activate(ActivationKind kind, const float* x, const float* times, int n, fl
   switch (kind) {
     case ActivationKind::kSilu:
       return map([](Floats v) { return times_sigmoid(v, v); });
-    case ActivationKind::kGelu:  // the tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u)
+    case ActivationKind::kGelu:  // This is the tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u).
       return map(
           [](Floats v) { return times_sigmoid(v, v * multiply_add(v * v, splat(0.0713548163f), splat(1.59576912f))); });
     case ActivationKind::kSigmoid:

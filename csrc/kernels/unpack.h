@@ -7,7 +7,7 @@
 // How a group's integer sums become floats. `add_group` in matmul.h gives the formula for each.
 enum class Scaling { kPlain, kFloatOffset, kWithBase, kTwoScales, kTwoScalesAndBases };
 
-constexpr int kNibbleOffset = 8;  // Q4_0's offset, which Scaling::kFloatOffset subtracts
+constexpr int kNibbleOffset = 8;  // Q4_0 has this offset, which Scaling::kFloatOffset subtracts.
 
 constexpr bool kNarrowDots = kDot == Dot::kNarrow, kSignedDots = kDot == Dot::kSigned;
 
@@ -21,9 +21,9 @@ template <int Bits, int NumParts = 1, int Largest = 1 << (Bits - 1)>
 struct Partition {
   static constexpr int kParts = NumParts, kSteps = 8 / kParts, kRuns = Bits == 8 ? 3 : kParts, kLargest = Largest;
   static constexpr int first_step(int run) { return 8 * run / kRuns; }
-  // The default; a Group replaces it where its format needs another.
+  // A Group replaces this default where its format needs another.
   static constexpr Scaling kScaling = kParts == 2 ? Scaling::kTwoScales : Scaling::kPlain;
-  // Subtracted from each code in the integer sums. Formats with a base, and Q4_0, save that addition.
+  // The integer sums subtract this from each code. Formats with a base, and Q4_0, save that addition.
   static constexpr int kOffset = Bits == 2 || Bits == 4 || (Bits == 8 && kSignedDots) ? 0 : 1 << (Bits - 1);
 };
 

@@ -43,11 +43,11 @@ inline void store_partial(float* out, Floats x, int n) {
 
 ALWAYS_INLINE Floats magnitude(Floats x) { return max(x, splat(0.f) - x); }
 
-// Relative error under 3e-7. Exactly zero below -87.7, which masked attention scores rely on.
+// The relative error is under 3e-7. The result is exactly zero below -87.7, which masked attention scores rely on.
 ALWAYS_INLINE Floats exponential(Floats x) {
   x = min(splat(88.f), max(splat(-88.f), x));
   const Floats n = round_nearest(x * splat(1.44269504f));
-  // ln 2 in two pieces, the first short enough for its product with n to be exact.
+  // ln 2 is in two pieces, of which the first is short enough for its product with n to be exact.
   const Floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
   Floats series = splat(1.f / 720);
   series = multiply_add(series, r, splat(1.f / 120));
@@ -64,7 +64,7 @@ ALWAYS_INLINE Floats times_sigmoid(Floats factor, Floats x) {
   return factor / (splat(1.f) + exponential(splat(0.f) - x));
 }
 
-// Absolute error under 3e-7.
+// The absolute error is under 3e-7.
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) { return times_sigmoid(splat(2.f), x + x) - splat(1.f); }
 
 // Prefetches `Size` bytes that start `distance` past `here`, into L1 or L2. The address need not be valid.

@@ -34,7 +34,7 @@ struct VisibleSlots {
   int first_span() const { return first / kSpan; }
   int end_span() const { return (dense + branch_length + kSpan - 1) / kSpan; }
 
-  // Those whose positions lie in one of its spans.
+  // Returns the slots whose positions lie in that span.
   VisibleSlots within(int span) const {
     const int low = std::max(first, span * kSpan), high = std::min(dense + branch_length, (span + 1) * kSpan);
     const int in_place = std::clamp(dense, low, high);
@@ -46,7 +46,7 @@ void add_visible_slots(const Segment& segment, const AttentionMask& mask, std::v
                        std::vector<int>& branches) {
   const int nodes = int(segment.parents.size());
   require(!mask.causal || segment.rows <= nodes, "attention: more rows than nodes");
-  int trunk = 0;  // the leading nodes form a chain, so their slots are their positions
+  int trunk = 0;  // The leading nodes form a chain, so their slots are their positions.
   while (trunk < nodes && segment.parents[trunk] == trunk - 1) ++trunk;
   for (int node = nodes - segment.rows; node < nodes; ++node) {
     const int last = mask.causal ? node : nodes - 1, start = int(branches.size());
@@ -59,7 +59,7 @@ void add_visible_slots(const Segment& segment, const AttentionMask& mask, std::v
     if (mask.window)
       view.first = std::max(view.first, (mask.from_anchor ? segment.length : position + 1) - mask.window);
     require(view.first < view.dense + view.branch_length, "attention: a row sees nothing");
-    if (const int passed = view.first - view.dense; passed > 0) {  // the window starts inside the branch
+    if (const int passed = view.first - view.dense; passed > 0) {  // The window starts inside the branch.
       view.branch += passed, view.branch_length -= passed, view.dense = view.first;
     }
     views.push_back(view);
@@ -75,7 +75,8 @@ struct Bundle {
   int first_span;
   int end_span;
   int end_slot;
-  size_t first_partial;  // if its spans are tasks of their own: where their results lie, by span and then query
+  // If the spans are tasks of their own, their results lie from here on, by span and then by query.
+  size_t first_partial;
 };
 
 // The result of some spans, or of one.
@@ -104,7 +105,8 @@ void write_kv(Frame& frame, int k_register, int v_register, int layer) {
     const int end = segment.length + int(segment.parents.size());
     segment.cache->layer<AttentionLayer>(layer).check_slots(end - segment.rows, end);
   }
-  frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {  // strided writes are slow
+  // Strided writes are slow, so each value counts as kGroup in the size of a task.
+  frame.for_rows(shape.heads, std::min(k.rows, kPage) * shape.dim * kGroup, [&](int head) {
     const int column = head * shape.head_dim;
     int row = 0;
     for (const Segment& segment : frame.segments) {
@@ -133,7 +135,7 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
   std::vector<int> branches;
   std::vector<Bundle> bundles;
   const int threads = executor.pool.threads(), dim = shape.head_dim;
-  int max_slots = 0;  // that one span's queries can reach
+  int max_slots = 0;  // The queries of one span reach at most this many slots.
   size_t num_partials = 0;
   for (const Segment& segment : frame.segments) {
     const int first = int(views.size()) * group, end = first + segment.rows * group;

@@ -40,7 +40,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
           "experts: bad biases or limit");
 
   std::vector<std::vector<Ranked>> chosen(x.rows);
-  std::vector<int> next(total + 1);  // where each expert's rows begin, and later where they end
+  std::vector<int> next(total + 1);  // An entry says where an expert's rows begin, and later where they end.
   frame.for_rows(x.rows, 16 * total,
                  [&](int row) { chosen[row] = largest(preference.row(row), total, count, -INFINITY); });
   for (int row = 0; row < x.rows; ++row) {
@@ -50,7 +50,7 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
 
   auto& [gate, up, down] = frame.executor.temporaries;
   gate.resize(next[total], width), up.resize(next[total], width), down.resize(next[total], x.width);
-  std::vector<int> expert_of(next[total]), source_of(next[total]);  // by row of those three
+  std::vector<int> expert_of(next[total]), source_of(next[total]);  // Both have an entry for each row of those three.
   const auto add_bias = [&](const Register& to, int row, int offset) {
     if (!biases) return;
     const float* bias = biases->data + expert_of[row] * bias_stride + offset;
@@ -66,7 +66,8 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   for (int row = 0; row < x.rows; ++row) {
     float sum = 1e-20f;
     for (const Ranked& expert : chosen[row]) sum += weight.row(row)[expert.token];
-    for (Ranked& expert : chosen[row]) {  // from here on: its row of `down`, and its weight in the result
+    // From here on, a choice holds its row of `down` and its weight in the result.
+    for (Ranked& expert : chosen[row]) {
       const int e = expert.token;
       expert = {next[e]++, weight.row(row)[e] / (normalise ? sum : 1.f) * scales.data[e]};
       expert_of[expert.token] = e, source_of[expert.token] = row;
@@ -74,14 +75,15 @@ void experts(Frame& frame, const std::vector<Matrix>& matrices, int x_register, 
   }
 
   std::vector<MatmulWork> gates_work = products(0, gate), ups_work = products(1, up);
-  if (matrices[0].shape.info == matrices[1].shape.info) {  // then they share their quantised activations, and one job
+  // Gate and up of one format share their quantised activations, and one job.
+  if (matrices[0].shape.info == matrices[1].shape.info) {
     gates_work.insert(gates_work.end(), ups_work.begin(), ups_work.end());
     ups_work.clear();
   }
   multiply_all(frame, x, gates_work, &source_of);
   multiply_all(frame, x, ups_work, &source_of);
   const ActivationKind kind = activation_named(activation);
-  const Register &gates = gate, &ups = up, &results = down;  // a lambda cannot capture a binding
+  const Register &gates = gate, &ups = up, &results = down;  // A lambda cannot capture a structured binding.
   frame.for_rows(gates.rows, width, [&](int row) {
     add_bias(gates, row, 0), add_bias(ups, row, width);
     if (limit > 0.f) clamp_for_swiglu(gates.row(row), ups.row(row), width, limit);

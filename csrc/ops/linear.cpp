@@ -6,13 +6,14 @@
 namespace tokenleap::ops {
 namespace {
 
-constexpr int kMinTasksPerThread = 4;         // so that all threads end at about the same time
-constexpr size_t kMinStreamBytes = 80 << 10;  // shorter streams do not reach full speed
-constexpr size_t kSlabBytes = 192 << 10;      // of weights, which stay in L2 while all the panels use them
+constexpr int kMinTasksPerThread = 4;         // With several tasks each, all threads end at about the same time.
+constexpr size_t kMinStreamBytes = 80 << 10;  // Shorter streams do not reach full speed.
+constexpr size_t kSlabBytes = 192 << 10;      // This much of the weights stays in L2 while all the panels use it.
 constexpr int kQuantizeTaskValues = 4096;
-constexpr int kMinTwoTileRows = 9;  // fewer keep their sums in registers, which is as fast
+constexpr int kMinTwoTileRows = 9;  // Fewer rows keep their sums in registers, which is as fast.
 
-struct Panel {  // consecutive rows that are multiplied together
+// A panel is consecutive rows that are multiplied together.
+struct Panel {
   int first;
   int rows;
 };
@@ -56,8 +57,8 @@ struct Cut {
   size_t tile_bytes;
   int tiles;
   int panels;
-  int distance;  // between a task's tiles
-  int slab;      // in tiles of each stream
+  int distance;  // A task's tiles lie this far apart.
+  int slab;      // A slab has this many tiles of each stream.
 };
 
 }  // namespace
@@ -69,8 +70,9 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
   const size_t groups = x.width / kGroup, num_rows = sources ? sources->size() : x.rows;
   const int max_rows = groups * kMaxPanelRows * sizeof(QuantizedGroup) > 256 << 10
                            ? kMaxPanelRows / 2
-                           : kMaxPanelRows;  // half of a small L2
-  std::vector<Panel> panels;                 // each range of rows once, though several matrices may multiply it
+                           : kMaxPanelRows;  // A panel should fit in half of a small L2.
+  // Each range of rows is listed once, though several matrices may multiply it.
+  std::vector<Panel> panels;
   std::vector<bool> seen(num_rows);
   size_t total_tiles = 0, total_bytes = 0;
   for (const MatmulWork& each : work) {
@@ -103,7 +105,7 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
   const bool two_tiles =
       kernels.two_tiles && executor.two_tiles && total_tiles / kMinTasksPerThread / executor.pool.threads() >= 2;
   std::vector<Cut> cuts;
-  std::vector<int> starts = {0};  // of each product's tasks
+  std::vector<int> starts = {0};  // Each product's tasks start at its entry.
   for (const MatmulWork& each : work) {
     const size_t bytes = each.matrix->shape.tile_bytes();
     const int tiles = each.num_tiles(), rows = each.end - each.first;

@@ -91,7 +91,7 @@ void activate(Frame& frame, int x_register, const std::string& name, int times_r
   const Register &x = frame[x_register], *times = times_register < 0 ? nullptr : &frame[times_register];
   require(!times || (times->width == x.width && times->rows == x.rows), "activate: bad shape");
   const Register& out = frame[out_register].resize(x.rows, x.width);
-  if (name == "softplus" || name == "softmax") {  // only ever applied to short rows
+  if (name == "softplus" || name == "softmax") {  // These two are only ever applied to short rows.
     require(!times && x.width > 0, "activate: this function takes no factor");
     const auto function = name == "softplus" ? softplus : softmax;
     return frame.for_rows(x.rows, 16 * x.width, [&](int row) { function(x.row(row), x.width, out.row(row)); });
