@@ -14,8 +14,8 @@ class AttentionSpec:
     heads: int
     head_dim: int
     window: int = 0
-    quantized: bool = False  # bytes and a float scale for each key and value, in place of half precision
-    latent: bool = False  # a token's value is also its key, and is held once
+    quantized: bool = False  # Each key and value is held as bytes and a float scale, not in half precision.
+    latent: bool = False  # A token's value is also its key, and is held once.
 
     @property
     def vectors(self) -> int:
@@ -59,7 +59,7 @@ class RowsSpec:
 
 
 CacheSpec: TypeAlias = AttentionSpec | HistorySpec | DeltaSpec
-BlockSpecs: TypeAlias = Sequence[AttentionSpec] | RowsSpec  # what one block holds
+BlockSpecs: TypeAlias = Sequence[AttentionSpec] | RowsSpec  # These say what one block holds.
 
 
 def with_kv_quant(specs: Sequence[CacheSpec], kv_quant: str) -> list[CacheSpec]:

@@ -15,16 +15,18 @@ from tokenleap.backends.stored import StoredTensor
 Floats: TypeAlias = NDArray[np.float32]
 
 # Each backend has its own types for these. Code outside the backend treats them as opaque.
-Tensor: TypeAlias = Any  # a value in a pass: floats [rows, width], or integers [rows]
-Matrix: TypeAlias = Any  # weights [outputs, inputs], with an attribute `nbytes`
-Vector: TypeAlias = Any  # float32 weights of any other kind
-Context: TypeAlias = Any  # what the rows of a pass can attend to
-Array: TypeAlias = Any  # a result on the device; as in numpy, it has `tolist()`, and `array[list_of_rows]` is a copy
+Tensor: TypeAlias = Any  # A value in a pass is floats [rows, width], or integers [rows].
+Matrix: TypeAlias = Any  # A matrix holds weights [outputs, inputs], and has an attribute `nbytes`.
+Vector: TypeAlias = Any  # A vector holds float32 weights of any other kind.
+Context: TypeAlias = Any  # A context says what the rows of a pass can attend to.
+# An array is a result on the device. As in numpy, it has `tolist()`, and `array[list_of_rows]` is a copy.
+Array: TypeAlias = Any
 
 # A sampler on a device looks at only this many of a row's best tokens.
 SHORTLIST = 64
 
-Role: TypeAlias = Literal["body", "vocabulary", "exact"]  # layers; embedding and head; never quantised
+# Layers are the `body`, and the embedding and the head are the `vocabulary`. An `exact` matrix is never quantised.
+Role: TypeAlias = Literal["body", "vocabulary", "exact"]
 
 
 @dataclass(frozen=True)
@@ -47,20 +49,21 @@ class Weights(Protocol):
 class AttentionMask(NamedTuple):
     """What a row attends to. By default: its sequence's committed tokens, its ancestors and itself."""
 
-    window: int = 0  # a sliding window: how many positions, the row's own included; 0 for all
-    from_anchor: bool = False  # instead, every row sees the last `window` committed positions
-    causal: bool = True  # if False, a row sees all pending nodes, which must form a chain (possibly empty)
+    window: int = 0  # A row sees this many positions, its own included, or all if this is 0.
+    from_anchor: bool = False  # If true, every row sees the last `window` committed positions instead.
+    causal: bool = True  # If false, a row sees all pending nodes, which must form a chain (possibly empty).
 
 
 @dataclass(frozen=True)
 class Experts:
-    matrices: Sequence[tuple[Matrix, Matrix, Matrix]]  # gate, up and down
-    count: int  # experts per row
-    normalise: bool  # whether the chosen experts' weights are divided by their sum
-    scales: Vector  # [experts]: multiplies those weights afterwards
+    matrices: Sequence[tuple[Matrix, Matrix, Matrix]]  # Each expert has a gate, an up and a down matrix.
+    count: int  # Each row chooses this many experts.
+    normalise: bool  # If true, the chosen experts' weights are divided by their sum.
+    scales: Vector  # Each expert's scale then multiplies its weight.
     activation: str
-    biases: Vector | None = None  # [experts, 2 * width + hidden]: those of gate, up and down
-    # Unless 0, gpt-oss's silu: g * sigmoid(1.702 * g) * (u + 1), with g = min(gate, limit) and u = up within +-limit.
+    biases: Vector | None = None  # [experts, 2 * width + hidden]: a row has the biases of gate, up and down.
+    # A limit other than 0 selects gpt-oss's silu: g * sigmoid(1.702 * g) * (u + 1), with g = min(gate, limit) and u =
+    # up within +-limit.
     limit: float = 0.0
 
 
@@ -187,7 +190,7 @@ class Ops(Protocol):
         """Integers [rows]: each row's first token by `Runtime.rank`. `rules` has `SamplingRule.as_ints()` per row."""
 
 
-# Called as function(ops, context, **inputs). It must not branch on the values of its inputs.
+# A pass is called as function(ops, context, **inputs). It must not branch on the values of its inputs.
 PassFunction: TypeAlias = Callable[..., Mapping[str, Tensor]]
 
 
@@ -210,8 +213,9 @@ class SamplingRule(NamedTuple):
 
     filter: SamplingFilter
     key: int
-    adjust: Callable[[Floats], None] | None = None  # applies penalties and grammar, in place, to a copy of the logits
-    noise_ids: NDArray[np.int32] | None = None  # by token: the id whose noise it gets, if not its own
+    # This function applies penalties and the grammar, in place, to a copy of the logits.
+    adjust: Callable[[Floats], None] | None = None
+    noise_ids: NDArray[np.int32] | None = None  # If given, token t takes the noise of the id noise_ids[t].
 
     def as_ints(self) -> list[int]:
         """The filter and the key as six 32-bit integers."""
@@ -252,7 +256,7 @@ class Runtime(CacheDevice, Protocol):
 
 class Backend(Protocol):
     device: str
-    prefill_chunk: int  # the default size of a prefill chunk, in tokens
+    prefill_chunk: int  # A prefill chunk has this many tokens by default.
 
     def weights(self, precision: Precision) -> Weights: ...
     def runtime(self, threads: int | None) -> Runtime: ...

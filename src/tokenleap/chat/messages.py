@@ -19,7 +19,7 @@ MADE_UP_ID = "unnamed_"  # The ids of calls that came without one start with thi
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # Clients differ, and so do templates.
 _READ_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "images", *_REASONING_KEYS}
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
+_TEXT_KEY_BY_TYPE = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = {"image": "an image", "audio": "a recording", "video": "a video", "file": "a file", "document": "a document"}
 
 
@@ -76,8 +76,8 @@ def _content(index: int, message: Mapping[str, Any], *, must_be_read: bool) -> s
     gap = ""
     for part in parts + [{"type": "image"}] * bool(message.get("images")):
         kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
-        if kind in _TEXT_KEYS:
-            text = part.get(_TEXT_KEYS[kind]) if isinstance(part, Mapping) else part
+        if kind in _TEXT_KEY_BY_TYPE:
+            text = part.get(_TEXT_KEY_BY_TYPE[kind]) if isinstance(part, Mapping) else part
             if not isinstance(text, str):
                 raise PromptError(f'a part of message {index} should look like {{"type": "text", "text": "..."}}')
             if text:

@@ -25,7 +25,7 @@ class CpuRuntime:
         return f"cpu ({self._description})"
 
     def arithmetic(self) -> str:
-        return "cpu"  # no result depends on the instruction set or the threads
+        return "cpu"  # No result depends on the instruction set or the threads.
 
     def compile(self, function: PassFunction) -> CpuProgram:
         return CpuProgram(self._executor, function)
@@ -64,7 +64,7 @@ class CpuRuntime:
         return self._executor.rank(scores, *rule.filter, rule.key, count, noise_ids)
 
     def bandwidth_meter(self) -> Callable[[], float]:
-        memory = allocate(1 << 30).view(np.float32)  # far more than a processor's cache
+        memory = allocate(1 << 30).view(np.float32)  # A gigabyte is far more than a processor's cache holds.
         memory.fill(1)
 
         def measure(part: Floats, fetch: bool) -> float:

@@ -42,9 +42,9 @@ class Region:
 
     allocation: Allocation
     dtype: DType
-    start: int  # in bytes
+    start: int  # bytes
     shape: tuple[int, ...]
-    stride: int = 1  # in elements, from one row to the next
+    stride: int = 1  # Rows lie this many elements apart.
 
     @property
     def address(self) -> int:
@@ -70,7 +70,7 @@ class Region:
 @dataclass(eq=False)
 class Buffer:
     nbytes: int
-    offset: int = 0  # in the arena, once it is placed
+    offset: int = 0  # `place` sets this to the buffer's first byte in the arena.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Pointer:
 
     buffer: Buffer
     dtype: DType
-    start: int = 0  # in bytes
+    start: int = 0  # bytes
 
     def __getitem__(self, rest: slice) -> "Pointer":
         return Pointer(self.buffer, self.dtype, self.start + rest.start * self.dtype.itemsize)
@@ -149,7 +149,7 @@ class Best(NamedTuple, Generic[_T]):
 
     values: _T
     ids: _T
-    log_totals: _T  # of the exponentials of the whole row
+    log_totals: _T  # log(sum(exp(the whole row)))
 
 
 def place(steps: Iterable[Sequence[Buffer]], lasting: Iterable[Buffer]) -> int:
@@ -157,7 +157,7 @@ def place(steps: Iterable[Sequence[Buffer]], lasting: Iterable[Buffer]) -> int:
     uses = [list(dict.fromkeys(lasting)), *steps]
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     last_use |= dict.fromkeys(uses[0], len(uses))
-    live: list[Buffer] = []  # by offset
+    live: list[Buffer] = []  # The list is sorted by offset.
     size = 0
     for index, buffers in enumerate(uses):
         live = [buffer for buffer in live if last_use[buffer] >= index]

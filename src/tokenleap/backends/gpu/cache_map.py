@@ -29,7 +29,7 @@ class CacheMap:
 
     def __init__(self, device: Device, specs: Sequence[CacheSpec], tables: Mapping[int, int]) -> None:
         self.specs = specs
-        self.state = self.notes = 0  # in floats
+        self.state = self.notes = 0  # Both sizes count floats: those of a sequence's state, and of one node's notes.
         places: list[tuple[int, int]] = []
         by_table: list[list[tuple[int, int]]] = [[] for _ in set(tables.values())]
         by_spec: dict[HistorySpec | DeltaSpec, list[tuple[int, int]]] = {}
@@ -51,7 +51,7 @@ class CacheMap:
         heads = [spec.heads for spec in specs if isinstance(spec, AttentionSpec)]
         self._max_sets = self._split.max_sets(min(heads)) if heads else 1
         self.widest = max((width for layers in by_table for _, width in layers), default=0)
-        self.table_layers = [upload(layers) for layers in by_table]  # each one's start and width
+        self.table_layers = [upload(layers) for layers in by_table]  # A row is a layer's start and width.
         self.recurrent_places = {spec: upload(layers) for spec, layers in by_spec.items()}
 
     def place(self, layer: int) -> Region:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-_Array: TypeAlias = Any  # of the library `xp`
+_Array: TypeAlias = Any  # An array belongs to the library `xp`.
 
 TILE_OUTPUTS, TILE_INPUTS = 64, 256
 PLANE_WORDS = 512
@@ -28,12 +28,13 @@ PLANE_WORDS = 512
 class Layout:
     """weight = scale * value(code) + base."""
 
-    low: int  # bits of a code
-    high: int = 0  # further bits, in planes of their own
-    zero: int = 0  # the code whose value is 0
-    values: str = "linear"  # or `iq4` or `fp4`, the tables of those formats
-    # `half`: a float16. `affine`: another for the base. The others are integers that the output's word multiplies:
-    # `bytes` a scale and a base; `halves` a scale, plus 128, for each half; `nibbles` a scale and a base for each half.
+    low: int  # A code has this many low bits.
+    high: int = 0  # Any further bits lie in planes of their own.
+    zero: int = 0  # This code has the value 0.
+    values: str = "linear"  # The others are `iq4` and `fp4`, which name the tables of those formats.
+    # With `half` a scale is a float16, and `affine` adds another for the base. The others are integers that the
+    # output's word multiplies: `bytes` has a scale and a base; `halves` has a scale, plus 128, for each half of the
+    # group; `nibbles` has a scale and a base for each half.
     scales: str = "half"
 
     @property

@@ -68,7 +68,7 @@ class Combine(Launch):
     out: View | None
     packed: Packed | None
     name: str = ""
-    limit: float = 0.0  # as in `Experts`
+    limit: float = 0.0  # `Experts.limit` says what a limit does.
 
 
 @dataclass(eq=False)
@@ -208,8 +208,8 @@ class GroupChoices(Launch):
 
 
 class CacheLayer(NamedTuple):
-    table: Memory  # the pass's row table
-    place: Region  # as `CacheMap.place` gives it
+    table: Memory  # This is the pass's row table.
+    place: Region  # `CacheMap.place` gives it.
 
 
 class RawHeads(NamedTuple):
@@ -240,7 +240,7 @@ class AttentionSplit:
     sets, which take spans of positions in turn. A pass leaves out the sets that none of its texts reaches.
     """
 
-    lanes: int = 16  # in a set
+    lanes: int = 16  # Each set has this many lanes.
     span: int = 4096  # Each further set costs prefill one more round of partial sums, so spans are long.
     programs: int = 128  # One row of a long text gets at least this many.
 
@@ -302,13 +302,13 @@ class Convolve(Launch):
     out: View
     layer: CacheLayer
     spec: HistorySpec
-    notes: int  # `CacheMap.notes`
+    notes: int  # One node's notes take this many floats, over all layers.
 
 
 class DeltaLayer(NamedTuple):
     cache: CacheLayer
     spec: DeltaSpec
-    notes: int  # `CacheMap.notes`
+    notes: int  # One node's notes take this many floats, over all layers.
     key_heads: int
     tiled: bool
 
@@ -341,7 +341,7 @@ class MoveSlots(Launch):
     """Each of `rows` moves, in order, is a block's address and a slot in it, for the source and then for the target."""
 
     moves: Region
-    layers: Region  # each one's start and width
+    layers: Region  # A row is a layer's start and width.
     widest: int
 
 
@@ -352,7 +352,7 @@ class CommitPath(Launch):
     table: Region
     places: Region
     spec: HistorySpec | DeltaSpec
-    notes: int  # `CacheMap.notes`
+    notes: int  # One node's notes take this many floats, over all layers.
 
 
 # These find each row's best columns, and sample among them. Of columns or chunks that tie, the first is better.

@@ -17,7 +17,7 @@ from tokenleap.backends.stored import StoredTensor
 class GpuMatrix:
     source: StoredTensor
     format: str
-    start: int  # among the words of all matrices that were loaded with it
+    start: int  # The matrix begins at this word of `all_words`, which the matrices that were loaded together share.
     all_words: Region = field(init=False)
 
     @property

@@ -16,19 +16,19 @@ from tokenleap.backends.gpu.planning.planner import Planner
 from tokenleap.backends.gpu.recorder import Recorder, Value
 from tokenleap.backends.interface import PassFunction
 
-FETCH_WORDS = 3  # an input of floats is its address, its row stride and its rows
+FETCH_WORDS = 3  # An input of floats is passed as its address, its row stride and its number of rows.
 
 
 class PassShape(NamedTuple):
-    inputs: tuple[tuple[str, int, int], ...]  # each one's name, rows and width, which is 0 for integers
-    cache: CacheMap | None  # if the pass has sequences
-    table_words: int  # room for their row table
-    sets: int  # of attention's lanes
+    inputs: tuple[tuple[str, int, int], ...]  # Each input has a name, rows and a width, which is 0 for integers.
+    cache: CacheMap | None  # A pass without sequences has none.
+    table_words: int  # The row table may take this many words.
+    sets: int  # Attention uses at most this many sets of lanes.
 
 
 class Output(NamedTuple):
     region: Region
-    origin: str | None  # the input that has as many rows
+    origin: str | None  # The output has as many rows as the input of this name.
     on_host: NDArray[Any] | None
     best: Best[NDArray[Any]] | None
 
@@ -41,7 +41,7 @@ class Plan:
         self.starts, self.table_start = dict[str, int](), 0
         for name, rows, width in shape.inputs:
             self.starts[name] = self.table_start
-            self.table_start += ((FETCH_WORDS if width else rows) + 1) // 2 * 2  # each starts on 16 bytes
+            self.table_start += ((FETCH_WORDS if width else rows) + 1) // 2 * 2  # Each input starts on 16 bytes.
         staged = device.staging(self.table_start + shape.table_words, INT64)
         self.words, self._words = staged.values, new_buffer(len(staged.values), INT64)
         self._copy_in = CopyIn(len(self.words), staged, self._words)

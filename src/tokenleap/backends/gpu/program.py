@@ -16,7 +16,7 @@ from tokenleap.backends.interface import Floats, PassFunction
 Input: TypeAlias = list[int] | Floats | DeviceArray
 
 _MAX_PLANS = 64
-_PADDING = 16  # what a tensor core takes at once
+_PADDING = 16  # A tensor core takes this many rows at once.
 
 
 class GpuProgram:
@@ -27,7 +27,7 @@ class GpuProgram:
 
     def __init__(self, function: PassFunction, stream: Stream) -> None:
         self._function, self._stream = function, stream
-        self._plans: dict[PassShape, Plan] = {}  # least recently used first
+        self._plans: dict[PassShape, Plan] = {}  # The least recently used plan comes first.
         self._arena = stream.device.allocate(0, UINT8)
 
     def __call__(self, segments: Sequence[Segment], **inputs: Input) -> dict[str, DeviceArray]:
@@ -57,7 +57,7 @@ class GpuProgram:
         assert all(storage.map is storages[0].map for storage in storages), "a pass's caches differ in layout"
         addresses = [s.addresses(each.length, len(each.parents)) for s, each in zip(storages, segments, strict=True)]
         table = row_table(segments, addresses, -(-sum(each.rows for each in segments) // step) * step)
-        room = 1 << max((len(table).bit_length() + 1) // 2 * 2, 10)  # a power of four
+        room = 1 << max((len(table).bit_length() + 1) // 2 * 2, 10)  # Powers of four keep the plans few.
         cache = storages[0].map if storages else None
         sets = cache.sets_for(max(each.length + len(each.parents) for each in segments)) if cache else 1
         plan = self._plan(PassShape(shapes, cache, room, sets))

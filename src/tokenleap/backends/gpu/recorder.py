@@ -8,7 +8,7 @@ from tokenleap.backends.gpu.buffers import Region
 from tokenleap.backends.gpu.matrix import GpuMatrix
 from tokenleap.backends.interface import AttentionMask, Context, Experts
 
-STATEFUL = ("write_kv", "attention", "convolve", "delta_rule", "parent_rows")  # these take a context
+STATEFUL = ("write_kv", "attention", "convolve", "delta_rule", "parent_rows")  # These operations take a context.
 
 
 @dataclass(eq=False, repr=False)
@@ -18,9 +18,9 @@ class Value:
     op: str
     arguments: tuple[Any, ...]
     rows: int
-    width: int  # 0 for integers
-    origin: str | None  # the input that has as many rows
-    products: list["Value"] = field(default_factory=list)  # those that multiply it by a matrix
+    width: int  # Integers have a width of 0.
+    origin: str | None  # The value has as many rows as the input of this name.
+    products: list["Value"] = field(default_factory=list)  # These values multiply this one by a matrix.
 
     @property
     def call(self) -> tuple[Any, ...]:

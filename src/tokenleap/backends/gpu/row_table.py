@@ -12,21 +12,21 @@ ROW_WORDS = 16
 
 
 class Row(NamedTuple):
-    parent: int = -1  # its row, if it is in this pass
-    length: int = 0  # of the sequence's committed tokens
-    first: int = 0  # earlier slots hold nothing
-    end: int = 0  # the slot after the last pending node
+    parent: int = -1  # This is the parent's row, or -1 if the parent is not in this pass.
+    length: int = 0  # The sequence has this many committed tokens.
+    first: int = 0  # Earlier slots hold nothing.
+    end: int = 0  # This slot follows the last pending node's.
     slot: int = 0
     position: int = 0
-    direct: int = 0  # on the row's path, the positions before this one are in the slots of the same number
-    tail: int = 0  # where the slots of the later ones are listed
-    segment_end: int = 0  # the row after the sequence's last
-    run_start: int = 0  # a run is rows of which each is the child of the one before
+    direct: int = 0  # On the row's path, the positions before this one are in the slots of the same number.
+    tail: int = 0  # The slots of the later positions are listed from this word on.
+    segment_end: int = 0  # This row follows the sequence's last.
+    run_start: int = 0  # In a run, each row is the child of the one before.
     run_end: int = 0
-    tables: int = 0  # where the addresses of the sequence's blocks are listed, one table after another
-    num_blocks: int = 0  # in each of those
-    state: int = 0  # the address of the recurrent layers' committed state
-    pending: int = 0  # and of their pending nodes
+    tables: int = 0  # The addresses of the sequence's blocks are listed from this word on, table by table.
+    num_blocks: int = 0  # Each of those tables lists this many blocks.
+    state: int = 0  # The recurrent layers' committed state lies at this address.
+    pending: int = 0  # The notes of their pending nodes lie at this address.
     unused: int = 0
 
 
@@ -47,7 +47,7 @@ def row_table(segments: Sequence[Segment], addresses: Sequence[Addresses], padde
         for blocks in tables:
             lists += blocks
         skipped, stop, end = len(parents) - count, start + count, length + len(parents)
-        if skipped < 0:  # rows that only read the cache
+        if skipped < 0:  # These rows are no nodes, and only read the cache.
             parents, skipped, length_before = list(range(-1, count - 1)), 0, end - count
         else:
             length_before = length

@@ -24,7 +24,8 @@ class Stream:
         self.device = device
         self.num_warm_ups = 0
         self._queue: dict[Hashable, tuple[Runnable, object]] = {}
-        self._graphs: dict[tuple[Runnable, ...], Callable[[], None] | None] = {}  # least recently used first
+        # The least recently used graph comes first. Plans that have run together only once have None.
+        self._graphs: dict[tuple[Runnable, ...], Callable[[], None] | None] = {}
         self._launched: set[tuple[Hashable, type[Launch]]] = set()
         self._no_arena = device.allocate(0, UINT8)
 

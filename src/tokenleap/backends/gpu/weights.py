@@ -18,7 +18,7 @@ from tokenleap.backends.stored import FLOAT_FORMATS, StoredTensor
 from tokenleap.errors import CheckpointError
 from tokenleap.reporting import format_bytes, progress
 
-_WORKING_BYTES = 1 << 30  # for the passes' buffers and the first blocks of the cache
+_WORKING_BYTES = 1 << 30  # The passes' buffers and the first blocks of the cache need this much beside the weights.
 _VALUES_AT_ONCE = 1 << 25  # Repacking needs under ten bytes for each, which must fit in the working memory.
 
 
@@ -90,7 +90,7 @@ class GpuWeights:
                 start_row, count = first_tile * TILE_OUTPUTS, tiles * TILE_OUTPUTS
                 own = matrix.file_rows(executor, start_row, min(start_row + count, matrix.outputs))
                 rest[: len(own)], rest[len(own) : count], rest = own, 0, rest[count:]
-            words = first.input_tiles * first.layout.tile_words  # for each tile of outputs
+            words = first.input_tiles * first.layout.tile_words  # Each tile of outputs takes this many words.
             target = first.words[start * words : (start + batch.tiles) * words]
             self._device.repack(rows, first.format, first.inputs, target)
             yield target.nbytes

@@ -27,7 +27,7 @@ class TorchBackend:
 
     def runtime(self, threads: int | None) -> TorchRuntime:
         if threads:
-            torch.set_num_threads(threads)  # torch has one pool for the whole process
+            torch.set_num_threads(threads)  # Torch has one pool for the whole process.
         return TorchRuntime(self._device, self._dtype)
 
     def replacement(self, *network: object) -> None:

@@ -40,12 +40,12 @@ class TorchBlockStore:
             raise OptionError("kv_quant needs the device cpu; the torch backend has no 8-bit cache")
         else:
             shapes = [(spec.vectors, spec.heads, 0, BLOCK_SLOTS, spec.head_dim) for spec in specs]
-            dtype = torch.float16 if device.type == "cpu" else dtype  # half precision, as on the native backend
+            dtype = torch.float16 if device.type == "cpu" else dtype  # The native backend's cache is float16 too.
         self.layers = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         self.block_bytes = (
             sum(kinds * heads * slots * width for kinds, heads, _, slots, width in shapes) * dtype.itemsize
         )
-        self.serial = next(_serials)  # names it in a graph's key, without keeping it alive
+        self.serial = next(_serials)  # The serial names this store in a graph's key, without keeping it alive.
         self._device, self._on_move = device, on_move
         self._taken: set[Position] = set()
         self._spare: list[int] = []
@@ -82,7 +82,8 @@ class TorchBlockStore:
                 self.copy(position, hole := Position(holes.pop()), BLOCK_SLOTS)
                 position.index = hole.index
         self._spare = []
-        with suppress(MemoryError):  # no room even for a smaller copy of one layer; `allocated` stays true
+        # There may be no room even for a smaller copy of one layer. `allocated` stays true in that case.
+        with suppress(MemoryError):
             self._resize(held)
 
     def take(self) -> Position:

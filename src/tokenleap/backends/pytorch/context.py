@@ -42,9 +42,9 @@ def span_of(segment: Segment) -> int:
 
 @dataclass
 class SequenceView:
-    segment: Segment  # only its shapes may be used in a pass that is captured
-    metadata: torch.Tensor  # from `segment_metadata`
-    # What the layers of a pass have in common, by mask and by store.
+    segment: Segment  # A pass that is captured may use only the segment's shapes.
+    metadata: torch.Tensor  # `segment_metadata` makes it.
+    # The layers of a pass share these results, by mask and by store.
     _masks: dict[AttentionMask, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
     _written: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -107,7 +107,7 @@ class SequenceView:
 @dataclass
 class PassContext:
     sequences: Sequence[SequenceView]
-    capturable: bool = True  # until an operation reads values or the tree's shape on the host
+    capturable: bool = True  # An operation clears this if it reads values or the tree's shape on the host.
 
     def split(self, *tensors: torch.Tensor) -> Iterator[tuple[SequenceView, list[torch.Tensor]]]:
         start = 0

@@ -15,7 +15,7 @@ from tokenleap.backends.pytorch.sampling import choose
 from tokenleap.backends.pytorch.storage import DeltaState, History, KeysAndValues
 from tokenleap.backends.pytorch.weights import TorchMatrix
 
-# Not cuDNN's, which builds a plan for each new shape, while rows and blocks change from pass to pass.
+# cuDNN's kernel is left out: it builds a plan for each new shape, and rows and blocks change from pass to pass.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SWIGLU_ALPHA = 1.702
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -17,7 +17,8 @@ from tokenleap.errors import first_line
 from tokenleap.reporting import log
 
 Outputs: TypeAlias = Mapping[str, Tensor]
-# Records a function of no arguments. Returns its outputs, and what fills them again from the same input tensors.
+# A capture records a function of no arguments. It returns the outputs, and a function that fills them again from the
+# same input tensors.
 Capture: TypeAlias = Callable[[Callable[[], Outputs]], tuple[Outputs, Callable[[], None]]]
 
 _MAX_GRAPHS = 48
@@ -27,8 +28,10 @@ _capturing = threading.Lock()
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    pool = torch.cuda.graph_pool_handle()  # one program's graphs never run together, so they can share memory
-    stream = torch.cuda.Stream(device)  # which the allocator lets them do only if they are captured on one stream
+    # One program's graphs never run together, so they can share memory. The allocator lets them do so only if they are
+    # captured on one stream.
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(device)
 
     def capture(function: Callable[[], Outputs]) -> tuple[Outputs, Callable[[], None]]:
         graph = torch.cuda.CUDAGraph()
@@ -63,10 +66,10 @@ class TorchProgram:
         self._on_warm_up = on_warm_up
         self._capture = new_capture()
         self._runs: Counter[Hashable] = Counter()
-        self.graphs: dict[Hashable, _Graph] = {}  # least recently used first
+        self.graphs: dict[Hashable, _Graph] = {}  # The least recently used graph comes first.
 
     def drop_graphs(self) -> None:
-        if self.graphs and self._capture:  # a memory pool cannot be used again once its last graph is gone
+        if self.graphs and self._capture:  # A memory pool cannot be used again once its last graph is gone.
             self._capture = self._new_capture()
         self.graphs.clear()
         self._runs.clear()
@@ -81,13 +84,14 @@ class TorchProgram:
         # Block tables are inputs, so one graph serves every sequence whose blocks are in the same stores.
         shapes = [(tuple(storage_of(s).tables), len(s.parents), s.rows, span_of(s)) for s in segments]
         key: tuple[Any, ...] = (*shapes, *(tensor.shape for tensor in tensors))
-        non_blocking = self._device.type == "cuda"  # a copy to the device need not wait for the work before it
+        non_blocking = self._device.type == "cuda"  # A copy to the device need not wait for the work before it.
         if graph := self.graphs.pop(key, None):
             self.graphs[key] = graph
             for static, tensor in zip(graph.inputs, tensors, strict=True):
                 static.copy_(tensor, non_blocking=non_blocking)
             graph.replay()
-            return {name: output[:] for name, output in graph.outputs.items()}  # new objects, as after an eager pass
+            # The outputs are new objects, as after an eager pass, since `rank` knows logits by their identity.
+            return {name: output[:] for name, output in graph.outputs.items()}
 
         tensors = [tensor.to(self._device, non_blocking=non_blocking, copy=True) for tensor in tensors]
         frozen = [segment._replace(parents=list(segment.parents)) for segment in segments]

@@ -53,7 +53,7 @@ class TorchRuntime:
 
     def memory(self) -> tuple[int, int]:
         device = self._device
-        if device.type == "cuda":  # what torch has reserved and is not using counts as free
+        if device.type == "cuda":  # Memory that torch has reserved and is not using counts as free.
             free, total = torch.cuda.mem_get_info(device)
             return total, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         if device.type == "mps":

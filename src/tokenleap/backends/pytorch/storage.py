@@ -30,7 +30,7 @@ class Table(NamedTuple):
 
 class KeysAndValues(NamedTuple):
     store: TorchBlockStore
-    position: int  # among the store's layers
+    position: int  # The layer has this index in `store.layers`.
 
     @property
     def blocks(self) -> torch.Tensor:
@@ -49,7 +49,7 @@ class History:
 class DeltaState:
     def __init__(self, spec: DeltaSpec, device: torch.device) -> None:
         self.committed = torch.zeros(spec.heads, spec.key_dim, spec.value_dim, device=device)
-        self.pending: list[tuple[torch.Tensor, ...]] = []  # each node's key, value, decay and beta, by head
+        self.pending: list[tuple[torch.Tensor, ...]] = []  # Each node has a key, value, decay and beta for each head.
 
     def step(self, state: torch.Tensor, node: int) -> torch.Tensor:
         """The state [heads, key_dim, value_dim] after a pending node, given the one before it."""
@@ -69,7 +69,7 @@ Layer: TypeAlias = KeysAndValues | History | DeltaState
 class TorchStorage:
     def __init__(self, specs: Sequence[CacheSpec], places: Mapping[int, Place], device: torch.device) -> None:
         self.layers: list[Layer] = []
-        self.tables: dict[int, Table] = {}  # by the store's serial
+        self.tables: dict[int, Table] = {}  # The key is the store's serial.
         for layer, spec in enumerate(specs):
             if isinstance(spec, AttentionSpec):
                 table, position = places[layer]

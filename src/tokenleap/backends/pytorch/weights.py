@@ -18,7 +18,7 @@ _VALUES_AT_ONCE = 1 << 24
 def available_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return system_memory().total
-    gc.collect()  # the weights of a model that was just dropped, as after a failed check
+    gc.collect()  # A model that was just dropped, as after a failed check, may still hold its weights.
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

@@ -30,7 +30,7 @@ class TritonBackend(GpuBackend):
             check_kernels(self._device, function, specs, vocabulary)
         except MemoryError:
             raise
-        except Exception as error:  # Triton, the C compiler that it calls and the driver each raise their own
+        except Exception as error:  # Triton, the C compiler that it calls and the driver each raise their own errors.
             return _falling_back(self._fallback, f"its kernels failed their check ({first_line(error)})")
         return None
 

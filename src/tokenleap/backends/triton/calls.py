@@ -48,9 +48,9 @@ class AttentionTiles:
     key_heads: int
     dim: int
     padded_dim: int
-    queries: int  # for one program
-    tile: int  # positions at once
-    lanes: int  # in a set
+    queries: int  # One program takes this many queries.
+    tile: int  # A program takes this many positions at once.
+    lanes: int  # Each set has this many lanes.
     span_tiles: int
     window: int
     from_anchor: bool
@@ -65,9 +65,9 @@ class DeltaTiles:
     key_dim: int
     value_dim: int
     padded_dim: int
-    values: int  # of the value dimensions, for one program
-    notes: int  # floats for a node
-    head_notes: int  # floats for one head among those
+    values: int  # One program takes this many of the value dimensions.
+    notes: int  # One node's notes take this many floats, over all layers.
+    head_notes: int  # One head of this layer takes this many of those.
 
     @classmethod
     def of(cls, spec: DeltaSpec, notes: int) -> "DeltaTiles":
@@ -243,7 +243,8 @@ class KernelCalls:
 def _attend(launch: launches.Attend) -> KernelCall:
     q, spec, (sums, totals, sets, split) = launch.q, launch.spec, launch.out
     heads, padded = q.width // spec.head_dim, max(_padded(spec.head_dim), 16)
-    queries, tile = (32, 64) if padded <= 128 else (32, 32) if padded == 256 else (16, 16)  # to fit the registers
+    # The wider the heads, the smaller the tiles that fit in the registers.
+    queries, tile = (32, 64) if padded <= 128 else (32, 32) if padded == 256 else (16, 16)
     assert split.span % (split.lanes * tile) == 0, "each lane must have as many of a span's tiles"
     sizes = heads, spec.heads, spec.head_dim, padded, queries, tile, split.lanes, split.span // tile
     shape = AttentionTiles(*sizes, *launch.mask, spec.latent, float(launch.cap))

@@ -28,10 +28,10 @@ from tokenleap.backends.pytorch.context import PassContext, SequenceView, segmen
 from tokenleap.backends.pytorch.ops import TorchOps
 from tokenleap.backends.pytorch.runtime import TorchRuntime
 
-# A tree of which one branch is kept, so that the second pass reads moved slots and a committed state.
+# The first pass is a tree of which one branch is kept, so that the second reads moved slots and a committed state.
 _PASSES = [([-1, 0, 0, 2, 3], [0, 2, 3, 4]), ([-1, 0, 0], [])]
-_MATRIX_ROWS = 128  # how many of a large matrix's are compared
-# Relative to the length of the result. Operands are rounded to float16, by 2 ** -11, which a softmax magnifies.
+_MATRIX_ROWS = 128  # Only this many rows of a large matrix are compared.
+# Errors are relative to the result's length. Operands are rounded to float16, by 2 ** -11, which a softmax magnifies.
 _TOLERANCE, _ATTENTION_TOLERANCE = 2**-7, 2**-4
 
 
@@ -52,7 +52,7 @@ def check_kernels(device: Device, function: PassFunction, specs: Sequence[CacheS
         plan, _ = program.prepare([segment], inputs)
         reference.compare(plan.trace, plan.step_through(len(tokens)), host_segment)
         expected = device.read(plan.outputs["logits"].region[: len(tokens)]).copy()
-        logits = program([segment], **inputs)["logits"]  # the second time, as a graph
+        logits = program([segment], **inputs)["logits"]  # In the second pass, this runs as a graph.
         _check_logits(runtime.to_numpy(logits), logits.best, expected)
         cache.keep(path)
         host_cache.keep(path)
@@ -89,8 +89,8 @@ class _HostMatrix:
 
 class _Expected(NamedTuple):
     values: Tensor
-    part: tuple[slice, slice] = (slice(None), slice(None))  # of the device's result
-    floor: float = 0.0  # a length that the result would have if its terms did not cancel
+    part: tuple[slice, slice] = (slice(None), slice(None))  # `values` stands for this part of the device's result.
+    floor: float = 0.0  # The result would have this length if its terms did not cancel.
 
 
 class _Reference:
@@ -161,7 +161,7 @@ def _expected(ops: TorchOps, context: PassContext, value: Value, on_host: Callab
 
 def _compare(value: Value, ours: Tensor, expected: _Expected) -> None:
     if not expected.values.isfinite().all():
-        return  # the weights are at fault, which the engine reports
+        return  # The weights are at fault, which the engine reports.
     error = float((ours - expected.values).norm()) / max(float(expected.values.norm()), expected.floor, 1e-4)
     if not error <= (_ATTENTION_TOLERANCE if value.op == "attention" else _TOLERANCE):
         formats = "".join(f" of {each.format} weights" for each in value.arguments if isinstance(each, GpuMatrix))

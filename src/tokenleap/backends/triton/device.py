@@ -99,7 +99,7 @@ class _Staging:
 class TritonDevice:
     torch_device: torch.device
     hopper: bool = False  # Its tensor cores take their inputs in another order.
-    rows_at_once: int = 1  # for one program of a kernel in which a row reads only itself
+    rows_at_once: int = 1  # Where a row reads only itself, one program of a kernel takes this many rows.
     attention_split: AttentionSplit = field(default_factory=AttentionSplit)
 
     @classmethod
@@ -197,7 +197,7 @@ class TritonDevice:
             with torch.cuda.device(self.torch_device):
                 yield
         else:
-            with _undisturbed(), np.errstate(all="ignore"):  # masked lanes compute on anything
+            with _undisturbed(), np.errstate(all="ignore"):  # Masked lanes compute on arbitrary values.
                 yield
 
     def synchronize(self) -> None:

@@ -20,8 +20,9 @@ from tokenleap.checkpoints.harmony import is_harmony
 
 class ToolSupport(NamedTuple):
     format: ToolFormat
-    tools_variable: Literal["tools", "xml_tools", "system"] | None  # None if the template cannot list tools
-    renders_calls: bool  # whether it writes out the `tool_calls` of earlier messages
+    # The template lists the tools that it finds in this place. With None, it cannot list any.
+    tools_variable: Literal["tools", "xml_tools", "system"] | None
+    renders_calls: bool  # The template writes out the `tool_calls` of earlier messages.
     renders_results: bool = True
 
 
@@ -35,7 +36,9 @@ def detect_tool_support(source: str) -> ToolSupport:
     if "<|/tool|>" in source:
         return ToolSupport(PhiList(), "system", renders_calls=False)
     # SmolLM3's template lists `xml_tools` and asks for Hermes calls, but drops an assistant's `tool_calls`.
-    return ToolSupport(Hermes(), "xml_tools" if "xml_tools" in source else None, False, renders_results=False)
+    return ToolSupport(
+        Hermes(), "xml_tools" if "xml_tools" in source else None, renders_calls=False, renders_results=False
+    )
 
 
 def _rendered_format(source: str) -> ToolFormat | None:

@@ -3,7 +3,7 @@
 const PREFIX = "tokenleap.chat.";
 const CURRENT = "tokenleap.current";
 const VERSION = 1;
-const lastSeen = new WeakMap(); // It gives each chat's JSON as this tab last read or wrote it.
+const lastSeen = new WeakMap(); // This map holds each chat's JSON as this tab last read or wrote it.
 
 // A browser may refuse storage altogether. The page then works without it, and `save` says so.
 function attempt(action) {
@@ -27,14 +27,14 @@ function read(key) {
   return chat;
 }
 
-// The newest comes first.
+// The newest chat comes first.
 export function savedChats() {
   const keys = (attempt(() => Object.keys(localStorage)) ?? []).filter((key) => key.startsWith(PREFIX));
   const chats = keys.sort().reverse().map((key) => attempt(() => read(key)));
   return chats.filter((chat) => chat?.version === VERSION && chat.turns?.length);
 }
 
-// This is the one that this tab had open, or in a new tab the newest.
+// The current chat is the one that this tab had open, or in a new tab the newest.
 export function currentChat() {
   const id = attempt(() => sessionStorage.getItem(CURRENT));
   return savedChats().find((chat) => !id || chat.id === id);

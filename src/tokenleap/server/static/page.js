@@ -9,7 +9,7 @@ const view = byId("chat");
 const SETTINGS = ["system", "temperature", "think"];
 const settings = () => Object.fromEntries(SETTINGS.map((name) => [name, byId(name).value]));
 let chat;
-let running = null; // It holds the AbortController of the request in progress.
+let running = null; // A request in progress keeps its AbortController here.
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };

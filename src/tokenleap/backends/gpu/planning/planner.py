@@ -16,7 +16,8 @@ class Planner:
         """`inputs` has the integers themselves, and for floats what `Fetch` takes."""
         self._builder, self._inputs, self._mixers = builder, inputs, mixers
         self.views: dict[Value, View] = {}
-        self.made_by: dict[Value, int] = {}  # the index of a launch, for the values that have memory of their own
+        # For each value that has memory of its own, this gives the index of the launch that writes it.
+        self.made_by: dict[Value, int] = {}
         self.shortlist = cache(lambda value: shortlist.shortlist(builder, self.view(value)))
 
     def plan_in_order(self, trace: Sequence[Value]) -> None:

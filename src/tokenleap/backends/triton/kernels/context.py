@@ -41,5 +41,5 @@ def cache_rows(
     addresses = tl.load(table + first + slots // 256, wanted, other=0)
     pointers = (addresses + 2 * (tl.load(place) * 256 + slots % 256 * WIDTH)).to(tl.pointer_type(tl.float16))
     if WIDTH % 8 == 0 and len(slots.shape) == 1:
-        pointers = tl.multiple_of(pointers, 16)  # or attention would load two bytes at a time
+        pointers = tl.multiple_of(pointers, 16)  # Without this hint, attention would load two bytes at a time.
     return pointers

@@ -143,7 +143,7 @@ def choose(
 ) -> None:
     """Samples among a row's best tokens. The grid is (rows,)."""
     row, places = tl.program_id(0), tl.arange(0, PADDED)
-    rule = rules + 6 * row + 0 * places  # the interpreter cannot mix a scalar's comparison with a tensor's
+    rule = rules + 6 * row + 0 * places  # The interpreter cannot mix a scalar's comparison with a tensor's.
     temperature, top_k, top_p, min_p = _float_at(rule), tl.load(rule + 1), _float_at(rule + 2), _float_at(rule + 3)
     key = (tl.load(rule + 4).to(tl.uint32).to(tl.uint64)) | tl.load(rule + 5).to(tl.uint64) << 32
     values = tl.load(best + row * COUNT + places, places < COUNT, other=float("-inf"))

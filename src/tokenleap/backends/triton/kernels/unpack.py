@@ -6,8 +6,8 @@ import triton.language as tl
 
 from tokenleap.backends.triton.kernels import INTERPRETED, inline
 
-# A pair of 1024.0, whose lowest ten bits count in ones: or-ing in a code converts it. Kernels take it as an argument,
-# since an instruction has room for only one constant, and the mask is another.
+# This is a pair of 1024.0, whose lowest ten bits count in ones: or-ing in a code converts it. Kernels take it as an
+# argument, since an instruction has room for only one constant, and the mask is another.
 MAGIC = 0x64006400
 
 
@@ -28,7 +28,7 @@ def _compiled_fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1)
 
 
-# a * b + c on pairs, rounded once. The interpreter runs no assembly.
+# This computes a * b + c on pairs, rounded once. The interpreter runs no assembly.
 _fma = _interpreted_fma if INTERPRETED else triton.jit(_compiled_fma)
 
 
@@ -80,7 +80,7 @@ def weight_pairs(loaded: tl.tensor, magic: tl.tensor, STEP: tl.constexpr, LAYOUT
     """From what `load_tile` gave, the weights of the inputs `STEP` and `STEP + 16` of each word's group."""
     planes, scale, base = loaded
     pairs = planes[STEP * LAYOUT.low // 16]
-    if LAYOUT.values == "fp4":  # sign, exponent and mantissa go where float16 has them
+    if LAYOUT.values == "fp4":  # Sign, exponent and mantissa go where float16 has them.
         pairs = pairs >> STEP % 4 * 4
         pairs = _fma(_fma((pairs & 0x70007) << 9 | (pairs & 0x80008) << 12, _twice(2**14), 0), scale, base)
     elif LAYOUT.low < 16:
