@@ -69,7 +69,7 @@ def walk(prepared, choose, limit=600):
             break
         grammar.advance(pieces[piece])
         text += piece
-    answer.add(Update(0, [], [Span(text.decode(), None)], [], answer.stats, 0, "stop"))
+    answer.add(Update(0, [], [Span(text.decode(), None)], [], answer.stats, 0, "stop", span_counts=[0]))
     assert len(answer.calls) == prepared.is_call, text.decode()
     return text, answer.calls[0].arguments if answer.calls else json.loads(answer.text("content"))
 

@@ -429,7 +429,7 @@ def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left(target):
     async def messages_sent():
         updates, gone, sent = Updates(lambda: None), asyncio.Event(), []
         for _ in range(50):
-            updates.put_nowait(Update(0, [1], [Span("a", None)], [], Stats(1, 0), 1))
+            updates.put_nowait(Update(0, [1], [Span("a", None)], [], Stats(1, 0), 1, span_counts=[1]))
         incoming = [{"type": "http.request", "body": json.dumps(ASK | {"stream": True}).encode()}]
 
         async def send(message):

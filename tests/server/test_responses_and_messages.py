@@ -141,6 +141,18 @@ def test_a_streamed_message_has_its_events_in_order(server):
     assert typed[-2].delta.stop_reason == message.stop_reason == "tool_use"
 
 
+def test_reasoning_is_counted_to_the_token_with_drafts_too(server):
+    server.script = lambda prompt: "Let me see. Yes."
+    body, tokenizer = (
+        {"input": "Let me see.\n</think>\n\nLet me see. Yes.", "temperature": 0},
+        server.core.model.tokenizer,
+    )
+    usages = [server.reply(RESPONSES, body | {"draft": draft})["usage"] for draft in ("none", "auto", "auto")]
+    assert server.metric("accepted_tokens_total") > 10
+    expected = len(tokenizer.encode("<think>\nLet me see."))
+    assert [usage["output_tokens_details"]["reasoning_tokens"] for usage in usages] == [expected] * 3
+
+
 def test_each_protocol_says_why_an_answer_ended(server):
     server.script = lambda prompt: "One, two."
     for more, reason, string in (

@@ -15,7 +15,7 @@ from tokenleap.ray.replica import Replica
 PROTOCOLS = [CHAT, RESPONSES, MESSAGES]
 # Ids, times, and the counts that depend on what was cached or drafted.
 _VOLATILE = {"id", "item_id", "call_id", "created", "created_at", "sequence_number", "cached_tokens"}
-_VOLATILE |= {"accepted_prediction_tokens", "rejected_prediction_tokens", "reasoning_tokens"}
+_VOLATILE |= {"accepted_prediction_tokens", "rejected_prediction_tokens"}
 
 
 def asking(path, text, **fields):

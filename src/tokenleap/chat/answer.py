@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from tokenleap.chat.parser import OutputParser
+from tokenleap.chat.parser import OutputParser, Piece
 from tokenleap.chat.tools import ToolCall
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.request import Request
@@ -38,7 +38,7 @@ class Answer:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.finish_reason: Ending | None = None
         self.stop_string: str | None = None
-        self.reasoning_tokens = 0  # It can be over by one step's tokens.
+        self.reasoning_tokens = 0
         self._parser = parser
         self._open: Part | None = None
 
@@ -63,7 +63,7 @@ class Answer:
             self.finish_reason = finish_reason and "length"
             return []
         events: list[Event] = []
-        for piece in self._parser.push(update.text, last=finish_reason is not None):
+        for piece in self._pieces(update):
             if not self._open or self._open.kind != piece.kind or piece.call:
                 events += self._close()
                 self._open = Part(len(self.parts), piece.kind, call=piece.call)
@@ -73,12 +73,25 @@ class Answer:
             events.append(Event("text", self._open, piece.text))
             if piece.call:
                 events += self._close()
-            elif piece.kind == "reasoning":
-                self.reasoning_tokens = len(self.tokens)
         if finish_reason:
             self.finish_reason = "tool_calls" if self.calls and finish_reason == "stop" else finish_reason
             events += self._close()
         return events
+
+    def _pieces(self, update: Update) -> list[Piece]:
+        """The parser gets a span at a time, so that the count of reasoning's tokens does not depend on the drafts."""
+        pushes = [(span.text, count, False) for span, count in zip(update.spans, update.span_counts, strict=True)]
+        if update.finish_reason:
+            pushes.append(("", len(self.tokens), True))
+        pieces: list[Piece] = []
+        for text, count, last in pushes:
+            for piece in self._parser.push(text, last=last):
+                if piece.kind == "reasoning":
+                    self.reasoning_tokens = count
+                if pieces and pieces[-1].kind == piece.kind != "call":
+                    piece = piece._replace(text=pieces.pop().text + piece.text)
+                pieces.append(piece)
+        return pieces
 
     def _close(self) -> list[Event]:
         part, self._open = self._open, None

@@ -43,8 +43,9 @@ class Job:
         if request.scores_prompt and not output:
             running.prompt_logprobs = self._scores[index]  # The choices share the list, so only one fills it.
         # Emitting its earlier output again puts its grammar where it was, and leaves it holding back the same bytes.
-        for token in output:
-            running.emit(token, None)
+        with running.containing_failure():
+            for token in output:
+                running.emit(token, None)
         running.take_update(choice)
         self.started[running] = choice
         return running

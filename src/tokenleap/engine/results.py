@@ -1,5 +1,6 @@
 """What a generation reports."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -60,6 +61,7 @@ class Update(NamedTuple):
     stop_string: str | None = None
     error: Exception | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # They come with the first token, and start at the second.
+    span_counts: Sequence[int] = ()  # The answer had this many tokens when each span became certain.
 
     @property
     def text(self) -> str:

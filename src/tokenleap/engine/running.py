@@ -71,6 +71,7 @@ class RunningRequest:
         self._stream = TextStream(asked.stops, asked.reasoning, asked.unshown)
         self._new_tokens: list[int] = []
         self._new_spans: list[Span] = []
+        self._span_counts: list[int] = []
 
     @property
     def remaining(self) -> int:
@@ -113,7 +114,7 @@ class RunningRequest:
     def emit(self, token: int, drafter: str | None) -> None:
         """Takes the target's next token, which may end the request."""
         if token in self.end_tokens:
-            self._new_spans += self._stream.push(b"", last=True)
+            self._show(self._stream.push(b"", last=True))
             self.finish_reason = "stop"
             return
         if self.grammar:
@@ -124,7 +125,7 @@ class RunningRequest:
         self.stats.generated += 1
         if drafter:
             self.stats.by_drafter[drafter].accepted += 1
-        self._new_spans += self._stream.push(self._tokenizer.piece(token), drafter, last=complete or not self.remaining)
+        self._show(self._stream.push(self._tokenizer.piece(token), drafter, last=complete or not self.remaining))
         if self._stream.stopped_at or complete:
             self.finish_reason = "stop"
         elif not self.remaining:
@@ -132,8 +133,8 @@ class RunningRequest:
 
     def take_update(self, choice: int) -> Update:
         """All that has been emitted since the last call."""
-        tokens, spans, logprobs = self._new_tokens, self._new_spans, self.logprobs
-        self._new_tokens, self._new_spans, self.logprobs = [], [], []
+        tokens, spans, counts, logprobs = self._new_tokens, self._new_spans, self._span_counts, self.logprobs
+        self._new_tokens, self._new_spans, self._span_counts, self.logprobs = [], [], [], []
         is_first = len(tokens) == self.stats.generated and bool(tokens or self.finish_reason)
         is_reading = not self.decoding and hasattr(self, "sequence")
         return Update(
@@ -147,7 +148,12 @@ class RunningRequest:
             self._stream.stopped_at,
             self.error,
             self.prompt_logprobs if is_first else None,
+            counts,
         )
+
+    def _show(self, spans: list[Span]) -> None:
+        self._new_spans += spans
+        self._span_counts += [self.stats.generated] * len(spans)
 
 
 def _masked(rule: SamplingRule, mask: Callable[[Floats], None]) -> SamplingRule:
