@@ -189,7 +189,7 @@ def test_a_shortlist_keeps_the_common_tokens_and_those_of_the_text(smollm_folder
     runner, text = ModelRunner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]
 
     def scored(text):
-        mask = Shortlist(model).mask([SimpleNamespace(token_ids=text, tokens=[])])
+        mask, _ = Shortlist(model).masks([SimpleNamespace(token_ids=text, tokens=[])])
         return runner.run([SequenceInput.chain(runner.new_cache(64), text, 1)], mask=mask).logits[0].copy()
 
     cut, kept = scored(text), [*range(16384), *range(40000, 40016)]

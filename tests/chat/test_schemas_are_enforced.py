@@ -1,5 +1,6 @@
 """A schema means the same in an answer and in every format of calls, and is enforced or refused by name."""
 
+import asyncio
 import json
 import os
 import random
@@ -35,7 +36,11 @@ WAYS = ["answer", *FAMILIES]
 def targets(padded_target):
     plain = {name: without_reasoning(family) for name, family in FAMILIES.items()}
     return {"answer": padded_target} | {
-        name: with_template(padded_target, each, stand_in_template(each).replace("tools | default([])", "0"))
+        name: with_template(
+            padded_target,
+            each,
+            stand_in_template(each).replace("| tojson", "| map(attribute='function.name') | list", 1),
+        )
         for name, each in plain.items()
     }
 
@@ -304,15 +309,19 @@ def test_a_schema_beyond_the_limits_gets_a_400_with_its_cause(targets, way):
         server.reply(CHAT, {"messages": HI, "max_tokens": 9, "response_format": {"type": "json_object"}})
 
 
+def complaint(trial, source):
+    return asyncio.run(trial.complaint(source, b""))
+
+
 @pytest.mark.parametrize(
     "pattern", [r"^\p{L}{1,64}$", r"^[\w.+-]+@[\w-]+\.[\w.]{2,}$", r"^(\d{1,3}\.){3}\d{1,3}$", r"\S"]
 )
 def test_everyday_patterns_pass_their_trial(pattern):
     with closing(GrammarTrial()) as trial:
-        assert trial.complaint(f"start: r0\nr0: %json {json.dumps({'pattern': pattern, 'maxLength': 200})}") == ""
+        assert complaint(trial, f"start: r0\nr0: %json {json.dumps({'pattern': pattern, 'maxLength': 200})}") == ""
 
 
 def test_a_grammar_that_crashes_llguidance_ends_only_its_trial():
     with closing(GrammarTrial()) as trial:
-        assert trial.complaint(f"start: %json {json.dumps(chain(3000, one, {}))}") == TOO_COSTLY
-        assert trial.complaint('start: "a"') == ""
+        assert complaint(trial, f"start: %json {json.dumps(chain(3000, one, {}))}") == TOO_COSTLY
+        assert complaint(trial, 'start: "a"') == ""

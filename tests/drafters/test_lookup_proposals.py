@@ -16,11 +16,11 @@ TEXTS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
 
 def proposals(target, text, earlier=()):
     drafter = LookupDrafter(100)
-    state = drafter.new_state()
+    state, request = drafter.new_state(), RunningRequest(target.tokenizer, Request(text, 50, GREEDY))
     for other in earlier:
+        drafter.begin(state, other[:1], 0, request.keys)
         drafter.end(state, other)
-    drafter.begin(state, text[:1], 0)
-    request = RunningRequest(target.tokenizer, Request(text, 50, GREEDY))
+    drafter.begin(state, text[:1], 0, request.keys)
     request.decoding = True
     tree = MergedTree(request, DraftPolicy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
     assert list(drafter.propose([tree], [state])) == []

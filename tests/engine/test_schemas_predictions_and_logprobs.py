@@ -73,6 +73,18 @@ def test_a_prediction_is_rejoined_after_each_edit(target):
     assert result.stats.by_drafter["prediction"].accepted > 85
 
 
+def test_a_number_at_its_limit_leaves_a_model_with_no_end_token_something_to_write(target):
+    engine = make_it_prefer_digits(Engine(target, "none", threads=1))
+    assert engine.generate(PROMPT, max_tokens=30, schema={"type": "integer"}).text == "7" * 30
+
+
+def make_it_prefer_digits(engine):
+    pick, wishes = engine._core._loop._pick, np.zeros((1, tiny.VOCAB), np.float32)
+    wishes[0, ord("7") - 33] = 100
+    engine._core._loop._pick = lambda logits, row, request: pick(wishes, 0, request)
+    return engine
+
+
 def scores_of(engine, sampling):
     return Bench(engine).run(PROMPT, 40, sampling)
 

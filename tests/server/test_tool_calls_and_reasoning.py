@@ -162,7 +162,7 @@ def test_a_template_without_tools_gets_them_in_the_system_message(padded_target)
         results = [{"role": "tool", "tool_call_id": call.id, "content": "Sunny"} for call in first.message.tool_calls]
         chat("Fine.", [*HI, first.message, *results], tools=TOOLS)
     assert calls_of(first) == calls
-    system, _, asked, answered = prompts[-1]
+    system, _, asked, answered = max(prompts, key=len)
     assert "Forecasts" in system["content"]
     assert (asked["content"], answered["role"], answered["content"].count("Sunny")) == (text, "user", 2)
 
@@ -190,7 +190,7 @@ def test_a_tool_loop_with_a_template_that_lists_xml_tools_and_drops_calls(padded
     assert reasoning_of(first) == reasoning_of(second) == ("Let me see." if think else None)
     functions = [TOOLS[0]["function"], TOOLS[1]["function"] | {"parameters": {"type": "object", "properties": {}}}]
     header = "<|im_start|>assistant\n" + ("" if think else "<think>\n\n</think>\n")
-    assert target.tokenizer.decode(prompts[-1]) == (
+    assert target.tokenizer.decode(max(prompts, key=len)) == (
         f"<|im_start|>system\nBe brief. Functions, to use in <tool_call> tags: {functions}<|im_end|>\n"
         f"<|im_start|>user\nHi<|im_end|>\n{header}{text}<|im_end|>\n<|im_start|>user\n"
         f"<tool_response>\nSun\n</tool_response>\n<tool_response>\nNoon\n</tool_response><|im_end|>\n{header}"

@@ -52,11 +52,14 @@ class OutputParser:
     ) -> None:
         self._markers, self._tools, self._format, self._bound = reasoning, tools, tool_format, bound
         self._openers: list[str] = []
-        self._strays = [reasoning.opener, reasoning.closer] if reasoning else []
+        self._reasoning_markers: list[str] = []
+        if reasoning:  # Gemma 4's opener is a tag and a word, and the tag alone is no content either.
+            self._reasoning_markers = [reasoning.opener, reasoning.closer, "".join(reasoning.opener.partition(">")[:2])]
+        self._strays = list(dict.fromkeys(self._reasoning_markers))
         if tool_format and tool_format.opener and (tools or tool_format.opener not in mentioned):
             self._openers = [tool_format.opener, *tool_format.other_openers] if tools else [*tool_format.tags]
             self._strays += filter(None, [tool_format.closer, *(tool_format.inner_markers if tools else ())])
-        self._strays = [marker for marker in self._strays if marker not in mentioned]
+        self._strays = [marker for marker in self._strays if not any(m.startswith(marker) for m in mentioned)]
         self._state: State = self._at_content
         if reasoning:
             self._state = self._in_reasoning if reasoning.begun else self._at_start
@@ -150,6 +153,8 @@ class OutputParser:
         if not found:
             return None
         space, rest = self._split_space()
+        if not self._last and any(marker != rest and marker.startswith(rest) for marker in markers):
+            return None
         marker = next(marker for marker in markers if rest.startswith(marker))
         if self._is_mentioned(marker, "".join(self._said) + self._gap + space):
             self._say(space + marker)
@@ -212,7 +217,7 @@ class OutputParser:
             self._buffer = text[1:]
             return self._in_content
         # A good call may follow this one, or more reasoning.
-        sequels = [self._format.tags[0], *((self._markers.opener, self._markers.closer) if self._markers else ())]
+        sequels = [self._format.tags[0], *self._reasoning_markers]
         stop = re.compile(f"(?={'|'.join(map(re.escape, sequels))})|{re.escape(closer) if closer else '(?!)'}|\\Z")
         end = next(stop.finditer(text, 1)).end()
         self._drop(space, text[end:])

@@ -80,7 +80,8 @@ class Grammar:
         if self._has_failed(place.matcher):
             return None
         if self._has_schemas:
-            limit_digits(allowed, place.recent, place.matcher.target, self._vocabulary)
+            # The stand-in for an end token lies beyond the logits, and cannot end a number.
+            limit_digits(allowed[: len(logits)], place.recent, place.matcher.target, self._vocabulary)
         return _keep_only(allowed, logits)
 
     def advance(self, token: int) -> None:
