@@ -20,7 +20,7 @@ GPU_PIP := $(GPU_BIN)/python -m pip --disable-pip-version-check --quiet install 
 GPU_TESTS := $(patsubst %,tests/gpu/check_%.py,drafts loading models ops)
 GPU_TEST_TOOLS := hypothesis loguru pydantic-settings pytest pytest-xdist "transformers>=5.27,<6"
 
-.PHONY: run test wheel-check sanitize cluster-check triton-check gpu-wheels gpu-check lint install dev clean
+.PHONY: run test test-slow wheel-check sanitize cluster-check triton-check gpu-wheels gpu-check lint install dev clean
 
 run: install
 	$(BIN)/tokenleap run $(MODEL) "$(PROMPT)" --quant q4_0 --temperature 0 --max-tokens 200 --show-drafts
@@ -28,7 +28,10 @@ run: install
 	$(BIN)/tokenleap bench $(MODEL) --quant q4_0 --limit 1 --max-tokens 96
 
 test: lint
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: dev
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
 
 wheel-check: dev
 	tests/check-wheel

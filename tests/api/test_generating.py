@@ -183,7 +183,7 @@ def test_auto_goes_by_the_name_in_the_metadata(
     assert sum(note in message for message in caplog.messages) == 1
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 def test_a_shortlist_keeps_the_common_tokens_and_those_of_the_text(smollm_folder):
     model = load_model(smollm_folder)
     runner, text = ModelRunner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]

@@ -27,7 +27,10 @@ def model(request, wide_folder):
     return load_model(convert_llama(wide_folder, wide_folder / f"{request.param}.gguf", request.param), quant="none")
 
 
-@pytest.fixture(autouse=True, params=_native.instruction_sets())
+@pytest.fixture(
+    autouse=True,
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name == "portable")) for name in _native.instruction_sets()],
+)
 def _instruction_set(request, monkeypatch):
     monkeypatch.setenv("TOKENLEAP_ISA", request.param)
 

@@ -127,6 +127,7 @@ def test_a_bad_line_is_named(tmp_path, line):
         read_suite(tmp_path / "suite.jsonl")
 
 
+@pytest.mark.slow
 def test_the_scripts_run(llama_folder):
     def script(name, *arguments):
         path = ROOT / "benchmarks" / name

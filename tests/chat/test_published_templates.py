@@ -30,7 +30,7 @@ NOT_FOR_CHAT = {
 }
 SOURCES = {path.stem: path.read_text() for path in FOLDER.glob("*.jinja") if path.stem not in NOT_FOR_CHAT}
 SOURCES |= {f"our {name}": bundled(*parts) for name, parts in FORMATS.items()}
-pytestmark = pytest.mark.parametrize("name", sorted(SOURCES))
+pytestmark = [pytest.mark.parametrize("name", sorted(SOURCES)), pytest.mark.slow]
 NAMED = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
 TAG = re.compile(r"<[|｜][^<>\s'{}~+]+>|<[/\w:]+[|｜]?>|\[/?[A-Z_]{3,}\]")
 NUM_HISTORIES = 25

@@ -191,6 +191,7 @@ ROOTS = st.builds(
 NAMED = r"\b(pattern|format|oneOf|enum|multipleOf|prefixItems|allows no value|cannot be written|[Uu]nsatisfiable)\b"
 
 
+@pytest.mark.slow
 @settings(phases=[Phase.generate], max_examples=int(os.environ.get("TOKENLEAP_EXAMPLES", 150)))
 @given(schema=ROOTS, seed=st.integers(0, 99))
 def test_every_format_enforces_or_names_what_an_answer_may_have(processors, schema, seed):

@@ -22,7 +22,7 @@ from tokenleap.checkpoints.config import Config
 from tokenleap.checkpoints.text import load_text
 from tokenleap.models.loading import build_model
 
-pytestmark = llama_cpp.needed
+pytestmark = [llama_cpp.needed, pytest.mark.slow]
 
 TEXT = tiny.some_tokens(70)
 WITH_HEADS = ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe_lite"]

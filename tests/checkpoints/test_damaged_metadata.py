@@ -13,6 +13,7 @@ from tokenleap.checkpoints.config import Config
 from tokenleap.models.families.registry import check_target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [

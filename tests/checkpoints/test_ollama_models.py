@@ -254,6 +254,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.slow
 @llama_cpp.needed
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_our_templates_write_what_the_published_ones_do(render, name):

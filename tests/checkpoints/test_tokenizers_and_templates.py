@@ -41,7 +41,7 @@ def smollm(smollm_folder, tmp_path_factory):
     return reference, [load_text(open_checkpoint(smollm_folder)), from_gguf]
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(AWKWARD) | st.text(), max_size=4).map("".join))
 def test_smollm_tokenises_alike_from_either_source(smollm, text):
     reference, ours = smollm
@@ -52,7 +52,7 @@ def test_smollm_tokenises_alike_from_either_source(smollm, text):
             assert tokenizer.decode(expected) == reference.decode(expected)
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 def test_smollm_chats_alike_from_either_source(smollm):
     reference, ours = smollm
     messages = [

@@ -9,6 +9,8 @@ from support import tiny
 from support.dialects import SMOLLM3_LIKE
 from support.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(llama_folder, tmp_path):

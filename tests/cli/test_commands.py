@@ -87,6 +87,7 @@ def test_a_file_gets_the_exact_text_in_any_locale(llama_folder, target, tmp_path
     assert not text.isascii()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["run"], ["serve", "--port", 0]])
 @pytest.mark.parametrize(
     ("source", "message"), [("{{ messages }}\n{% if %}", "line 2: Expected an expression"), ("Text", "leaves out")]
@@ -97,6 +98,7 @@ def test_a_broken_chat_template_is_refused_at_the_start(llama_folder, tmp_path, 
     assert err.splitlines()[-1].startswith("error: --chat-template") and message in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status", "error"),
     [
@@ -193,6 +195,7 @@ def test_a_closed_pipe_ends_quietly(llama_folder):
     assert process.returncode == 141
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message", "status"),
     [

@@ -22,6 +22,8 @@ from tokenleap import Engine, load_model
 from tokenleap.backends.cpu import packed_cache
 from tokenleap.backends.cpu.program import CpuProgram
 
+pytestmark = pytest.mark.slow
+
 RUN = ["Hi", "--raw", "--temperature", "0", "--max-tokens", "8", "--json"]
 COMMIT = "a" * 40
 
@@ -98,7 +100,6 @@ def test_ctrl_c_ends_a_stalled_download_and_the_next_start_completes_it(llama_fo
     assert error.startswith("error: owner/other is not a local path") and error.count("\n") == 1
 
 
-@pytest.mark.real_model
 def test_a_signal_is_handled_in_the_middle_of_a_long_pass(smollm_folder):
     engine = Engine(load_model(smollm_folder), "none", batch=4000, threads=1)
     expected = engine.generate([1, 2, 3], max_tokens=4, sampling=GREEDY)

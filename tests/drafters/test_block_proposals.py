@@ -113,6 +113,7 @@ def test_proposals_match_the_dflash_package(targets, tmp_path, device, features,
     assert_proposals_match(steps_with(targets[device], naive.save(tmp_path, config)), package_scores(naive, config))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dflash2", [False, True])
 def test_they_still_match_once_the_ring_has_wrapped(targets, tmp_path, device, dflash2):
@@ -321,6 +322,7 @@ def test_a_markov_head_that_does_not_fit_is_dropped_with_one_warning(targets, tm
     assert sum("without its Markov head" in record.message for record in caplog.records) == 1
 
 
+@pytest.mark.slow
 @llama_cpp.needed
 def test_files_that_llama_cpps_converter_wrote(folder, targets, tmp_path):
     dflash, dspark, reduced = Naive(), Naive(**DSPARK), Naive(**DSPARK, reduced=True, own_tables=True)

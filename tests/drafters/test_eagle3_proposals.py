@@ -47,6 +47,7 @@ def folder(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("target"), MODEL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout(folder, tmp_path, layout, device):
@@ -62,6 +63,7 @@ def test_other_families_of_target(tmp_path, family):
     assert_proposes_like(eagle, target, eagle.save_speculators(tmp_path / "draft"))
 
 
+@pytest.mark.slow
 @llama_cpp.needed
 def test_files_that_llama_cpps_converter_wrote(folder, tmp_path):
     original = Eagle(MODEL, DEFAULT_STATES, own_embedding=False)

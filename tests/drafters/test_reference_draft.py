@@ -16,7 +16,7 @@ from support.scripted import GREEDY
 from tokenleap import Engine, load_model
 
 DRAFT = Path(os.environ.get("TOKENLEAP_REFERENCE_DRAFT", "no such folder"))
-pytestmark = [pytest.mark.real_model, pytest.mark.skipif(not DRAFT.exists(), reason="no reference draft")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not DRAFT.exists(), reason="no reference draft")]
 
 
 def cases():

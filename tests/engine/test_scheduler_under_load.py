@@ -76,6 +76,7 @@ class Run:
         self.now += share * self._cost(rows) * self._noise.uniform(0.95, 1.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hit_rate", [0.0, 0.5, 0.85])
 @pytest.mark.parametrize("machine", MACHINES)
 def test_drafting_shrinks_with_load_and_never_loses_to_plain_batching(target, machine, hit_rate):

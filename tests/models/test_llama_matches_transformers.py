@@ -69,7 +69,7 @@ def smollm_reference(smollm_folder):
     return messages, tokens, tiny.reference_logits(model, tokens)
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 @pytest.mark.parametrize("as_gguf", [False, True])
 def test_smollm_matches_transformers(smollm_folder, smollm_reference, tmp_path, as_gguf):
     messages, tokens, expected = smollm_reference
@@ -83,7 +83,7 @@ def test_smollm_matches_transformers(smollm_folder, smollm_reference, tmp_path, 
             break
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 @pytest.mark.parametrize(("quant", "max_kl"), [("q8_0", 0.01), ("q4_0", 0.35)])
 def test_quantised_smollm_stays_close(smollm_reference, quant, max_kl):
     _, tokens, expected = smollm_reference

@@ -144,6 +144,7 @@ def run_workload(engine, seed, seen):
     return workload.asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "drafter"), PAIRS)
 def test_any_history_gives_the_bits_of_a_cold_start(engines, family, drafter):
     engine, seen = engines(family, drafter), Counter()
@@ -162,6 +163,7 @@ def test_the_workloads_reach_cancellation_eviction_and_preemption(engines):
     assert min(seen[event] for event in ("cancelled", "evicted", "preempted")) >= 5, seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "drafter"), [("llama", "block"), ("qwen3_5", "head"), ("gemma4", "lookup")])
 def test_the_torch_backend_shares_and_restores_the_same_blocks(engines, family, drafter):
     """Its bits depend on a pass's other rows, so the first token's distribution is compared within rounding."""

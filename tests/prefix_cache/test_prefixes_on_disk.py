@@ -167,6 +167,7 @@ def test_a_disk_that_takes_nothing_costs_one_warning(target, monkeypatch, caplog
     assert (caplog.text.count("cannot keep prefixes"), files()) == (1, [])
 
 
+@pytest.mark.slow
 def test_the_commands_store_list_and_clear_them(llama_folder):
     def cached():
         flags = ["--persist-cache", "--json", "--max-tokens", 2]
@@ -179,6 +180,7 @@ def test_the_commands_store_list_and_clear_them(llama_folder):
     assert (".packed" in listed, "prefixes of" in listed, cached()) == (True, False, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--isolate"]])
 def test_a_server_that_was_killed_resumes_unless_it_isolates(llama_folder, flags):
     for _ in range(2):

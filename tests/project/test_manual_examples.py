@@ -41,14 +41,14 @@ def test_links_lead_somewhere_and_commands_parse(page):
         typer.main.get_command(app).commands[name].make_context(name, arguments)
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "python.md"])
 def test_python_examples(page, capsys):
     exec("".join(blocks(page, "python")).replace("1.7B", "135M"), {})
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.real_model
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "drafts.md", "daemon.md"])
 def test_run_examples(page):
     """Under `--schedule chain` every proposal is verified, so the counts do not depend on the machine's speed."""
@@ -60,6 +60,7 @@ def test_run_examples(page):
     assert sum(count for drafter, count in accepted.items() if drafter != "lookup") > 0, err
 
 
+@pytest.mark.slow
 def test_training_examples(llama_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path))

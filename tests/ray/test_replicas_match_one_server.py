@@ -58,6 +58,7 @@ def assert_same_answers(cluster, single, path, body):
     assert comparable(ours) == comparable(theirs) != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("losing", [False, True], ids=["unharmed", "losing a replica after every step"])
 @pytest.mark.parametrize("case", CASES)
 def test_answers_equal_one_servers(cluster, single, case, losing):
@@ -264,6 +265,7 @@ def test_a_bad_argument_is_refused_by_name(arguments, message):
         app({"model": "any"} | arguments)
 
 
+@pytest.mark.slow
 def test_one_machine_imports_neither_ray_nor_the_torchrun_adapter():
     modules = "tokenleap.cli, tokenleap.server.launcher, tokenleap.ray, tokenleap.training.run"
     script = f"import sys, {modules}; print(*sys.modules)"

@@ -201,6 +201,7 @@ FULL_BODIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FULL_BODIES)
 @given(data=st.data())
 def test_no_spoilt_request_is_a_server_error(server, path, data):
@@ -413,6 +414,7 @@ def test_when_the_worker_dies_requests_fail_and_health_says_so(target):
         assert (health.status, json.loads(health.text)["status"]) == (503, "failed")
 
 
+@pytest.mark.slow
 def test_bad_flags_get_one_line_before_a_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, message in [

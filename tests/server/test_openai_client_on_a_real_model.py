@@ -12,7 +12,7 @@ from support.serving import HI, in_process
 
 from tokenleap import Engine, Sampling, load_model
 
-pytestmark = pytest.mark.real_model
+pytestmark = pytest.mark.slow
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 SENTENCE = "The quick brown fox jumps over the lazy dog, and the dog sleeps on."

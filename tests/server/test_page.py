@@ -14,6 +14,8 @@ from support.serving import in_thread
 
 from tokenleap import Engine, load_model
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> & é'
 ANSWER = f"{MARKUP}\n{MARKUP}"
 

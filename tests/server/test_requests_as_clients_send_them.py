@@ -296,6 +296,7 @@ def test_an_untidy_history_is_rendered(padded_target):
     assert (len(call["id"]), answered) == (9, said("tool", "") | {"tool_call_id": call["id"], "name": "lookup"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "file"), [(n, file) for n in FAMILIES for file in FAMILIES[n].real_templates.split()])
 def test_real_templates_take_these_conversations(padded_target, name, file):
     if not TEMPLATES.exists():

@@ -12,9 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
+import pytest
 from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_process
 
 from tokenleap.engine.schemas.enforced import MAX_DEPTH, MAX_SUBSCHEMAS
+
+pytestmark = pytest.mark.slow
 
 BAD_BODIES = [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b'{"messages": 1, "input": 1, "tokens": 1, "n": []}']
 POSTS = [CHAT, TEXT, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens", "/infill", "/tokenize", "/detokenize"]

@@ -114,6 +114,7 @@ def test_one_call_at_most_if_asked(chat, family):
     assert calls_of(choice) == CALLS[:1]
 
 
+@pytest.mark.slow
 def test_a_random_model_is_forced_into_a_valid_call(padded_target, family):
     family = without_reasoning(family)
     with scripted_chat(with_template(padded_target, family, stand_in_template(family))) as chat:
@@ -197,6 +198,7 @@ def test_a_tool_loop_with_a_template_that_lists_xml_tools_and_drops_calls(padded
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family_name", "file"), [(name, file) for name in FAMILIES for file in FAMILIES[name].real_templates.split()]
 )

@@ -17,6 +17,8 @@ from tokenleap.training.options import TrainOptions
 from tokenleap.training.ranks import Ranks
 from tokenleap.training.torchrun import for_this_rank
 
+pytestmark = pytest.mark.slow
+
 RELEASE = RELEASES / "0.1.0"
 
 

@@ -83,6 +83,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_and_acceptance_rises(folder, tmp_path):
     output = tmp_path / "draft"
     flags = ["train", folder, "--output", output, "--steps", 40, "--json"]
@@ -100,6 +101,7 @@ def test_a_killed_command_resumes_and_acceptance_rises(folder, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"draft", "home"}
 
 
+@pytest.mark.slow
 def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_path, monkeypatch):
     shutil.copytree(text, tmp_path / "whole.training")
     train(folder, tmp_path / "whole", steps=8, **SMALL)
@@ -119,12 +121,14 @@ def test_an_interruption_does_not_change_the_result(folder, text, output, tmp_pa
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (output, tmp_path / "whole")))
 
 
+@pytest.mark.slow
 def test_it_also_learns_in_bfloat16_with_muon(folder, output, monkeypatch):
     monkeypatch.setattr(trainer, "_is_bfloat16_faster", lambda device: True)
     result = train(folder, output, steps=20, **SMALL)
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
 
 
+@pytest.mark.slow
 def test_it_also_learns_from_a_target_on_the_torch_backend(folder, tmp_path):
     result = train(folder, tmp_path / "draft", steps=20, device="torch-cpu", **SMALL)
     assert result.tokens_per_pass > result.tokens_per_pass_before + 0.3
@@ -164,6 +168,7 @@ def count_passes(chains, answer):
 NEAR_TIE = 0.1  # a change of this much in one logit moves a probability by at most a quarter of it
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "bfloat16"),
     [
@@ -274,6 +279,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", PUBLISHED)
 def test_init_keeps_what_a_published_draft_computes(folder, tmp_path, layout):
     start, target = PUBLISHED[layout](tmp_path / "start"), load_model(folder, quant="none")
@@ -285,6 +291,7 @@ def test_init_keeps_what_a_published_draft_computes(folder, tmp_path, layout):
     assert [each.expected for each in offers(target, tmp_path / "adapted")] == offers(target, start) != []
 
 
+@pytest.mark.slow
 def test_init_improves_a_draft_on_the_users_prompts(folder, output, tmp_path):
     train(folder, output, steps=1, learning_rate=1e-9, **SMALL)
     prompts = tmp_path / "prompts.jsonl"
@@ -391,6 +398,7 @@ def test_bad_input_is_refused_before_any_work(folder, tmp_path, prompts, options
     assert not list(tmp_path.glob("out/*"))
 
 
+@pytest.mark.slow
 def test_a_draft_outlives_a_home_that_cannot_be_written_and_knows_its_format(folder, tmp_path, caplog):
     (tmp_path / "home").write_text("a file where the folder should be")
     with pytest.raises(TokenleapError, match="cannot write"):
