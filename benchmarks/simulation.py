@@ -37,7 +37,8 @@ class PassCost(NamedTuple):
         return self.fixed + (self.read**3 + (self.row * rows) ** 3) ** (1 / 3)
 
 
-# For SmolLM3-3B at Q4_K_M and SmolLM2-135M at Q5_0. docs/performance.md says where the figures come from.
+# The costs are for SmolLM3-3B at Q4_K_M and SmolLM2-135M at Q5_0. Those of two cores were measured on AMD Zen 4.
+# The others are assumed, from a bandwidth of 80 GB/s for 16 cores and 800 GB/s for the GPU.
 MACHINES = {
     "2 cores": (PassCost(1, 50, 12), PassCost(1.3, 3.4, 0.57)),
     "16 cores": (PassCost(1.5, 24, 1.6), PassCost(1.2, 1.1, 0.06)),

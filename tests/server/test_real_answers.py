@@ -49,6 +49,11 @@ def ask(server, question, **options):
     return choice
 
 
+def is_an_answer(content):
+    """An answer has words, and does not start with what is left of a list of calls."""
+    return re.search(r"\w", content) and not re.match(r"[\s\[\],]", content)
+
+
 def test_a_wanted_call_is_made(server):
     message = ask(server, "What is the weather in Paris?", tools=TOOLS, max_tokens=60).message
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
@@ -59,7 +64,7 @@ def test_questions_that_need_no_tool_get_an_answer(server):
     with ThreadPoolExecutor(len(QUESTIONS)) as pool:
         choices = list(pool.map(lambda question: ask(server, question, tools=TOOLS, max_tokens=40), QUESTIONS))
     for message in (choice.message for choice in choices):  # Whether to call the tool is the model's own decision.
-        assert message.tool_calls or re.match(r"\W{0,2}\w", message.content)
+        assert message.tool_calls or is_an_answer(message.content)
         assert not MARKER.search(message.content or "") and '"arguments"' not in (message.content or "")
 
 
@@ -89,4 +94,4 @@ def test_an_empty_list_of_calls_is_followed_by_words(server, question):
     message = ask(
         server, question, tools=TOOLS, max_tokens=16, logit_bias={str(token): -100 for token in starts}
     ).message
-    assert re.match(r"\w", message.content) and not MARKER.search(message.content)
+    assert is_an_answer(message.content) and not MARKER.search(message.content)
