@@ -63,16 +63,20 @@ class HubSnapshot(NamedTuple):
 
     def listing(self) -> dict[str, int] | None:
         """The size of each of the commit's files, if we or the hub's client kept them."""
-        from huggingface_hub import get_cached_repo_tree
-        from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(self._listing_path.read_bytes())
             if stored["version"] == _LISTING_VERSION:
                 return dict(stored["files"])
+        # Importing the hub's client adds a tenth to a start, so it is asked only if it has a listing, and only once.
+        if not (self.folder.parents[1] / "trees" / f"{self.commit}.json").exists():
+            return None
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
         with suppress(CachedRepoTreeNotFoundError, OSError, ValueError):
             files = get_cached_repo_tree(self.repo, revision=self.commit, cache_dir=self.folder.parents[2])
-            return {file.path: file.size for file in files}
+            self.save_listing(sizes := {file.path: file.size for file in files})
+            return sizes
         return None
 
     def save_listing(self, sizes: dict[str, int]) -> None:
