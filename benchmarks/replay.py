@@ -22,6 +22,7 @@ from tokenleap.bench.suite import read_suite
 from tokenleap.cli.terminal import print_table
 from tokenleap.drafters.lookup import LookupDraft
 from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass, DraftPasses, DraftTree
+from tokenleap.prefix_cache.keys import TextKeys
 
 VOCAB_SIZE = 1 << 18
 Trace = dict[str, Any]
@@ -39,7 +40,7 @@ class RecordedDrafter(Drafter):
     def new_state(self) -> SimpleNamespace:
         return SimpleNamespace()
 
-    def begin(self, state: SimpleNamespace, prompt: list[int], cached: int) -> None:
+    def begin(self, state: SimpleNamespace, prompt: list[int], cached: int, keys: TextKeys) -> None:
         state.trace, state.read, state.skipped = self._traces.get(tuple(prompt)), 0, 0
 
     def propose(self, trees: Sequence[DraftTree], states: Sequence[SimpleNamespace]) -> DraftPasses:

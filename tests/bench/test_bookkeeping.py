@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -134,6 +135,7 @@ def test_the_scripts_run(llama_folder):
         return subprocess.run([sys.executable, path, *arguments], capture_output=True, text=True, check=True).stdout
 
     assert "DSpark, a chain of 7" in script("full_size.py", "--small", "--threads", "1")
+    assert re.search(r"GPU +useless( +\d\.\d\d){4}", script("replay.py", "--max-tokens=8"))
     own = f"own=draft:'{llama_folder}' schedule:chain max_draft:3"
     table = script("drafts.py", llama_folder, own, "--limit=1", "--max-tokens=9")
     name, *_, tokens_per_pass, _, same = table.splitlines()[-1].split()
