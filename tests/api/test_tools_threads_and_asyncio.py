@@ -141,6 +141,7 @@ def test_threads_take_turns_and_an_open_generation_is_not_cut_silently(target):
         list(generation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["del engine", "engine = load(); assert run() == first", "assert run() == first"])
 def test_a_forked_child_can_drop_replace_or_use_an_engine(llama_folder, action):
     script = f"""

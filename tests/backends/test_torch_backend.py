@@ -68,6 +68,7 @@ def tiny_model(folder, family, device=TORCH_DEVICE):
     return load_model(tiny.save_model(folder, families.reference(family)), quant="none", device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "gemma4"])
 def test_graphs_follow_the_text_the_tree_and_the_window(tmp_path, graphs, family, caplog):
     """Each shape comes back with other tokens, parents and lengths, up to and past a step in attention's span."""

@@ -100,6 +100,7 @@ def test_any_arguments_survive_any_cutting(family, arguments, size):
     assert split(family, pieces, tools) == ("Let me see." if family.thought else "", "So:", calls)
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_damaged_calls_never_raise_nor_depend_on_the_cutting(family, data):
     whole = reasoning_text(family) + calls_text(family, CALLS)[1]

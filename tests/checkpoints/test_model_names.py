@@ -3,10 +3,13 @@
 import json
 import logging
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from numpy.testing import assert_array_equal
 from support import families, tiny
 from support.gguf_files import convert_llama
@@ -273,3 +276,16 @@ def test_a_base_model_whose_template_the_hubs_client_found_absent_starts_without
     (absent / "chat_template.jinja").touch()
     hub.calls.clear()
     assert (load_model("owner/repo").template, hub.calls) == (None, [])
+
+
+def test_the_hubs_client_is_imported_only_for_a_listing_that_it_alone_has(tmp_path, monkeypatch):
+    """That import would slow every start."""
+    monkeypatch.setenv("TOKENLEAP_HOME", str(tmp_path / "home"))
+    repo = tmp_path / "models--owner--repo"
+    snapshot = snapshot_holding(repo / "snapshots" / ("a" * 40))
+    with mock.patch.dict(sys.modules, huggingface_hub=None):
+        assert snapshot.listing() is None
+    write_tree_cache(str(repo), snapshot.commit, {"config.json": TreeCacheEntry(size=7, blob_id="b" * 40)})
+    assert snapshot.listing() == {"config.json": 7}
+    with mock.patch.dict(sys.modules, huggingface_hub=None):
+        assert snapshot.listing() == {"config.json": 7}

@@ -45,12 +45,14 @@ def test_json_with_sampling_flags_and_merged_drafts(llama_folder, sibling_folder
     assert stats["acceptance_rate"] == stats["accepted"] / stats["drafted"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_piped_prompt(llama_folder, target, encoding):
     out, _ = tokenleap("run", llama_folder, "--json", *SHORT, stdin="é 日本\r\nline\r\n".encode(encoding))
     assert json.loads(out)["tokens"] == plain(target, [user("é 日本\nline")], 24).tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["Summarise"], ["-", "Summarise"], ["Summ", "--", "-x"]])
 def test_what_is_piped_comes_before_a_prompt_that_need_not_be_quoted(llama_folder, target, words):
     out, _ = tokenleap("run", llama_folder, "--json", *SHORT, *words, stdin=b"notes\n")

@@ -29,6 +29,7 @@ from tokenleap.daemon.features import FeatureRing
 from tokenleap.drafters import remote
 from tokenleap.models.drafts.block.network import BlockCheckpoint
 
+pytestmark = pytest.mark.slow
 RING, BLOCK = 24, 5
 NAIVE = Naive(anchor_predicts=True, markov="vanilla", confidence=HIDDEN + RANK, windows=(9, 0), causal=(True, False))
 PROMPT = tiny.some_tokens(30)

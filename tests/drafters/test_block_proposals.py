@@ -194,6 +194,7 @@ SAFETENSORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("case", SAFETENSORS)
 def test_safetensors_layouts(targets, tmp_path, device, case):

@@ -105,6 +105,7 @@ class Oracle:
         return {tokenizer.decode([token]): chance for token, chance in tree.proposals[node]["universal"].items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "draft"), PAIRS)
 def test_a_draft_that_knows_the_text_is_right_at_every_seam(model_with, target, draft):
     oracle = Oracle(model_with(target), model_with(draft))

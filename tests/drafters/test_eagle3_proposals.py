@@ -56,6 +56,7 @@ def test_each_layout(folder, tmp_path, layout, device):
     assert_proposes_like(eagle, load_model(folder, quant="none", device=device), save(eagle, tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe_lite", "lfm2", "gemma3", "qwen3_5"])
 def test_other_families_of_target(tmp_path, family):
     eagle = Eagle(families.reference(family))

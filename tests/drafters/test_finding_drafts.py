@@ -74,6 +74,7 @@ def test_a_repo_that_holds_only_a_draft(hub, target):
     assert drafters(target, load_draft("owner/repo:Q8_0")) == {"mtp"}
 
 
+@pytest.mark.slow
 def test_inspect_describes_heads_and_names_what_auto_would_use(tmp_path):
     Assistant("gemma4").model.save_pretrained(tmp_path / "assistant")
     head = Head(families.reference("qwen3_5"))

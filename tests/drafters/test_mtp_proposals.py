@@ -15,6 +15,7 @@ from tokenleap.engine.running import RunningRequest
 CENTROIDS = {"use_ordered_embeddings": True, "num_centroids": 24, "centroid_intermediate_top_k": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe_lite"])
 def test_the_targets_own_head(tmp_path, family, device):
@@ -39,6 +40,7 @@ def test_a_head_of_its_own_design_for_a_llama(llama_folder, tmp_path, reduced, d
     assert_proposes_like(head, target, head.save_alone(tmp_path / "head", **own))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("family", "options"), [("gemma4", CENTROIDS), ("gemma4_moe", {}), ("gemma4_unified", {})])
 def test_gemmas_assistant(tmp_path, family, options, device):

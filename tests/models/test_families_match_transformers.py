@@ -85,6 +85,7 @@ def test_a_row_is_the_same_bits_in_any_pass(saved, family):
     assert_array_equal(together, np.concatenate([alone[:n] for n in (40, 3, 21)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rejected_nodes_of_a_tree_leave_no_trace_in_the_cache(saved, family, device):

@@ -70,6 +70,7 @@ def test_only_their_owner_can_read_them(target, monkeypatch, caplog):
     assert caplog.text.count("belongs to another user") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["weights", "config", "quant", "kv_quant", "device", "version"])
 def test_whatever_changes_the_bits_changes_the_key(tmp_path, monkeypatch, change):
     path, loading, options = tiny.save_model(tmp_path / "model", tiny.llama()), {}, {}

@@ -367,6 +367,7 @@ def test_drafters_that_read_the_targets_states_serve_every_kind_of_request_at_on
         assert together == answers(server, 1)
 
 
+@pytest.mark.slow
 def test_sigterm_lets_answers_end(llama_folder, target):
     with in_process(llama_folder, "--draft", "none", "--parallel", 1) as server:
         assert "warning" not in server.notes

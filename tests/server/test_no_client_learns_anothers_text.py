@@ -393,6 +393,7 @@ def test_a_cluster_keeps_what_could_be_deleted_off_its_disks(models):
     assert ("policy" in stored_text(models["target"]), "q" in stored_text(models["target"])) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_disk_serves_a_scope_after_a_restart_and_never_the_owners_prompt_to_a_client(models):
     opening = opening_of(models["target"], LONG)
     engine_of(models, persist_cache=True).generate(LONG, max_tokens=2, sampling=GREEDY)
@@ -417,6 +418,7 @@ def test_routing_follows_a_conversation_and_tells_a_guesser_nothing(models):
     assert routes(SECRET) == routes(OTHER_SECRET)
 
 
+@pytest.mark.slow
 def test_an_open_port_needs_a_key_or_the_word_that_none_is_meant(llama_folder):
     """With no model to load, the server never gets as far as listening."""
     flags = ["serve", "./absent", "--host", "0.0.0.0", "--port", 0]

@@ -333,6 +333,7 @@ def test_a_stream_opens_at_once_and_is_kept_alive_during_prefill(target, monkeyp
         assert b"data: {" in response.read()
 
 
+@pytest.mark.slow
 def test_flags_give_the_name_the_template_and_the_default_sampling(llama_folder, target, tmp_path):
     (path := tmp_path / "template").write_text("Q: {{ messages[0].content }} A:", "utf-16")
     with in_process(

@@ -49,6 +49,7 @@ def server(padded_target):
         yield server
 
 
+@pytest.mark.slow
 @every_loop
 @both_ways
 def test_a_tool_loop(padded_target, loop, stream):

@@ -66,6 +66,7 @@ def reasoning_of(choice):
     return getattr(choice.message, "reasoning_content", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("mode", ["auto", "required", "strict"])
 def test_reasoning_and_calls_are_split_from_the_answer(chat, family, mode, stream):
