@@ -84,7 +84,7 @@ def test_a_stored_prefixs_blocks_and_state_come_back_as_they_were_written():
 
     block = backend._device.read(table.share(0).block.memory)
     assert (block[:160].tolist(), block[256 * 32 :][:120].tolist()) == (slots[:160].tolist(), slots[160:].tolist())
-    assert table.read(0).tobytes() == slots.tobytes()
+    assert table.read(0, 5).tobytes() == slots.tobytes()
     assert [each.tobytes() for each in cache.storage.read(saved + cache.storage.state())] == [
         state.tobytes(),
         bytes(120),
