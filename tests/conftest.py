@@ -32,6 +32,12 @@ def target(llama_folder):
 
 
 @pytest.fixture(scope="session")
+def long_folder(tmp_path_factory):
+    """Its answers run on for longer than any test waits."""
+    return tiny.save_model(tmp_path_factory.mktemp("long"), tiny.llama(max_position_embeddings=1 << 20))
+
+
+@pytest.fixture(scope="session")
 def smollm_folder():
     from tokenleap.checkpoints.hub import fetch
 

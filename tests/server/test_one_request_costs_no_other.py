@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from support import tiny
 from support.batches import on_each_job, started_in
 from support.scripted import GREEDY, plain
-from support.serving import CHAT, HI, MESSAGES, RESPONSES, TEXT, in_thread, wait_until
+from support.serving import ASK, CHAT, HI, MESSAGES, RESPONSES, TEXT, in_thread, wait_until
 
 from tokenleap import Engine, Sampling, load_model
 from tokenleap.checkpoints.tokenizer import Tokenizer
@@ -24,8 +24,6 @@ from tokenleap.server.grammar_trial import GrammarTrial
 from tokenleap.server.llama_cpp.tokens import DetokenizeBody
 from tokenleap.server.openai import completion_writers, response_body
 from tokenleap.server.openai.completion_bodies import ChatBody
-
-ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
 
 
 @pytest.fixture

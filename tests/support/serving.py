@@ -12,6 +12,7 @@ from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import COMMAND
+from tokenleap import Engine
 from tokenleap.server.app import local_app
 from tokenleap.server.launcher import bind, http_server
 from tokenleap.server.options import ServerOptions
@@ -19,6 +20,8 @@ from tokenleap.server.options import ServerOptions
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
+ASK = {"messages": HI, "max_tokens": 3, "temperature": 0}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "boolean"}}}}}
 
 
 def events_in(stream):
@@ -125,3 +128,14 @@ def in_process(model, *flags):
         finally:
             process.kill()
             process.wait()
+
+
+def engine_of(target, draft="lookup", **options):
+    return Engine(target, draft, threads=1, **options)
+
+
+def error_of(response, status=400):
+    assert response.status == status, response.text
+    error = json.loads(response.text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
