@@ -30,6 +30,8 @@ _OLDER_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 _CONFIG_FILES = [
     *("config.json", "generation_config.json", INDEX, "tokenizer*.json", *_OLDER_TOKEN_FILES),
     *(*_TEMPLATE_FILES, "additional_chat_templates/tool_use.jinja"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),  # These say how to embed.
+    *("[0-9]_*/config.json", "[0-9]_Dense/model.safetensors"),
     "mask_embedding.pt",  # It is never opened: a draft that has it is refused.
 ]
 _TIMEOUT_SECONDS, _OPTIONAL_TIMEOUT_SECONDS = 20, 3
