@@ -245,6 +245,8 @@ void bind_plan(nb::module_& m) {
       .def("write_kv", recorder(ops::write_kv))
       .def("attention", recorder(ops::attention))
       .def("rms_norm", recorder(ops::rms_norm))
+      .def("layer_norm", recorder(ops::layer_norm))
+      .def("uncached_attention", recorder(ops::uncached_attention))
       .def("rope_cos_sin", recorder(ops::rope_cos_sin))
       .def("apply_rope", recorder(ops::apply_rope))
       .def("add", recorder(ops::add))

@@ -78,6 +78,25 @@ struct Attention {
   int next_end;             // If this is beyond `end`, the slots from there up to here are read next.
 };
 
+// One head's attention among the rows of one text, with no cache. The pointers are to that head in the first row.
+struct UncachedAttention {
+  static constexpr int kQueries = 64;  // The kernel works on at most this many queries at once.
+  static constexpr int kKeys = 64;     // The softmax is brought up to date after each run of this many keys.
+  static constexpr int kLineRun = 8;
+  static constexpr size_t room(size_t head_dim) { return kQueries * (kKeys + 2 * head_dim + kLineRun); }
+
+  const float *q, *k, *v;
+  float* out;
+  size_t q_stride;  // `out` has this stride too.
+  size_t kv_stride;
+  int length;
+  int head_dim;
+  float scale;
+  int before;  // Row i sees the rows from i - before to i + after.
+  int after;
+  float* scratch;  // The scratch has room(head_dim) values.
+};
+
 // One token of the gated delta rule, on sixteen columns of one head's state:
 //   to = decay * from + outer(key, beta * (value - key . (decay * from)));  out = query . to
 struct DeltaStep {
@@ -92,7 +111,7 @@ struct DeltaStep {
   float* out;          // [kTile]
 };
 
-enum class ActivationKind { kSilu, kGelu, kSigmoid, kTanh };
+enum class ActivationKind { kSilu, kGelu, kGeluErf, kSigmoid, kTanh };
 
 struct Kernels {
   const char* name;
@@ -106,6 +125,10 @@ struct Kernels {
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // sum(exp((x - shift) * scale))
   // To measure bandwidth, this reads n values from each of kStreams places that are `apart`, prefetching if `fetch`.
   float (*read_memory)(const float* x, size_t n, size_t apart, bool fetch);
+  // This normalises x + plus, or x alone if `plus` is null.
+  void (*layer_norm)(const float* x, const float* plus, const float* weight, const float* bias, float epsilon, int n,
+                     float* out);
+  void (*attend_uncached)(const UncachedAttention&, int first_query, int end_query);
 };
 
 }  // namespace tokenleap

@@ -29,6 +29,11 @@ struct AttentionMask {
 void write_kv(Frame&, int k, int v, int layer);
 void attention(Frame&, int q, int layer, float scale, float cap, AttentionMask mask, int sinks, int out);
 
+// encoder.cpp
+void layer_norm(Frame&, int x, int plus, int weight, int bias, float epsilon, int out);
+void uncached_attention(Frame&, int q, int k, int v, int lengths, int head_dim, float scale, int window, bool causal,
+                        int out);
+
 // recurrent.cpp
 void parent_rows(Frame&, int x, int out);
 void convolve(Frame&, int x, int weight, int layer, int out);

@@ -34,6 +34,8 @@ void activate(ActivationKind kind, const float* x, const float* times, int n, fl
     case ActivationKind::kGelu:  // This is the tanh form, since (1 + tanh(u)) / 2 = sigmoid(2u).
       return map(
           [](Floats v) { return times_sigmoid(v, v * multiply_add(v * v, splat(0.0713548163f), splat(1.59576912f))); });
+    case ActivationKind::kGeluErf:
+      return map([](Floats v) { return exact_gelu(v); });
     case ActivationKind::kSigmoid:
       return map([](Floats v) { return times_sigmoid(splat(1.f), v); });
     case ActivationKind::kTanh:

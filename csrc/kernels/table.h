@@ -8,6 +8,7 @@
 
 #include "activations.h"
 #include "attention.h"
+#include "encoder.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -23,6 +24,6 @@ constexpr FormatKernels format_kernels() {
 constexpr Kernels make_table(const char* name) {
 #define X(name, file_bytes, Block) format_kernels<Block>(),
   return {name,       {TOKENLEAP_FORMATS(X)}, store_slot, attend, rms_norm, apply_rope, activate, delta_step, exp_sum,
-          read_memory};
+          read_memory, layer_norm, attend_uncached};
 #undef X
 }

@@ -67,6 +67,20 @@ ALWAYS_INLINE Floats times_sigmoid(Floats factor, Floats x) {
 // The absolute error is under 3e-7.
 ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) { return times_sigmoid(splat(2.f), x + x) - splat(1.f); }
 
+// x * P(x), where P is the normal distribution function. That equals max(x, 0) - a * P(-a) with a = |x|, and the
+// polynomial is a fit to log P(-a) on [0, 6]. The absolute error of a * P(-a) is under 2e-7.
+ALWAYS_INLINE Floats exact_gelu(Floats x) {
+  const Floats a = min(magnitude(x), splat(6.f));
+  Floats series = splat(1.91736782e-5f);
+  series = multiply_add(series, a, splat(-4.99393707e-4f));
+  series = multiply_add(series, a, splat(5.48713166e-3f));
+  series = multiply_add(series, a, splat(-3.68414407e-2f));
+  series = multiply_add(series, a, splat(-0.318133723f));
+  series = multiply_add(series, a, splat(-0.797907134f));
+  series = multiply_add(series, a, splat(-0.693146733f));
+  return max(splat(0.f), x) - a * exponential(series);
+}
+
 // Prefetches `Size` bytes that start `distance` past `here`, into L1 or L2. The address need not be valid.
 template <int Size, int Level = 1>
 ALWAYS_INLINE void prefetch(const void* here, size_t distance) {

@@ -41,6 +41,7 @@ void softmax(const float* x, int n, float* out) {
 ActivationKind activation_named(const std::string& name) {
   if (name == "silu") return ActivationKind::kSilu;
   if (name == "gelu") return ActivationKind::kGelu;
+  if (name == "gelu_erf") return ActivationKind::kGeluErf;
   if (name == "sigmoid") return ActivationKind::kSigmoid;
   require(name == "tanh", "no such activation");
   return ActivationKind::kTanh;

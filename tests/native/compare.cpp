@@ -181,6 +181,24 @@ void check_rowwise() {
   });
 }
 
+// The text is longer than two runs of keys, and ends inside a vector of queries.
+void check_encoder() {
+  constexpr int kLength = 150, kHeadDim = 26, n = kLength * kHeadDim;
+  const Floats q = normal(n, 2.f), k = normal(n, 2.f), v = normal(n);
+  compare("exact gelu", n,
+          [&](const Kernels& set, float* out) { set.activate(ActivationKind::kGeluErf, q.data(), nullptr, n, out); });
+  compare("layer norm", 100,
+          [&](const Kernels& set, float* out) { set.layer_norm(&q[0], &k[0], &v[0], &v[100], 1e-5f, 100, out); });
+  Floats scratch(UncachedAttention::room(kHeadDim));
+  for (const std::pair<int, int>& reach : {std::pair{kLength, kLength}, {kLength, 0}, {5, 5}, {70, 0}}) {
+    compare("uncached attention", n, [&](const Kernels& set, float* out) {
+      set.attend_uncached({q.data(), k.data(), v.data(), out, kHeadDim, kHeadDim, kLength, kHeadDim, 0.2f, reach.first,
+                           reach.second, scratch.data()},
+                          0, kLength);
+    });
+  }
+}
+
 // The logits of one layer, through the operations that a recorded pass runs, for a tree that crosses into a new span.
 void check_logits(const FormatInfo& info) {
   constexpr int kWidth = 256, kRows = 7, kLength = 2 * kBlock - 3;
@@ -286,6 +304,7 @@ int main() {
   check_rowwise();
   check_elementary();
   check_sampler();
+  check_encoder();
   // Last, since only some sets run it, and it draws from the generator.
   for (const FormatInfo& info : formats()) {
     if (tested.formats[int(info.format)].two_tiles) check_two_tiles(info, 300), check_two_tiles(info, 320);

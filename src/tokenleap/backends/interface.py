@@ -160,7 +160,10 @@ class Ops(Protocol):
         """`b` is broadcast as in `add`."""
 
     def activate(self, x: Tensor, name: str, times: Tensor | None = None) -> Tensor:
-        """name(x) * times, for silu, gelu (the tanh form), sigmoid or tanh; without `times`, also softplus, softmax."""
+        """name(x) * times, for silu, gelu (the tanh form), gelu_erf (the exact form), sigmoid or tanh.
+
+        Without `times`, the name may also be softplus or softmax.
+        """
 
     def gather(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]"""
@@ -188,6 +191,30 @@ class Ops(Protocol):
 
     def choose(self, logits: Tensor, rules: Tensor) -> Tensor:
         """Integers [rows]: each row's first token by `Runtime.rank`. `rules` has `SamplingRule.as_ints()` per row."""
+
+
+class EncoderOps(Ops, Protocol):
+    """What networks that read whole texts also need. The CPU and torch backends have these."""
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float, plus: Tensor | None = None) -> Tensor:
+        """(y - mean(y)) / sqrt(variance(y) + epsilon) * weight + bias over the whole row, with y = x + plus."""
+
+    def uncached_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Tensor,
+        head_dim: int,
+        scale: float,
+        window: int = 0,
+        causal: bool = False,
+    ) -> Tensor:
+        """softmax(scale * q @ k.T) @ v within each text, in the shape of `q`. `k` and `v` may have fewer heads.
+
+        The rows are whole texts in turn, of these `lengths`. A row sees those of its own text that are less than
+        `window` away, or all if that is 0, and if `causal` no later one. No row depends on another text's.
+        """
 
 
 # A pass is called as function(ops, context, **inputs). It must not branch on the values of its inputs.

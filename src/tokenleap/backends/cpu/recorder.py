@@ -71,6 +71,11 @@ class CpuRecorder:
     def norm(self, x: CpuValue, weight: Floats, epsilon: float) -> CpuValue:
         return self._emit("rms_norm", x, self.constant(weight), epsilon)
 
+    def layer_norm(
+        self, x: CpuValue, weight: Floats, bias: Floats, epsilon: float, plus: CpuValue | None = None
+    ) -> CpuValue:
+        return self._emit("layer_norm", x, plus or _ABSENT, self.constant(weight), self.constant(bias), epsilon)
+
     def rope_cos_sin(self, positions: CpuValue, frequencies: Floats, gain: float) -> CpuValue:
         return self._emit("rope_cos_sin", positions, self.constant(frequencies), gain)
 
@@ -99,6 +104,19 @@ class CpuRecorder:
             _native.AttentionMask(*mask),
             _ABSENT if sinks is None else self.constant(sinks),
         )
+
+    def uncached_attention(
+        self,
+        q: CpuValue,
+        k: CpuValue,
+        v: CpuValue,
+        lengths: CpuValue,
+        head_dim: int,
+        scale: float,
+        window: int = 0,
+        causal: bool = False,
+    ) -> CpuValue:
+        return self._emit("uncached_attention", q, k, v, lengths, head_dim, scale, window, causal)
 
     def parent_rows(self, context: Context, x: CpuValue) -> CpuValue:
         return self._emit("parent_rows", x)

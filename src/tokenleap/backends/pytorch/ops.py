@@ -21,6 +21,7 @@ _SWIGLU_ALPHA = 1.702
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "softplus": functional.softplus,
@@ -72,6 +73,9 @@ class TorchOps:
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.unflatten(1, (-1, len(weight))), [len(weight)], weight, epsilon).flatten(1)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, plus: Tensor | None = None) -> Tensor:
+        return functional.layer_norm(x if plus is None else x + plus, [len(weight)], weight, bias, epsilon)
+
     def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1) * gain
@@ -103,6 +107,32 @@ class TorchOps:
         for sequence, (rows,) in context.split(q):
             held, visible = sequence.attended(sequence.layer(layer, KeysAndValues), mask)
             outs.append(attention(rows, held, visible, scale, cap, sinks))
+        return torch.cat(outs)
+
+    def uncached_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Tensor,
+        head_dim: int,
+        scale: float,
+        window: int = 0,
+        causal: bool = False,
+    ) -> Tensor:
+        self._context.capturable = False
+        sizes, group, outs = lengths.tolist(), q.shape[1] // k.shape[1], []
+        for text in zip(*(rows.split(sizes) for rows in (q, k, v)), strict=True):
+            queries, keys, values = (rows.unflatten(1, (-1, head_dim)).transpose(0, 1)[None] for rows in text)
+            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+            length, mask = len(text[0]), None
+            if 0 < window < length:
+                mask = q.new_ones(length, length, dtype=torch.bool).triu(1 - window).tril(0 if causal else window - 1)
+            with sdpa_kernel(_ATTENTION_KERNELS):
+                out = functional.scaled_dot_product_attention(
+                    queries, keys, values, mask, is_causal=causal and mask is None, scale=scale
+                )
+            outs.append(out[0].transpose(0, 1).flatten(1))
         return torch.cat(outs)
 
     def parent_rows(self, context: PassContext, x: Tensor) -> Tensor:
