@@ -29,6 +29,13 @@ def load_text(checkpoint: Checkpoint, other_template: str = "") -> tuple[Tokeniz
     return tokenizer, ChatTemplate(template, tokenizer, named_tokens) if template else None
 
 
+def template_source(checkpoint: Checkpoint) -> str:
+    """The chat template's text, or "" if there is none. No tokenizer is built."""
+    if checkpoint.is_gguf:
+        return _by_tools(*(checkpoint.config.text(f"tokenizer.chat_template{name}", "") for name in ("", ".tool_use")))
+    return _template(checkpoint.path, read_config(checkpoint.path / "tokenizer_config.json", optional=True))
+
+
 def _checked_build(checkpoint: Checkpoint, build: Callable[[], tokenizers.Tokenizer]) -> tokenizers.Tokenizer:
     try:
         return build()
@@ -52,8 +59,7 @@ def _from_gguf(checkpoint: Checkpoint) -> _TextParts:
     }
     named = {f"{role}_token": core.id_to_token(token) or "" for role, token in ids.items()}
     tokenizer = Tokenizer(core, start_token(metadata), end_tokens(metadata, core))
-    templates = (checkpoint.config.text(f"tokenizer.chat_template{name}", "") for name in ("", ".tool_use"))
-    return _TextParts(tokenizer, _by_tools(*templates), named)
+    return _TextParts(tokenizer, template_source(checkpoint), named)
 
 
 def _from_folder(checkpoint: Checkpoint) -> _TextParts:
