@@ -15,7 +15,7 @@ from tokenleap.engine.triggers import Triggers
 from tokenleap.errors import PromptError
 
 # These precede the prefix, the suffix and the middle, in Qwen, StarCoder and Granite, GLM, DeepSeek, and Code Llama.
-_MARKERS = (
+INFILL_MARKERS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
@@ -32,7 +32,7 @@ _sorted_pieces = WeakKeyDictionary[Tokenizer, list[bytes]]()
 def encode_infill(model: TextModel, infill: Infill, form: AnswerForm) -> tuple[list[int], AnswerForm]:
     """The prompt, and what becomes of the `form` that raw text would have."""
     tokenizer, known = model.tokenizer, model.tokenizer.vocabulary
-    markers = next(([known[name] for name in names] for names in _MARKERS if known.keys() >= set(names)), None)
+    markers = next(([known[name] for name in names] for names in INFILL_MARKERS if known.keys() >= set(names)), None)
     if markers is None:
         raise PromptError(f"{model.name} has no tokens for filling in the middle; use a model for code, or no suffix")
     refuse_if_huge(model, "".join([infill.prefix, infill.suffix, *map("".join, infill.files)]))

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import takewhile
 
 from tokenleap.backends.cache import common_prefix
 from tokenleap.chat.fitting import Fitted, fit
 from tokenleap.chat.limits import refuse_if_huge
 from tokenleap.chat.messages import checked_messages
+from tokenleap.chat.probes import remembered
 from tokenleap.chat.requests import ChatRequest
 from tokenleap.checkpoints.chat_template import ChatTemplate, Message
 from tokenleap.checkpoints.presets import Presets
@@ -37,7 +38,8 @@ class ChatPrompt:
             return Sharing()
         if sender.to_the_token:
             return Sharing(sender, self._opening)
-        enders = _message_enders(self.template, self.model.tokenizer)
+        template, tokenizer = self.template, self.model.tokenizer
+        enders = tokenizer.end_tokens | remembered(template, "ender", lambda: _message_ender(template, tokenizer))
         return Sharing(sender, self._opening, self._answer_ends(enders), enders)
 
     def resume_points(self) -> set[ResumePoint]:
@@ -108,15 +110,14 @@ def encode_chat(model: TextModel, request: ChatRequest) -> ChatPrompt:
         raise PromptError("a message or a tool is nested too deeply") from None
 
 
-@lru_cache(maxsize=8)
-def _message_enders(template: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
-    """The model's end tokens, and the control token that the template writes after an earlier answer."""
+def _message_ender(template: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
+    """The control token that the template writes after an earlier answer, if it writes one."""
     turns = [("user", "text"), ("assistant", _ASSISTANTS), ("user", "text")]
     try:
         after = template.render([{"role": role, "content": text} for role, text in turns]).partition(_ASSISTANTS)[2]
     except PromptError:
         after = ""
-    return tokenizer.end_tokens | (tokenizer.control_tokens & {*tokenizer.encode(after)[:1]})
+    return tokenizer.control_tokens & {*tokenizer.encode(after)[:1]}
 
 
 def _system_messages(messages: Sequence[Message]) -> list[Message]:
