@@ -286,6 +286,22 @@ void bind_curve(nb::module_& m) {
       });
 }
 
+void bind_sampling(nb::module_& m) {
+  m.def(
+      "narrow",
+      [](Array<float> logits, int top_k, double top_n_sigma, double typical_p, double top_p, double min_p, double xtc) {
+        narrow(logits.data(), int(logits.size()), {top_n_sigma, top_k, typical_p, top_p, min_p, xtc});
+      },
+      nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  m.def(
+      "repeat_lengths",
+      [](Array<const int32_t> tokens, Array<int32_t> lengths) {
+        require(tokens.size() == lengths.size(), "each token needs a length");
+        repeat_lengths(tokens.data(), int(tokens.size()), lengths.data());
+      },
+      nb::arg(), nb::arg().noconvert());
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -295,4 +311,5 @@ NB_MODULE(_native, m) {
   bind_executor(m);
   bind_plan(m);
   bind_curve(m);
+  bind_sampling(m);
 }

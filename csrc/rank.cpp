@@ -89,7 +89,114 @@ std::vector<Ranked> filtered(const Logits& row, const SamplingFilter& filter, fl
   return kept;
 }
 
+// A token that has passed the filters so far.
+struct Candidate {
+  Ranked ranked;
+  double weight;  // It is exp(logit - peak).
+};
+
+double total_weight(const std::vector<Candidate>& kept) {
+  return std::accumulate(kept.begin(), kept.end(), 0., [](double sum, const Candidate& c) { return sum + c.weight; });
+}
+
+// The standard deviation of the logits that are not ruled out.
+double deviation(const float* logits, int n, float peak) {
+  double count = 0, sum = 0, squares = 0;
+  for (int i = 0; i < n; ++i) {
+    const double gap = double(logits[i]) - peak;
+    if (gap > -INFINITY) count += 1, sum += gap, squares += gap * gap;
+  }
+  return std::sqrt(std::max(squares / count - sum / count * (sum / count), 0.));
+}
+
+// Keeps the first candidates in an order, until their weight is enough. Few usually are, so it sorts in growing parts.
+template <class Order, class Enough>
+void keep_first(std::vector<Candidate>& kept, const Order& order, const Enough& enough) {
+  double weight = 0;
+  for (size_t count = 0, sorted = 0; count < kept.size();) {
+    if (count == sorted) {
+      sorted = std::min(kept.size(), 16 * sorted + 128);
+      std::partial_sort(kept.begin() + count, kept.begin() + sorted, kept.end(), order);
+    }
+    weight += kept[count++].weight;
+    if (enough(weight)) kept.resize(count);
+  }
+}
+
+bool likelier(const Candidate& a, const Candidate& b) { return before(a.ranked, b.ranked); }
+
+// A token's surprise less the entropy equals the mean logit, weighted by probability, less its own logit.
+void keep_typical(std::vector<Candidate>& kept, double typical_p) {
+  const double total = total_weight(kept);
+  double mean = 0;
+  for (const Candidate& c : kept) mean += c.weight / total * c.ranked.score;
+  const auto nearer = [mean](const Candidate& a, const Candidate& b) {
+    const double from_a = std::fabs(a.ranked.score - mean), from_b = std::fabs(b.ranked.score - mean);
+    return from_a < from_b || (from_a == from_b && likelier(a, b));
+  };
+  keep_first(kept, nearer, [&](double weight) { return weight > typical_p * total; });
+}
+
+template <class Test>
+void drop_if(std::vector<Candidate>& kept, const Test& test) {
+  kept.erase(std::remove_if(kept.begin(), kept.end(), test), kept.end());
+}
+
+void exclude_top_choices(std::vector<Candidate>& kept, double threshold) {
+  const double least = threshold * total_weight(kept);
+  Candidate last = *std::min_element(kept.begin(), kept.end(), likelier);
+  for (const Candidate& c : kept) {
+    if (c.weight >= least && likelier(last, c)) last = c;
+  }
+  drop_if(kept, [&](const Candidate& c) { return likelier(c, last); });
+}
+
 }  // namespace
+
+void narrow(float* logits, int n, const Narrowing& by) {
+  const bool all = by.top_k <= 0 || by.top_k >= n;
+  const std::vector<Ranked> best = largest(logits, n, all ? 1 : by.top_k, -INFINITY);
+  if (best.empty() || !std::isfinite(best[0].score)) return;
+  const float peak = best[0].score;
+  double floor = by.top_n_sigma > 0 ? peak - by.top_n_sigma * deviation(logits, n, peak) : -INFINITY;
+  const double min_gap = by.min_p > 1e-300 ? elementary::log(by.min_p) : -INFINITY;
+  // If no filter needs the total of all tokens, min-p can go first, and spare the work for most of the vocabulary.
+  if (!(by.typical_p < 1) && !(by.top_p < 1)) floor = std::max(floor, peak + min_gap);
+
+  std::vector<Candidate> kept;
+  const auto consider = [&](Ranked each) {
+    const double logit = each.score;
+    if (logit >= floor && logit > -INFINITY) kept.push_back({each, elementary::exp(logit - peak)});
+  };
+  if (all) {
+    for (int i = 0; i < n; ++i) consider({i, logits[i]});
+  } else {
+    std::for_each(best.begin(), best.end(), consider);
+  }
+
+  if (by.typical_p < 1) keep_typical(kept, by.typical_p);
+  if (by.top_p < 1) {
+    const double wanted = by.top_p * total_weight(kept);
+    keep_first(kept, likelier, [&](double weight) { return weight >= wanted; });
+  }
+  const double least = std::min_element(kept.begin(), kept.end(), likelier)->ranked.score + min_gap;
+  drop_if(kept, [&](const Candidate& c) { return c.ranked.score < least; });
+  if (by.xtc_threshold < 1) exclude_top_choices(kept, by.xtc_threshold);
+
+  std::fill(logits, logits + n, -INFINITY);
+  for (const Candidate& c : kept) logits[c.ranked.token] = c.ranked.score;
+}
+
+// This is the Z algorithm, from the end backwards. The tokens in (low, high] are known to equal the last ones.
+void repeat_lengths(const int32_t* tokens, int n, int32_t* lengths) {
+  if (n) lengths[n - 1] = n;
+  for (int i = n - 2, low = n - 1, high = n - 1; i >= 0; --i) {
+    int length = i > low ? std::min(lengths[n - 1 - (high - i)], i - low) : 0;
+    while (length <= i && tokens[i - length] == tokens[n - 1 - length]) ++length;
+    lengths[i] = length;
+    if (i - length < low) low = i - length, high = i;
+  }
+}
 
 std::vector<Ranked> largest(const float* values, int n, size_t k, float floor) {
   std::vector<Ranked> best;

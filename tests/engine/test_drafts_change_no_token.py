@@ -17,6 +17,10 @@ SAMPLINGS = {
     "more presence": Sampling(seed=1, presence_penalty=-2),
     "frequency": Sampling(temperature=0, frequency_penalty=1),
     "more frequency": Sampling(seed=2, frequency_penalty=-0.7),
+    "window": Sampling(seed=3, repeat_last_n=5, repeat_penalty=0.7, frequency_penalty=0.5),
+    "typical": Sampling(seed=4, top_k=0, top_n_sigma=1.5, typical_p=0.8),
+    "xtc": Sampling(temperature=0, seed=5, xtc_probability=0.4),
+    "dry": Sampling(0, repeat_penalty=0.5, dry_multiplier=1, dry_allowed_length=1, dry_sequence_breakers=["e", "TT"]),
 }
 
 

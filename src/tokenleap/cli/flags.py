@@ -98,10 +98,30 @@ class SamplingFlags:
     top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = None
     top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this total probability.")] = None
     min_p: Annotated[float | None, Option(help="Drop tokens less likely than this times the likeliest.")] = None
-    repeat_penalty: Annotated[float | None, Option(help="Penalise repeats of the last 64 tokens; 1 is off.")] = None
+    repeat_penalty: Annotated[float | None, Option(help="Penalise repeats of recent tokens; 1 is off.")] = None
     presence_penalty: Annotated[float | None, Option(help="Subtracted from the logit of a token in the answer.")] = None
     frequency_penalty: Annotated[float | None, Option(help="The same, once per occurrence of the token.")] = None
     seed: Annotated[int | None, Option(help="The same seed gives the same text, with any draft.")] = None
+    repeat_last_n: Annotated[
+        int | None, Option(help="The three penalties see this many tokens, the prompt's too; -1 is all.")
+    ] = None
+    top_n_sigma: Annotated[
+        float | None, Option(help="Keep logits within this many standard deviations of the best; 0 is off.")
+    ] = None
+    typical_p: Annotated[float | None, Option(help="Keep the most typical tokens up to this probability.")] = None
+    xtc_probability: Annotated[float | None, Option(help="How often XTC drops the top choices; 0 is off.")] = None
+    xtc_threshold: Annotated[float | None, Option(help="A top choice is at least this likely. Default: 0.1.")] = None
+    dry_multiplier: Annotated[float | None, Option(help="DRY's penalty for extending a repeat; 0 is off.")] = None
+    dry_base: Annotated[float | None, Option(help="Each further token multiplies it by this. Default: 1.75.")] = None
+    dry_allowed_length: Annotated[int | None, Option(help="A repeat this long is free. Default: 2.")] = None
+    dry_penalty_last_n: Annotated[int | None, Option(help="DRY sees this many tokens; -1 is all. Default: 64.")] = None
+    dry_sequence_breakers: Annotated[
+        list[str] | None,
+        Option(
+            "--dry-sequence-breaker",
+            help='No repeat goes across this text; \\n is a line end. Repeat it, or give none. Default: \\n : " *',
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         from tokenleap import Sampling
@@ -109,7 +129,10 @@ class SamplingFlags:
         self.over(Sampling())  # A bad value is refused before a model is loaded.
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if typed := given.pop("dry_sequence_breakers", None):
+            given["dry_sequence_breakers"] = [text.replace("\\n", "\n") for text in typed if text != "none"]
+        return given
 
     def over(self, defaults: "Sampling") -> "Sampling":
         return replace(defaults, **self.given())

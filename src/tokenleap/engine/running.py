@@ -1,12 +1,12 @@
 """The core's record of one choice of a request: its text so far, and the caches that it occupies."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from tokenleap.backends.interface import Floats, SamplingRule
+from tokenleap.backends.interface import SamplingRule
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.prediction import PredictionDrafter
@@ -49,7 +49,7 @@ class RunningRequest:
         self.asked, self.grammar, self.siblings = asked, grammar, siblings or Siblings()
         self.token_ids = list(asked.tokens)
         self.keys = TextKeys(asked.sharing, self.token_ids, self.siblings.secret)
-        self.sampler = Sampler(asked.sampling, len(asked.tokens), answer, asked.bias)
+        self.sampler = Sampler(asked.sampling, len(asked.tokens), answer, asked.bias, tokenizer.piece)
         self.stats = Stats(len(asked.tokens), self.sampler.seed)
         self.end_tokens = tokenizer.end_tokens | asked.end_tokens
         self.finish_reason: FinishReason | None = None
@@ -93,15 +93,13 @@ class RunningRequest:
 
     def sampling_rule(self) -> SamplingRule:
         """How the target picks the next token."""
-        rule = self.sampler.sampling_rule(self.token_ids, [])
-        return _masked(rule, self.grammar.mask) if self.grammar and self.grammar.binds_after([]) else rule
+        mask = self.grammar.mask if self.grammar and self.grammar.binds_after([]) else None
+        return self.sampler.sampling_rule(self.token_ids, [], mask)
 
     def sampling_rule_after(self, drafted: list[int]) -> SamplingRule:
         """The same for a drafter, further on."""
-        rule = self.sampler.sampling_rule(self.token_ids, drafted)
-        if not self.grammar or not self.grammar.binds_after(drafted):
-            return rule
-        return _masked(rule, partial(self.grammar.mask_after, drafted))
+        mask = partial(self.grammar.mask_after, drafted) if self.grammar and self.grammar.binds_after(drafted) else None
+        return self.sampler.sampling_rule(self.token_ids, drafted, mask)
 
     @contextmanager
     def containing_failure(self) -> Iterator[None]:
@@ -154,12 +152,3 @@ class RunningRequest:
     def _show(self, spans: list[Span]) -> None:
         self._new_spans += spans
         self._span_counts += [self.stats.generated] * len(spans)
-
-
-def _masked(rule: SamplingRule, mask: Callable[[Floats], None]) -> SamplingRule:
-    def adjust(logits: Floats) -> None:
-        if rule.adjust:
-            rule.adjust(logits)
-        mask(logits)
-
-    return rule._replace(adjust=adjust)

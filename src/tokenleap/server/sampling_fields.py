@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, FailFast, Field, StringConstraints, model_validator
 
 from tokenleap.chat.requests import AnswerOptions
+from tokenleap.engine.sampling import MAX_BREAKER_LENGTH, MAX_BREAKERS
 from tokenleap.prefix_cache.keys import Retention, Sender
 from tokenleap.server.protocol import GenerationBody, Json, Served
 
@@ -22,6 +23,9 @@ _SYNONYMS = {
     ),
     "stop": ("stop", "stop_sequences", "stopping_strings"),
     "repeat_penalty": ("repeat_penalty", "repetition_penalty", "rep_pen"),
+    "repeat_last_n": ("repeat_last_n", "penalty_last_n"),
+    "typical_p": ("typical_p", "typ_p", "typical"),
+    "top_n_sigma": ("top_n_sigma", "nsigma"),
 }
 
 
@@ -40,7 +44,19 @@ def _bias(given: Any) -> Any:
     return given
 
 
+def _breakers(given: Any) -> Any:
+    """text-generation-webui's clients send the list as JSON in a string, with its brackets or without."""
+    if isinstance(given, str):
+        try:
+            given = json.loads(given if given.lstrip().startswith("[") else f"[{given}]")
+        except (ValueError, RecursionError):
+            raise ValueError("must be a list of strings") from None
+    return [each for each in given if each != ""] if isinstance(given, list) else given
+
+
 _Stop = Annotated[str, StringConstraints(max_length=256)]
+_Breaker = Annotated[str, StringConstraints(max_length=MAX_BREAKER_LENGTH)]
+_Breakers = Annotated[list[_Breaker], Field(max_length=MAX_BREAKERS), BeforeValidator(_breakers, str | list[str])]
 
 
 class SampledBody(GenerationBody):
@@ -66,6 +82,18 @@ class SampledBody(GenerationBody):
     repeat_penalty: float | None = Field(default=None, ge=0, le=100, description="0 and 1 are off.")
     presence_penalty: float | None = Field(default=None, ge=-100, le=100)
     frequency_penalty: float | None = Field(default=None, ge=-100, le=100)
+    repeat_last_n: int | None = Field(default=None, ge=-1, lt=2**31, description="0 is off, and -1 the whole text.")
+    top_n_sigma: float | None = Field(default=None, ge=-1, le=100, description="0 and less are off.")
+    typical_p: float | None = Field(default=None, ge=0, le=1)
+    xtc_probability: float | None = Field(default=None, ge=0, le=1)
+    xtc_threshold: float | None = Field(default=None, ge=0, le=1, description="More than 0.5 is off.")
+    dry_multiplier: float | None = Field(default=None, ge=0, le=100)
+    dry_base: float | None = Field(default=None, ge=0, le=100, description="Less than 1 is the default.")
+    dry_allowed_length: int | None = Field(default=None, ge=0, lt=2**31)
+    dry_penalty_last_n: int | None = Field(
+        default=None, ge=-1, lt=2**31, description="0 is off, and -1 the whole text."
+    )
+    dry_sequence_breakers: _Breakers | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is a random one.")
     stop: Annotated[list[_Stop], Field(max_length=128), BeforeValidator(_stops, str | list[str])] = []
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FailFast(), BeforeValidator(_bias)] = {}
@@ -108,6 +136,16 @@ class SampledBody(GenerationBody):
             "repeat_penalty": 1.0 if self.repeat_penalty == 0 else self.repeat_penalty,
             "presence_penalty": self.presence_penalty,
             "frequency_penalty": self.frequency_penalty,
+            "repeat_last_n": self.repeat_last_n,
+            "top_n_sigma": self.top_n_sigma,
+            "typical_p": self.typical_p,
+            "xtc_probability": self.xtc_probability,
+            "xtc_threshold": self.xtc_threshold,
+            "dry_multiplier": self.dry_multiplier,
+            "dry_base": self.dry_base if (self.dry_base or 0) >= 1 else None,
+            "dry_allowed_length": self.dry_allowed_length,
+            "dry_penalty_last_n": self.dry_penalty_last_n,
+            "dry_sequence_breakers": self.dry_sequence_breakers,
             "seed": None if self.seed == -1 else self.seed,
         }
         return AnswerOptions(

@@ -94,3 +94,16 @@ class CurveFilter:
     def hope(self, x: int, slack: float, most: float, slope: float, /) -> None: ...
     def hoped_exp(self, x: int, /) -> float: ...
     def hoped_exps(self, first: int, end: int, /) -> list[float]: ...
+
+# csrc/rank.h describes these two.
+def narrow(
+    logits: NDArray[np.float32],
+    top_k: int,
+    top_n_sigma: float,
+    typical_p: float,
+    top_p: float,
+    min_p: float,
+    xtc_threshold: float,
+    /,
+) -> None: ...
+def repeat_lengths(tokens: NDArray[np.int32], lengths: NDArray[np.int32], /) -> None: ...
