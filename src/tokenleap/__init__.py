@@ -10,6 +10,7 @@ from tokenleap.errors import CheckpointError, DraftError, OptionError, PromptErr
 
 if TYPE_CHECKING:
     from tokenleap.api.async_engine import AsyncEngine
+    from tokenleap.api.embedder import Embedder
     from tokenleap.api.engine import Engine
     from tokenleap.drafters.loading import load_draft
     from tokenleap.engine.sampling import Sampling
@@ -20,6 +21,7 @@ __all__ = [
     "AsyncEngine",
     "CheckpointError",
     "DraftError",
+    "Embedder",
     "Engine",
     "OptionError",
     "PromptError",
@@ -32,6 +34,7 @@ __all__ = [
 
 _MODULES = {
     "AsyncEngine": "api.async_engine",
+    "Embedder": "api.embedder",
     "Engine": "api.engine",
     "Sampling": "engine.sampling",
     "load_draft": "drafters.loading",

@@ -69,7 +69,6 @@ def test_any_damage_to_a_config_value_or_tensor_runs_or_is_refused(tmp_path, kin
         ("granite 4.0", {"layer_types": ["mamba", "attention", "mamba"]}),
         ("granite 4.0", {"num_experts": 4}),
         ("lfm2", {"sliding_window": 8}),
-        ("gemma3", {"use_bidirectional_attention": True}),
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"num_kv_shared_layers": 5}),
     ],

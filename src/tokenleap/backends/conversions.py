@@ -34,6 +34,19 @@ def transposed(matrix: StoredTensor) -> StoredTensor:
 
 
 @dataclass(frozen=True)
+class _Columns:
+    source: StoredTensor
+    indices: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> _Bytes:
+        return np.ascontiguousarray(self.source.read_floats(start, stop)[:, self.indices]).view(np.uint8)
+
+
+def some_columns(matrix: StoredTensor, indices: tuple[int, ...]) -> StoredTensor:
+    return _converted(matrix, _Columns(matrix, indices), "F32", matrix.num_rows, len(indices))
+
+
+@dataclass(frozen=True)
 class _Mxfp4:
     codes: StoredTensor
     scales: StoredTensor

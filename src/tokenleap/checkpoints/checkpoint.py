@@ -49,7 +49,7 @@ def open_checkpoint(source: Source, vet: hub.Vet = None) -> Checkpoint:
         raise OptionError(f"a model is a hub name, a folder or a .gguf file, not {shown(source)}")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-        return _open(path, _local_name(path))
+        return _open(path, local_name(path))
     if not isinstance(source, str):
         raise CheckpointError(f"no such file or folder: {path}")
     if found := hub.cached(source, vet):
@@ -90,7 +90,7 @@ def _open(path: Path, name: str, modelfile: ollama.Modelfile | None = None) -> C
     )
 
 
-def _local_name(path: Path) -> str:
+def local_name(path: Path) -> str:
     path = path.absolute()
     snapshot = hub.snapshot_holding(path)
     return snapshot.repo if snapshot and snapshot.folder == path else path.name

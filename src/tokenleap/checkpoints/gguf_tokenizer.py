@@ -69,6 +69,7 @@ _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _BY_NAMES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, _NUMBER, "[0-9]{3}")),
     "gpt-2 phi-2 gigachat a.x-4.0 mellum trillion granite-docling exaone4 olmo mpt": PreTokenizer((_GPT2,)),
+    "roberta-bpe": PreTokenizer((_GPT2,)),
     "smollm starcoder refact minerva-7b mellum2 exaone command-r": PreTokenizer((_DIGIT, _GPT2)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer((_LLAMA3,), ignore_merges=True, bos=True),
@@ -113,7 +114,7 @@ def end_tokens(metadata: Config, core: Tokenizer) -> list[int]:
 
 def build_tokenizer(metadata: Config, architecture: str) -> Tokenizer:
     """`metadata` holds the keys under `tokenizer.ggml.`."""
-    builders = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma}
+    builders = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma, "bert": _word_piece, "t5": _unigram}
     build = builders[metadata.text("model", among=builders)]
     tokens = metadata.texts("tokens")
     token_types = metadata.counts("token_type", [1] * len(tokens))
@@ -123,13 +124,16 @@ def build_tokenizer(metadata: Config, architecture: str) -> Tokenizer:
     # Converters pad the vocabulary to the embedding's size with tokens that the original lacks.
     while entries and entries[-1][1] == _UNUSED and entries[-1][0].startswith("[PAD"):
         entries.pop()
+    if build is _word_piece:
+        entries = [(_as_word_piece(token, token_type), token_type) for token, token_type in entries]
     core = build(metadata, {token: index for index, (token, _) in reversed(list(enumerate(entries)))})
     # Phi-3's own tokenizer drops the white space after an added token.
     eats_space = architecture == "phi3" and build is _sentence_piece
     special = [t for t, token_type in entries if token_type in (_UNKNOWN, _CONTROL) or t in _ENDS_OF_TURN]
     plain = [t for t, token_type in entries if token_type == _USER_DEFINED and t not in _ENDS_OF_TURN]
     for add, texts in ((core.add_special_tokens, special), (core.add_tokens, plain)):
-        add([AddedToken(t, normalized=False, rstrip=eats_space and t not in _KEEP_SPACE) for t in texts])
+        normalized = build is _word_piece and texts is plain
+        add([AddedToken(t, normalized=normalized, rstrip=eats_space and t not in _KEEP_SPACE) for t in texts])
     return core
 
 
@@ -177,4 +181,35 @@ def _metaspace_bpe(vocabulary: dict[str, int], merges: list[tuple[str, str]], ad
     core.normalizer = normalizers.Sequence(
         [normalizers.Prepend("▁")] * add_space_prefix + [normalizers.Replace(" ", "▁")]
     )
+    return core
+
+
+def _as_word_piece(token: str, token_type: int) -> str:
+    """GGUF marks the pieces that start a word, with ▁, and WordPiece those that continue one, with ##."""
+    if token.startswith("▁") and len(token) > 1:
+        return token[1:]
+    is_tag = token_type in (_UNKNOWN, _CONTROL) or (token.startswith("[") and token.endswith("]"))
+    return token if is_tag else f"##{token}"
+
+
+def _word_piece(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
+    unknown = metadata.count("unknown_token_id", vocabulary.get("[UNK]"), low=0)
+    core = Tokenizer(models.WordPiece(vocabulary, unk_token={v: k for k, v in vocabulary.items()}[unknown]))
+    lowercase = metadata.flag("normalizer.lowercase", True)  # Older files do not say, and are of uncased models.
+    strip_accents = metadata.flag("normalizer.strip_accents", lowercase)
+    core.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return core
+
+
+def _unigram(metadata: Config, vocabulary: dict[str, int]) -> Tokenizer:
+    """SentencePiece's other model, which takes the split with the highest sum of scores. XLM-RoBERTa has it."""
+    count = max(vocabulary.values()) + 1
+    pieces = list(zip(metadata.texts("tokens")[:count], metadata.get("scores", [])[:count], strict=True))
+    core = Tokenizer(models.Unigram(pieces, metadata.count("unknown_token_id", vocabulary.get("<unk>"), low=0)))
+    if table := metadata.get("precompiled_charsmap"):  # Its bytes may be stored with a sign.
+        core.normalizer = normalizers.Precompiled(bytes(byte & 255 for byte in table))
+    scheme = "always" if metadata.flag("add_space_prefix", True) else "never"
+    words = [pre_tokenizers.WhitespaceSplit()] if scheme == "always" else []
+    core.pre_tokenizer = pre_tokenizers.Sequence([*words, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
     return core

@@ -167,10 +167,12 @@ class _AliasedCore:
             for token, entry in added.items()
             if entry.content not in self._by_alias
         }
-        # The vocabulary proper may hold a control token too, and reach it by merges. It is then spelt out.
+        # The vocabulary proper may hold a control token too, and reach it by merges. It is then spelt out. A unigram
+        # model's unknown token keeps the spelling of what it stands for, and so stays.
+        self._spelt_out: dict[str, list[int]] = {}
         for text, token in control_ids.items():
             if core.model.token_to_id(text) == token and text != getattr(core.model, "unk_token", None):
-                self._by_id[token] = [piece.id for character in text for piece in core.model.tokenize(character)]
+                self._spelt_out[text] = [piece.id for character in text for piece in core.model.tokenize(character)]
 
     def encode(self, parts: Sequence[str]) -> list[int]:
         text = "".join(self._aliases[part] if index % 2 else part for index, part in enumerate(parts))
@@ -178,7 +180,9 @@ class _AliasedCore:
         return [
             original
             for token, spelling in zip(found.ids, found.tokens, strict=True)
-            for original in self._by_alias.get(spelling.strip()) or self._by_id.get(token, [token])
+            for original in self._by_alias.get(spelling.strip())
+            or self._spelt_out.get(spelling)
+            or self._by_id.get(token, [token])
         ]
 
 

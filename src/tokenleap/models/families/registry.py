@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.errors import CheckpointError
+from tokenleap.models.encoders.kinds import check_chats, from_config
 from tokenleap.models.families import (
     gemma3,
     gemma4,
@@ -47,9 +48,10 @@ def is_draft(config: Config) -> bool:
 
 
 def family_of(config: Config) -> Family:
-    """A target's family. A draft is refused."""
+    """A target's family. A draft is refused, and so is a model that only embeds or reranks."""
     if is_draft(config):
         raise CheckpointError(f"{config.origin} belongs to a draft, not a model; give it as the draft of its target")
+    check_chats(from_config(config))
     return family_by_name(config)
 
 
@@ -78,6 +80,10 @@ def standardise(family: Family, checkpoint: Checkpoint) -> Checkpoint:
 
 def check_target(config: Config, files: Collection[str]) -> None:
     """Refuses all that can be told from a repo's config.json and list of files, before its weights are downloaded."""
-    standardise(family_of(config), Checkpoint(Path(config.origin).parent, "", False, config, {}))
+    standardise(family_of(config), from_config(config))
+    check_tokenizer(config, files)
+
+
+def check_tokenizer(config: Config, files: Collection[str]) -> None:
     if "tokenizer.json" not in files:
         raise CheckpointError(f"{Path(config.origin).parent} has no tokenizer.json; use a GGUF file of the model")

@@ -1,0 +1,1 @@
+"""Embedding and reranking models: networks that read whole texts, with no cache."""
