@@ -69,6 +69,23 @@ def test_other_origins_and_hosts_are_refused_unless_allowed(server, target):
         assert server.call(CHAT, ASK, {"Origin": "http://other.example"}).status == 403
 
 
+def test_desktop_apps_connect_and_no_origin_that_resembles_theirs(server):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-stainless-os"}
+    apps = ["app://obsidian.md", "app://.", "tauri://localhost", "vscode-webview://0a1b2c"]
+    for origin in [*apps, "http://tauri.localhost", "https://tauri.localhost"]:
+        preflight = server.call(CHAT, headers={"Origin": origin} | asking, method="OPTIONS")
+        for response in (preflight, server.call(CHAT, ASK, {"Origin": origin})):
+            assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (200, origin)
+        assert preflight.headers["Access-Control-Allow-Headers"] == "x-stainless-os"
+    others = ["null", "file://", "chrome-extension://abc", "moz-extension://abc", "safari-web-extension://abc"]
+    others += ["http://tauri.localhost.example", "http://tauri.localhost:3000", "http://a.tauri.localhost"]
+    for origin in [*others, "http://tauri-localhost", "web+app://a", "https://app", "http://localhost:3000"]:
+        preflight = server.call(CHAT, headers={"Origin": origin} | asking, method="OPTIONS")
+        for response in (preflight, server.call(CHAT, ASK, {"Origin": origin})):
+            assert "--allow-origin" in error_of(response, 403)["message"]
+            assert "Access-Control-Allow-Origin" not in response.headers
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_says_when_to_retry_and_leaving_frees_a_place(long_folder, stream):
     with in_thread(engine_of(load_model(long_folder), context=1 << 20), parallel=1, queue=1) as server:

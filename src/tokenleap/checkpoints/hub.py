@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -35,6 +36,8 @@ _CONFIG_FILES = [
     "mask_embedding.pt",  # It is never opened: a draft that has it is refused.
 ]
 _TIMEOUT_SECONDS, _OPTIONAL_TIMEOUT_SECONDS = 20, 3
+_is_offline = ContextVar("is_offline", default=False)
+_watcher = ContextVar["Callable[[Transfer], None] | None"]("watcher", default=None)
 
 
 class HubName(NamedTuple):
@@ -88,6 +91,34 @@ class HubSnapshot(NamedTuple):
     @property
     def _listing_path(self) -> Path:
         return cache_folder() / "listings" / f"{self.repo.replace('/', '--')}--{self.commit}.json"
+
+
+class Transfer(NamedTuple):
+    """The weights that a download is about to fetch."""
+
+    label: str
+    size: int
+    folder: Path  # This grows as they arrive.
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Within the block, this thread asks the hub for nothing, and what is not on disk is an error."""
+    earlier = _is_offline.set(True)
+    try:
+        yield
+    finally:
+        _is_offline.reset(earlier)
+
+
+@contextmanager
+def watched(watcher: Callable[[Transfer], None]) -> Iterator[None]:
+    """Within the block, `watcher` is told of each download of weights that this thread starts."""
+    earlier = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(earlier)
 
 
 def without_host(text: str) -> str:
@@ -262,9 +293,11 @@ def _config_files(listing: Iterable[str]) -> list[str]:
 
 
 def _announce(what: str, snapshot: HubSnapshot, files: list[str], sizes: Mapping[str, int]) -> None:
-    if missing := [file for file in files if not (snapshot.folder / file).exists()]:
+    if not _is_offline.get() and (missing := [file for file in files if not (snapshot.folder / file).exists()]):
         size = sum(sizes.get(file, 0) for file in missing)
         log.info("downloading %s (%s)", what, format_bytes(size) if size else "size unknown")
+        if watcher := _watcher.get():
+            watcher(Transfer(what, size, repo_folder(snapshot.repo)))
 
 
 def _download_files(name: HubName, files: list[str]) -> Path:
@@ -282,6 +315,8 @@ class _UnreachableError(CheckpointError):
 
 @contextmanager
 def _reaching(repo: str) -> Iterator[None]:
+    if _is_offline.get():
+        raise _UnreachableError(f"files of {repo} are not on disk, and no request downloads any; run tokenleap pull")
     try:
         yield
     except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.

@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Backend, Precision
-from tokenleap.checkpoints.checkpoint import Source, open_checkpoint
+from tokenleap.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from tokenleap.checks import check_choice, shown
 from tokenleap.drafters.block import BlockDraft, BlockDrafter
 from tokenleap.drafters.eagle3 import Eagle3Draft
@@ -40,7 +40,10 @@ NAMED: dict[str, Draft] = {"lookup": LookupDraft()}  # These drafts need no chec
 
 # The drafts that came with each target, by name and quantisation, so that all its engines share one copy.
 _found: WeakKeyDictionary[Model, dict[tuple[str, str], Draft | None]] = WeakKeyDictionary()
-_finding = threading.Lock()
+# A small model is no part of any target, so all targets share one copy for as long as one of them uses it.
+_small_models: WeakValueDictionary[Hashable, ModelDraft] = WeakValueDictionary()
+_locks: "WeakValueDictionary[Hashable, threading.RLock]" = WeakValueDictionary()
+_making_a_lock = threading.Lock()
 
 
 def load_draft(draft: Source, *, quant: str = "q8_0", device: str = "cpu") -> Draft:
@@ -58,7 +61,21 @@ def _load(source: Source, quant: str, backend: Backend, remote: bool, *, automat
         return draft
     if is_mtp_draft(checkpoint):
         return MtpDraft(checkpoint, backend, Precision(quant, quant))
-    return ModelDraft(build_model(checkpoint, backend, quant), automatic=automatic)
+    return _small_model(checkpoint, quant, backend, automatic)
+
+
+def _small_model(checkpoint: Checkpoint, quant: str, backend: Backend, automatic: bool) -> ModelDraft:
+    key = (checkpoint.name, identity_of(checkpoint, quant), backend.device, automatic)
+    with _lock_for(key):
+        if (draft := _small_models.get(key)) is None:
+            draft = _small_models[key] = ModelDraft(build_model(checkpoint, backend, quant), automatic=automatic)
+        return draft
+
+
+def _lock_for(subject: Hashable) -> "threading.RLock":
+    """Each subject has its own, so that loading one draft holds up no other."""
+    with _making_a_lock:
+        return _locks.setdefault(subject, threading.RLock())
 
 
 def draft_choices(option: DraftOption) -> list[DraftChoice]:
@@ -99,10 +116,10 @@ def _drafter(choice: DraftChoice, quant: str | None, ctx: DrafterContext) -> Dra
             raise DraftError(
                 f"the files of {target.name} have no multi-token prediction head; name a file that has, or use auto"
             )
-        with _finding:
+        with _lock_for(target):
             choice = _shared(heads[0], quant, target, bool(ctx.draft_device))
     elif choice == "universal":
-        with _finding:
+        with _lock_for(target):
             choice = _shared(UNIVERSAL, quant, target, remote=False)
     elif isinstance(choice, Model):
         choice = ModelDraft(choice)
@@ -130,7 +147,7 @@ def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) ->
         known = candidates(target.checkpoint)
     known = with_trained(trained_for(target.network, target.backend), known)
     base = base_models_pair(target.checkpoint) if known in ([], [UNIVERSAL]) else None
-    with _finding:
+    with _lock_for(target):
         if base and target not in _found:
             log.info("%s seems to be made from %s; to try that model's draft, name %s", target.name, *base[:2])
         if not known and or_universal and target not in _found:
@@ -166,7 +183,7 @@ def _automatic(quant: str | None, ctx: DrafterContext, *, or_universal: bool) ->
 def known_draft(target: Model) -> tuple[str, Draft] | None:
     """What `auto` would use beside lookup if no draft had been trained for the target, and its name."""
     for candidate in known_choices(target.checkpoint, target.bytes_per_pass, UNIVERSAL):
-        with suppress(TokenleapError), _finding:
+        with suppress(TokenleapError), _lock_for(target):
             name = "the universal draft" if candidate is UNIVERSAL else candidate.name
             return name, _shared(candidate, None, target, remote=False)
     return None

@@ -8,6 +8,8 @@ from functools import cached_property
 
 from llguidance import LLTokenizer
 
+from tokenleap.backends.budget import MemoryBudget
+from tokenleap.backends.interface import Runtime
 from tokenleap.drafters.loading import start_drafters
 from tokenleap.drafters.protocol import DrafterContext
 from tokenleap.engine.batch import Batch
@@ -39,9 +41,11 @@ class BatchLimits:
 class EngineCore:
     """Any thread may use its attributes, `job`, `gauges` and `describe`. One thread at a time may use the rest."""
 
-    def __init__(self, target: Model, options: Options) -> None:
-        context = options.context_for(target)
-        self._loop = loop = _assemble(for_context(target, context), context, options)
+    def __init__(self, target: Model, options: Options, runtime: Runtime | None = None) -> None:
+        """Cores that one thread steps can share a `runtime`, and with it one pool of threads."""
+        context, runtime = options.context_for(target), runtime or target.backend.runtime(options.threads)
+        self.target = target
+        self._loop = loop = _assemble(for_context(target, context), context, options, runtime)
         self._caches = loop.ctx.caches
         self._default_budget = self._caches.budget.limit
         self._batch = Batch(loop, 1)
@@ -67,6 +71,15 @@ class EngineCore:
         if limits.cache_gb == 0:
             self._caches.in_memory = False
         self._batch = Batch(self._loop, limits.parallel, isolate=limits.isolate)
+
+    def share_budget(self, group: list[MemoryBudget]) -> None:
+        """From now on its caches and the group's keep to one limit, which the caller sets on every member."""
+        self._caches.budget.join(group)
+
+    def close(self) -> None:
+        """Gives back the memory of its caches, and leaves their group."""
+        self._caches.budget.leave()
+        self._caches.budget.free_all()
 
     def job(self, requests: Sequence[Request], outputs: Mapping[int, Sequence[int]] | None = None) -> Job:
         """Compiles the requests' grammars, which may take a while.
@@ -140,9 +153,8 @@ class EngineCore:
         return grammar_vocabulary(self.model.tokenizer, self.model.vocab_size)
 
 
-def _assemble(target: Model, context: int, chosen: Options) -> DecodeLoop:
+def _assemble(target: Model, context: int, chosen: Options, runtime: Runtime) -> DecodeLoop:
     policy = DraftPolicy(chosen.schedule, int(chosen.max_draft), target.network.vocab_size, int(chosen.tree_width))
-    runtime = target.backend.runtime(chosen.threads)
     ctx = DrafterContext(
         target,
         runtime,

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 
-from tokenleap.engine.batch_thread import BatchThread, EngineStoppedError, Updates
+from tokenleap.engine.batch_thread import BatchThread, Updates
+from tokenleap.engine.step_thread import EngineStoppedError
 from tokenleap.engine.core import BatchLimits, EngineCore
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Update

@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import json
+import re
 import secrets
 from collections.abc import Collection
 from urllib.parse import urlsplit
@@ -14,6 +15,8 @@ from tokenleap.server.errors import ApiError, Refusal
 from tokenleap.server.options import ServerOptions
 
 _OWNER = "tokenleap.owner"
+# Electron, Tauri and VS Code give their own windows these origins. No web page or browser extension can have one.
+DESKTOP_ORIGINS = re.compile(r"(app|tauri|vscode-webview)://[^/\s]*|https?://tauri\.localhost")
 
 
 def owner_of(scope: Scope) -> str:
@@ -46,6 +49,8 @@ class HostOriginCheck:
         if "*" not in self._hosts and _hostname(host) not in {*self._hosts, own_address}:
             return f"the Host {host!r:.80} is not this server's; allow it with --allow-host"
         if origin is None or origin in (f"http://{host}", f"https://{host}") or {"*", origin} & {*self._origins}:
+            return None
+        if DESKTOP_ORIGINS.fullmatch(origin):
             return None
         return f"requests from the origin {origin!r:.80} are refused; allow it with --allow-origin"
 

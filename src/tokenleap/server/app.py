@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from tokenleap.engine.core import EngineCore
 from tokenleap.engine.text_model import TextModel
-from tokenleap.server.access import HostOriginCheck, KeyCheck
+from tokenleap.server.access import DESKTOP_ORIGINS, HostOriginCheck, KeyCheck
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError, Refusal, as_api_error
 from tokenleap.server.exchange import IGNORED_HEADER, WARNING_HEADER, Exchanges
@@ -62,9 +62,14 @@ def app_over(worker: Worker, model: TextModel, metrics: Metrics, options: Server
     Routes(served, exchanges, worker).add_to(api)
 
     app: ASGIApp = KeyCheck(api, options, public_paths={*_PAGE_FILES, "/health"})
-    if options.allowed_origins:
-        exposed = ["Retry-After", IGNORED_HEADER, WARNING_HEADER]
-        app = CORSMiddleware(app, options.allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=exposed)
+    app = CORSMiddleware(
+        app,
+        options.allowed_origins,
+        allow_methods=["GET", "HEAD", "POST", "DELETE"],
+        allow_headers=["*"],
+        allow_origin_regex=DESKTOP_ORIGINS.pattern,
+        expose_headers=["Retry-After", IGNORED_HEADER, WARNING_HEADER],
+    )
     with closing(exchanges):
         yield RequestLog(HostOriginCheck(app, options), metrics)
 

@@ -13,7 +13,7 @@ from tokenleap.chat.limits import ContextError
 from tokenleap.chat.tools import ToolError
 from tokenleap.checkpoints.chat_template import TemplateError
 from tokenleap.engine.batch import OutOfMemoryError
-from tokenleap.engine.batch_thread import EngineStoppedError
+from tokenleap.engine.step_thread import EngineStoppedError
 from tokenleap.errors import OptionError, PromptError, TokenleapError
 
 LOGGED_ERROR = "tokenleap.error"  # A request's error is under this key of its scope, for the log.

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from tokenleap.engine.batch_thread import EngineStoppedError
+from tokenleap.engine.step_thread import EngineStoppedError
 from tokenleap.server.access import owner_of
 from tokenleap.server.anthropic.body import CountTokensBody, MessageBody
 from tokenleap.server.body import json_response
