@@ -209,6 +209,6 @@ def test_a_request_that_is_left_or_cancelled_makes_room_and_closing_fails_the_re
 
 
 def test_an_async_engine_that_is_dropped_ends_its_thread(llama_folder):
-    thread = AsyncEngine.load(llama_folder, "none", threads=1)._thread._thread
+    thread = AsyncEngine.load(llama_folder, "none", threads=1)._thread._thread._thread
     gc.collect()
     assert not thread.is_alive()

@@ -1,7 +1,5 @@
 """A model that ollama has pulled answers as its Modelfile says, and can chat although its file has no template."""
 
-import hashlib
-import json
 import logging
 import pickle
 from datetime import date, timedelta
@@ -10,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support import gguf_files, llama_cpp, tiny
 from support.gguf_files import convert_llama
+from support.ollama_store import store
 from support.passes import logits_of
 
 from tokenleap import load_model
@@ -63,13 +62,6 @@ def create(llama_folder, tmp_path, monkeypatch):
     """Stores a tiny model as `ollama create` does, and opens it."""
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    (tmp_path / "blobs").mkdir()
-
-    def blob(kind, content):
-        data = content if isinstance(content, bytes | str) else json.dumps(content)
-        data = data if isinstance(data, bytes) else data.encode()
-        (tmp_path / "blobs" / f"sha256-{(digest := hashlib.sha256(data).hexdigest())}").write_bytes(data)
-        return {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
 
     def create(metadata=(), renderer="", architecture=None, **layers):
         metadata, path = {"tokenizer.chat_template": ""} | dict(metadata), tmp_path / "m.gguf"
@@ -77,9 +69,7 @@ def create(llama_folder, tmp_path, monkeypatch):
             gguf_files.write(path, architecture, gguf_files.tokenizer_metadata(llama_folder) | metadata, {})
         else:
             convert_llama(llama_folder, path, **metadata)
-        listed = [blob(kind, content) for kind, content in {"model": path.read_bytes(), **layers}.items()]
-        (manifest := tmp_path / "manifests/registry.ollama.ai/library/mine/latest").parent.mkdir(parents=True)
-        manifest.write_text(json.dumps({"config": blob("config", {"renderer": renderer}), "layers": listed}))
+        store(tmp_path, "mine/latest", renderer, model=path.read_bytes(), **layers)
         return open_checkpoint("mine")
 
     return create

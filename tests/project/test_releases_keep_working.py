@@ -67,7 +67,7 @@ def test_routes_and_metrics_are_still_served(release):
     with in_thread(Engine.load(RELEASE / "target", threads=1)) as server:
         for route, released in recorded["routes"].items():
             method, path = route.split()
-            response = server.call(path, released["body"], method=method)
+            response = server.call(path, released["body"], {"Accept": "text/html, */*"}, method)
             media_type = response.getheader("content-type").partition(";")[0]
             assert (response.status, media_type) == (released["status"], released["type"]), route
             if released["keys"]:

@@ -31,6 +31,7 @@ from tokenleap.engine.text_stream import Span
 from tokenleap.server import answering, launcher
 from tokenleap.server.app import app_over
 from tokenleap.server.metrics import Metrics
+from tokenleap.server.models.holding import ChatModel, OneModel, loaded_core
 from tokenleap.server.options import ServerOptions
 
 ENDLESS = {"messages": HI, "temperature": 0, "stream": True}
@@ -217,8 +218,9 @@ def test_a_backlog_of_updates_is_not_written_to_a_client_that_has_left(target):
             return updates
 
         scope = {"type": "http", "method": "POST", "path": CHAT, "query_string": b"", "server": ("127.0.0.1", 1)}
-        worker, model = SimpleNamespace(submit=submit, num_cores=1, can_erase=False), engine_of(target)._core.model
-        with app_over(worker, model, Metrics(dict), ServerOptions()) as app:
+        worker, core = SimpleNamespace(submit=submit, num_cores=1, can_erase=False), engine_of(target)._core
+        models = OneModel(loaded_core(core), ChatModel(core.model, worker), None)
+        with app_over(models, Metrics(dict), ServerOptions()) as app:
             await app(scope | {"headers": [(b"host", b"localhost")]}, receive, send)
         return len(sent)
 

@@ -19,10 +19,11 @@ from tokenleap.engine import loop
 from tokenleap.engine.core import BatchLimits
 from tokenleap.engine.request import Request
 from tokenleap.prefix_cache import folder
+from tokenleap.server import logprobs
 from tokenleap.server.anthropic.body import MessageBody
 from tokenleap.server.grammar_trial import GrammarTrial
 from tokenleap.server.llama_cpp.tokens import DetokenizeBody
-from tokenleap.server.openai import completion_writers, response_body
+from tokenleap.server.openai import response_body
 from tokenleap.server.openai.completion_bodies import ChatBody
 
 
@@ -89,7 +90,7 @@ def test_the_log_probabilities_of_a_response_have_a_limit(server, monkeypatch):
         body = {"prompt": [tiny.some_tokens(400)], "echo": True, "logprobs": 20, "n": 128, "stream": stream}
         assert "limit of 1,000,000 log-probabilities" in server.call(TEXT, body).text
     assert not started
-    monkeypatch.setattr(completion_writers, "MAX_LOGPROBS", 100)
+    monkeypatch.setattr(logprobs, "MAX_LOGPROBS", 100)
     body = ASK | {"logprobs": True, "top_logprobs": 9}
     assert [server.call(CHAT, body | {"max_tokens": count}).status for count in (10, 11)] == [200, 400]
     assert len(server.events(CHAT, body | {"max_tokens": 11, "draft": "none"})) == 11

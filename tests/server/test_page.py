@@ -10,7 +10,8 @@ from support import markdown_cases, tiny
 from support.dialects import SMOLLM3_LIKE, Speaker
 from support.markdown_cases import never_markup, words
 from support.paths import RELEASES
-from support.serving import in_thread
+from support.scripted import plain
+from support.serving import HI, in_pool, in_thread
 
 from tokenleap import Engine, load_model
 
@@ -84,6 +85,42 @@ def test_an_answer_is_coloured_stays_text_and_is_the_same_without_drafts(page, s
     with page.expect_request("**/completions") as sent:
         ask(page, "More")
     assert [message["content"] for message in sent.value.post_data_json["messages"]] == [MARKUP, ANSWER, "More"]
+
+
+def test_the_picker_chooses_each_turns_model_and_a_chat_remembers_it(browser, tmp_path):
+    names = ["first", "<b>second & co"]
+    folders = [
+        tiny.save_model(tmp_path / name, tiny.llama(seed, max_position_embeddings=96))
+        for seed, name in enumerate(names)
+    ]
+    with in_pool(*folders, sampling={"temperature": 0}) as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(server.url)
+        picker = page.get_by_label("Model")
+        expect(picker.locator("option")).to_have_text(names)
+        picker.select_option(names[1])
+        ask(page, "Hi")
+        replay = page.get_by_role("button", name="Replay without drafts")
+        replay.wait_for()
+        assert server.loaded() == {names[1]}
+        picker.select_option(names[0])
+        replay.click()  # A replay uses the model that gave the answer.
+        expect(page.locator(".note").last).to_contain_text("The same text")
+        expect(page.locator(".answer h2").first).to_have_text(f"{names[1]} · With drafts")
+        (stored,) = page.evaluate("Object.values(localStorage).map((each) => JSON.parse(each))")
+        assert stored["turns"][0]["answers"][0]["content"] == plain(load_model(folders[1]), HI, None).text
+        assert server.loaded() == {names[1]}
+
+        picker.select_option(names[1])
+        page.get_by_role("button", name="New chat").click()
+        picker.select_option(names[0])
+        ask(page, "Another")
+        replay.wait_for()
+        assert server.loaded() == set(names)
+        page.get_by_label("Chats").select_option(label="Hi")
+        expect(picker).to_have_value(names[1])
+        page.reload()
+        expect(picker).to_have_value(names[1])
 
 
 def test_stopping_and_errors_leave_the_page_usable(page, server):

@@ -72,7 +72,7 @@ def test_a_seed_of_minus_one_is_a_random_one(server):
 
 
 def test_unknown_fields_are_named_in_a_header_and_once_in_the_log(server, caplog):
-    unknown = {"typical_p": 1, "mirostat": 0, "keep_alive": "5m", "num_ctx": 9, "promptCacheKey": "k", "samplers": "e"}
+    unknown = {"tfs_z": 1, "mirostat": 0, "keep_alive": "5m", "num_ctx": 9, "promptCacheKey": "k", "samplers": "e"}
     for _ in range(2):
         response = server.call(CHAT, ASK | unknown | {"a\r\nb: é": 1, "stream_options": {"other": 1}, "user": "me"})
         assert response.headers["X-Tokenleap-Ignored"].split(", ") == [
@@ -150,7 +150,7 @@ def test_the_log_has_a_line_for_each_request_and_none_of_its_text(target, caplog
 def test_routes_need_no_version_and_a_404_lists_them(server):
     assert server.reply("/chat/completions", ASK)["choices"] == server.reply(CHAT, ASK)["choices"]
     assert server.reply("/models")["data"][0]["context_length"] == 1024
-    message = json.loads(server.call("/api/chat", ASK).text)["error"]["message"]
+    message = json.loads(server.call("/v1/chat", ASK).text)["error"]["message"]
     assert all(f"POST {path}," in message for path in (CHAT, TEXT, RESPONSES, MESSAGES, "/tokenize"))
 
 

@@ -32,6 +32,13 @@ class Hub:
     def repo(self):
         return self.root / "commits" / self.refs["main"]
 
+    def place(self, name, folder):
+        """Puts a copy of the folder into the cache, as the download of another repo. Returns its snapshot."""
+        root = self.cache.parent / f"models--{name.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True)
+        (root / "refs/main").write_text("1" * 40)
+        return shutil.copytree(folder, root / "snapshots" / ("1" * 40))
+
     def download(self, name, file, revision=None):
         source = self._reach(name, file, revision)
         if (ref := revision or "main") in self.refs:

@@ -13,8 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.command import COMMAND
 from tokenleap import Engine
-from tokenleap.server.app import local_app
+from tokenleap.engine.options import Options
+from tokenleap.server.app import local_app, pool_app
 from tokenleap.server.launcher import bind, http_server
+from tokenleap.server.models.choice import catalog_for
+from tokenleap.server.models.host import Host
 from tokenleap.server.options import ServerOptions
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -67,6 +70,16 @@ class Server:
         """The names and the data of a stream's events."""
         return events_in(self.call(path, body | {"stream": True}).text)
 
+    def lines(self, path, body):
+        """The objects of a stream of lines of JSON."""
+        response = self.call(path, body)
+        assert (response.status, response.headers["Content-Type"]) == (200, "application/x-ndjson"), response.text
+        return [json.loads(line) for line in response.text.removesuffix("\n").split("\n")]
+
+    def loaded(self):
+        """The names of the models in memory."""
+        return {each["name"].removesuffix(":latest") for each in self.reply("/api/ps")["models"]}
+
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.call("/metrics").text) for s in family.samples)
         return sum(s.value for s in samples if s.name == f"tokenleap_{name}" and labels.items() <= s.labels.items())
@@ -113,8 +126,22 @@ def in_thread(engine, api_key=None, **given):
 
 
 @contextmanager
-def in_process(model, *flags):
-    command = [*COMMAND, "serve", *map(str, [model, "--port", 0, "--threads", 1, *flags])]
+def in_pool(*sources, engine=(), **given):
+    """Serves these models, or else those on disk. The server has its `models_host`."""
+    options, engine = ServerOptions(port=0, **given), Options(**{"threads": 1, **dict(engine)})
+    host = Host("q8_0", "cpu", engine, options.limits)
+    with (
+        pool_app(catalog_for([*map(str, sources)], host, engine), host, options) as app,
+        listening(app, options) as port,
+    ):
+        server = Server(port)
+        server.models_host = host
+        yield server
+
+
+@contextmanager
+def in_process(*arguments):
+    command = [*COMMAND, "serve", *map(str, ["--port", 0, "--threads", 1, *arguments])]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             notes = ""

@@ -28,11 +28,14 @@ def describe(model_folder):
 
 
 def breaking_changes(released, current):
-    """Whatever was removed or changed, and new required parameters of what existed. Flags may become repeatable."""
+    """Whatever was removed or changed, and new required parameters of what existed. Flags may become repeatable,
+    and a command's argument optional.
+    """
     changes = [
         f"{name}: was {value}, is {current.get(name, 'gone')}"
         for name, value in released.items()
         if current.get(name) not in (value, value.replace("one value", "repeatable"))
+        and not (" > argument " in name and value == REQUIRED and name in current)
     ]
     return changes + [
         f"{name}: is new and required"

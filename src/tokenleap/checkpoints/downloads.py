@@ -20,6 +20,7 @@ class Download(NamedTuple):
     name: str  # This name loads the model.
     path: Path
     weights: list[Path]
+    pulled: ollama.Pulled | None = None  # A model in ollama's store has this.
 
     @property
     def size(self) -> int:
@@ -46,11 +47,11 @@ class Deletion:
             raise CheckpointError(f"cannot delete {left[0]}; check its permissions")
 
 
-def downloads() -> list[Download]:
+def downloads(*, quiet: bool = False) -> list[Download]:
     """The models in the hub's cache and in ollama's. If several commits hold a model, the newest is listed."""
     cache = _scan()
     for problem in cache.warnings:
-        if "models--" in str(problem):
+        if "models--" in str(problem) and not quiet:
             log.warning("a damaged download is not listed, and tokenleap rm deletes it: %s", first_line(problem))
     found = {
         each.name: each
@@ -59,7 +60,7 @@ def downloads() -> list[Download]:
         for revision in sorted(repo.revisions, key=lambda revision: revision.last_modified)
         for each in _held(repo.repo_id, revision)
     }
-    pulled = [Download(each.name, each.file, [each.file]) for each in ollama.pulled()]
+    pulled = [Download(each.name, each.file, [each.file], each) for each in ollama.pulled()]
     return sorted([*found.values(), *pulled], key=lambda each: each.name.lower())
 
 

@@ -17,7 +17,10 @@ from tokenleap.reporting import log
 _REGISTRY = "registry.ollama.ai"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Linux's system service keeps its models here.
 _LAYER = "application/vnd.ollama.image."
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p"),
+    *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
+)
 # These say how ollama runs a model, and change no answer.
 _RUNNER = ("num_batch", "num_gpu", "main_gpu", "num_thread", "num_keep", "use_mmap", "use_mlock", "draft_num_predict")
 

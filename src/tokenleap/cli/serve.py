@@ -1,22 +1,24 @@
-"""`tokenleap serve`: a server for OpenAI's and Anthropic's APIs."""
+"""`tokenleap serve`: a server for OpenAI's, Anthropic's and ollama's APIs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from tokenleap.cli.flags import (
     ChatTemplateFlag,
     EngineFlags,
-    ModelArgument,
     PersistCacheFlag,
     SamplingFlags,
     template_text,
     with_groups,
 )
+from tokenleap.errors import OptionError
 from tokenleap.reporting import log
 
 if TYPE_CHECKING:
+    from tokenleap.server.launcher import OpenApp
     from tokenleap.server.options import ServerOptions
 
 
@@ -80,13 +82,80 @@ class ServerFlags:
         return self.persist_cache and not self.isolate
 
 
+@dataclass(frozen=True)
+class PoolFlags:
+    memory_gb: Annotated[
+        float | None,
+        Option(help="Memory for the weights and caches of several models. Default: three quarters of the device's."),
+    ] = None
+    keep_alive: Annotated[
+        str | None, Option(help="Unload a model that has been idle this long, such as 5m. Default: only to make room.")
+    ] = None
+    allow_pull: Annotated[
+        bool, Option("--allow-pull", help="Let clients download models, through ollama's /api/pull.")
+    ] = False
+    allow_delete: Annotated[
+        bool, Option("--allow-delete", help="Let clients delete downloaded models, through ollama's /api/delete.")
+    ] = False
+
+    def added_to(self, options: "ServerOptions", num_models: int) -> "ServerOptions":
+        from tokenleap.server.durations import seconds_in
+
+        for name in (each.name for each in fields(self) if getattr(self, each.name) is not each.default):
+            if num_models == 1 or (num_models and name.startswith("allow")):
+                others = "" if name.startswith("allow") else ", or name several"
+                raise OptionError(
+                    f"--{name.replace('_', '-')} needs a server that chooses its models; name none{others}"
+                )
+        try:
+            seconds = math.inf if self.keep_alive is None else seconds_in(self.keep_alive)
+        except ValueError as error:
+            raise OptionError(f"--keep-alive {error}") from None
+        return replace(options, **vars(self) | {"keep_alive": seconds})
+
+
 @with_groups
 def serve(
-    model: ModelArgument, *, server_flags: ServerFlags, sampling_flags: SamplingFlags, engine_flags: EngineFlags
+    models: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL]...",
+            help="Hub repos, repo:QUANT, URLs, ollama's name:tag, folders or .gguf files. Default: all on disk.",
+        ),
+    ] = None,
+    *,
+    server_flags: ServerFlags,
+    pool_flags: PoolFlags,
+    sampling_flags: SamplingFlags,
+    engine_flags: EngineFlags,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, and a chat page. The sampling flags are defaults for requests."""
+    """Serve OpenAI's, Anthropic's and ollama's APIs, and a chat page. The sampling flags are defaults for requests."""
     from tokenleap.server import launcher
 
-    options, persist = server_flags.options(sampling_flags), server_flags.persists()
-    template = template_text(server_flags.chat_template)
-    launcher.serve(lambda: engine_flags.core(model, persist_cache=persist, template=template), options)
+    sources = list(dict.fromkeys(models or ()))
+    options, persist = pool_flags.added_to(server_flags.options(sampling_flags), len(sources)), server_flags.persists()
+    if len(sources) == 1:
+        template = template_text(server_flags.chat_template)
+        return launcher.serve(lambda: _one(sources[0], engine_flags, persist, template, options), options)
+    of_one = {"--alias": server_flags.alias, "--chat-template": server_flags.chat_template}
+    if flag := next((flag for flag, value in of_one.items() if value), None):
+        raise OptionError(f"{flag} is for one model; name exactly one")
+    return launcher.serve(lambda: _several(sources, engine_flags, persist, options), options)
+
+
+def _one(source: str, flags: EngineFlags, persist: bool, template: str, options: "ServerOptions") -> "OpenApp":
+    from tokenleap.server.app import local_app
+
+    return local_app(flags.core(source, persist_cache=persist, template=template), options)
+
+
+def _several(sources: list[str], flags: EngineFlags, persist: bool, options: "ServerOptions") -> "OpenApp":
+    from tokenleap.engine.options import Options
+    from tokenleap.server.app import pool_app
+    from tokenleap.server.models.choice import catalog_for
+    from tokenleap.server.models.host import Host
+
+    given = flags.options() | {"persist_cache": persist}
+    quant, device = given.pop("quant"), given.pop("device")
+    host = Host(quant, device, engine_options := Options.of(given), options.limits)
+    return pool_app(catalog_for(sources, host, engine_options), host, options)

@@ -37,6 +37,7 @@ DraftChoice: TypeAlias = Source | Draft | Model
 DraftOption: TypeAlias = DraftChoice | Sequence[DraftChoice] | None
 
 NAMED: dict[str, Draft] = {"lookup": LookupDraft()}  # These drafts need no checkpoint.
+DRAFT_WORDS = ("auto", "none", "mtp", "universal", *NAMED)  # Any other choice is a path or a repo.
 
 # The drafts that came with each target, by name and quantisation, so that all its engines share one copy.
 _found: WeakKeyDictionary[Model, dict[tuple[str, str], Draft | None]] = WeakKeyDictionary()

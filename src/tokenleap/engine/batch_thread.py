@@ -46,6 +46,11 @@ class BatchThread(Stepped):
         self._thread.stop()
         self.halt("being closed")
 
+    def let_go(self) -> None:
+        """Ends its requests, and drops the core. It must be called on the thread."""
+        self.halt("being unloaded")
+        del self._core
+
     async def submit(
         self,
         requests: Sequence[Request],

@@ -113,8 +113,8 @@ class _FrontEnd:
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         Placement.current = placement = placement_for(self._options)
         with placement.call() as call:
-            model = await self._replicas.describe.remote(call.ticket)
-        return FrontEnd(self._generate, placement, model, self._options)
+            described = await self._replicas.describe.remote(call.ticket)
+        return FrontEnd(self._generate, placement, described, self._options)
 
     async def _generate(
         self, ticket: int, requests: Sequence[Request], outputs: Mapping[int, Sequence[int]]

@@ -10,6 +10,7 @@ from tokenleap.ray.options import ClusterOptions
 from tokenleap.ray.placement import Placement
 from tokenleap.server.app import app_over
 from tokenleap.server.metrics import Metrics
+from tokenleap.server.models.holding import ChatModel, Loaded, OneModel
 
 
 def placement_for(options: ClusterOptions) -> Placement:
@@ -21,11 +22,15 @@ def placement_for(options: ClusterOptions) -> Placement:
 class FrontEnd:
     """It holds all that outlives a replica: the answers in progress, the stored responses and the counters."""
 
-    def __init__(self, generate: Generate, placement: Placement, model: TextModel, options: ClusterOptions) -> None:
+    def __init__(
+        self, generate: Generate, placement: Placement, described: tuple[TextModel, Loaded], options: ClusterOptions
+    ) -> None:
+        model, loaded = described
         server, metrics = options.server, Metrics(placement.gauges)
         dispatcher = Dispatcher(generate, placement, metrics, may_idle=not options.min_replicas)
+        models = OneModel(loaded, ChatModel(model, dispatcher), server.alias)
         self._resources = ExitStack()
-        self._app = self._resources.enter_context(app_over(dispatcher, model, metrics, server))
+        self._app = self._resources.enter_context(app_over(models, metrics, server))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -14,7 +14,7 @@ from tokenleap.backends import check_device
 from tokenleap.checks import check_choice, shown
 from tokenleap.cli.flags import EngineFlags, SamplingFlags, template_text
 from tokenleap.cli.serve import ServerFlags
-from tokenleap.drafters.loading import NAMED
+from tokenleap.drafters.loading import DRAFT_WORDS
 from tokenleap.engine.core import BatchLimits
 from tokenleap.engine.options import Options
 from tokenleap.errors import OptionError, TokenleapError
@@ -24,7 +24,6 @@ from tokenleap.server.options import ServerOptions
 _Flags = TypeVar("_Flags", ServerFlags, SamplingFlags, EngineFlags)
 _LISTS = ("draft", "allow_origin", "allow_host")
 _OF_THE_PROXY = ("host", "port")
-_DRAFT_WORDS = ("auto", "none", "mtp", "universal", *NAMED)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def read_options(arguments: Mapping[str, Any]) -> ClusterOptions:
     server_flags, engine = _read(ServerFlags, given), _read(EngineFlags, given)
     _check(engine)
     if engine.draft:
-        engine = replace(engine, draft=[each if each in _DRAFT_WORDS else _located(each) for each in engine.draft])
+        engine = replace(engine, draft=[each if each in DRAFT_WORDS else _located(each) for each in engine.draft])
     server = server_flags.options(_read(SamplingFlags, given))
     template = template_text(server_flags.chat_template)
     replica = ReplicaOptions(_located(model), engine, template, server_flags.persists(), server.limits)

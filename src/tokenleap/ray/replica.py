@@ -5,12 +5,13 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 
 from tokenleap.engine.batch_thread import BatchThread, Updates
-from tokenleap.engine.step_thread import EngineStoppedError
 from tokenleap.engine.core import BatchLimits, EngineCore
 from tokenleap.engine.request import Request
 from tokenleap.engine.results import Update
+from tokenleap.engine.step_thread import EngineStoppedError
 from tokenleap.engine.text_model import TextModel
 from tokenleap.server.errors import as_api_error
+from tokenleap.server.models.holding import Loaded, loaded_core
 
 # Ray's cost is for each message, so a fast replica's tokens travel in groups. Its running choices share this rate.
 MESSAGES_PER_SECOND = 50
@@ -25,9 +26,9 @@ class Replica:
         self._core, self._thread = core, BatchThread(core)
         self._thread.start()
 
-    async def describe(self, ticket: int) -> TextModel:
-        """With it the front end needs none of the model's files."""
-        return self._core.model
+    async def describe(self, ticket: int) -> tuple[TextModel, Loaded]:
+        """With these the front end needs none of the model's files."""
+        return self._core.model, loaded_core(self._core)
 
     async def generate(
         self, ticket: int, requests: Sequence[Request], outputs: Mapping[int, Sequence[int]]

@@ -1,4 +1,4 @@
-"""Sends answers to their client, whole or as server-sent events."""
+"""Sends answers to their client, whole or as a stream of events."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenleap.engine.batch_thread import Updates
 from tokenleap.engine.results import Update
-from tokenleap.server.body import json_response, json_text
+from tokenleap.server.body import json_response
 from tokenleap.server.errors import LOGGED_ERROR, ApiError, Refusal, as_api_error
 from tokenleap.server.metrics import Metrics
 from tokenleap.server.protocol import ServerEvent, Writer
@@ -17,11 +17,7 @@ from tokenleap.server.request_log import LOGGED_ANSWERS
 
 STALL_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 5.0
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Answering:
@@ -71,13 +67,16 @@ class Answering:
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
+        def framed(events: Sequence[ServerEvent | None]) -> bytes:
+            return "".join(map(self._writer.framed, events)).encode()
+
         async def write(events: Sequence[ServerEvent | None], *, more: bool = True, is_large: bool = False) -> None:
-            body = await asyncio.to_thread(_body, events) if is_large else _body(events)
+            body = await asyncio.to_thread(framed, events) if is_large else framed(events)
             async with asyncio.timeout(STALL_SECONDS):
                 await send({"type": "http.response.body", "body": body, "more_body": more})
             await asyncio.sleep(0)  # With updates queued, nothing else yields to the task that sees a disconnect.
 
-        headers = _STREAM_HEADERS | dict(self._own_headers)
+        headers = {"content-type": self._writer.media_type} | _STREAM_HEADERS | dict(self._own_headers)
         encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
         writer, clock = self._writer, asyncio.get_running_loop().time
@@ -106,15 +105,4 @@ class Answering:
 
 
 def whole_stream(events: Sequence[ServerEvent]) -> Response:
-    return Response(_body(events), headers=_STREAM_HEADERS)
-
-
-def _body(events: Sequence[ServerEvent | None]) -> bytes:
-    return "".join(map(_framed, events)).encode()
-
-
-def _framed(event: ServerEvent | None) -> str:
-    if event is None:
-        return ": keep-alive\n\n"
-    name = f"event: {event.name}\n" if event.name else ""
-    return f"{name}data: {event.data if isinstance(event.data, str) else json_text(event.data)}\n\n"
+    return Response("".join(map(Writer.framed, events)), headers={"content-type": Writer.media_type} | _STREAM_HEADERS)

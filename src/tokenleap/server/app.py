@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -15,18 +14,21 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from tokenleap.engine.core import EngineCore
-from tokenleap.engine.text_model import TextModel
+from tokenleap.errors import TokenleapError
 from tokenleap.server.access import DESKTOP_ORIGINS, HostOriginCheck, KeyCheck
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError, Refusal, as_api_error
 from tokenleap.server.exchange import IGNORED_HEADER, WARNING_HEADER, Exchanges
 from tokenleap.server.metrics import Metrics
+from tokenleap.server.models.catalog import Catalog
+from tokenleap.server.models.holding import ChatModel, Models, OneModel, loaded_core
+from tokenleap.server.models.host import Host
+from tokenleap.server.models.pool import ModelPool
 from tokenleap.server.options import ServerOptions
-from tokenleap.server.protocol import Served
 from tokenleap.server.request_log import RequestLog
 from tokenleap.server.routes import BODIES, Routes
 from tokenleap.server.store import ResponseStore
-from tokenleap.server.worker import LocalWorker, Worker
+from tokenleap.server.worker import LocalWorker
 
 _PAGE_FILES = {"/": "index.html"} | {
     f"/{name}": name for name in ("page.css", "page.js", "answer.js", "chats.js", "markdown.js")
@@ -36,6 +38,7 @@ _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
+    "Vary": "Accept",
 }
 
 
@@ -46,20 +49,32 @@ def local_app(core: EngineCore, options: ServerOptions) -> Iterator[ASGIApp]:
     worker = LocalWorker(core)
     worker.start()
     try:
-        with app_over(worker, core.model, Metrics(lambda: {"": core.gauges()}), options) as app:
+        models = OneModel(loaded_core(core), ChatModel(core.model, worker), options.alias)
+        with app_over(models, Metrics(lambda: {"": core.gauges()}), options) as app:
             yield app
     finally:
         worker.stop()
 
 
 @contextmanager
-def app_over(worker: Worker, model: TextModel, metrics: Metrics, options: ServerOptions) -> Iterator[ASGIApp]:
+def pool_app(catalog: Catalog, host: Host, options: ServerOptions) -> Iterator[ASGIApp]:
+    """Loads the catalog's models as they are asked for. The host is closed when the block ends."""
+    metrics = Metrics(host.gauges, "model")
+    with (
+        closing(host),
+        closing(ModelPool(catalog, host, options.memory_gb, options.keep_alive)) as pool,
+        app_over(pool, metrics, options) as app,
+    ):
+        pool.measure(metrics.registry)
+        yield app
+
+
+@contextmanager
+def app_over(models: Models, metrics: Metrics, options: ServerOptions) -> Iterator[ASGIApp]:
     store = ResponseStore(0) if options.isolate else ResponseStore()
-    model = replace(model, sampling=replace(model.sampling, **options.sampling))
-    served = Served(options.alias or model.name, model, store, options.single_user, worker.can_erase)
-    api = _own_routes(worker, metrics)
-    exchanges = Exchanges(served, worker, metrics, options)
-    Routes(served, exchanges, worker).add_to(api)
+    api = _own_routes(models, metrics)
+    exchanges = Exchanges(models, store, metrics, options)
+    Routes(models, store, exchanges, options).add_to(api)
 
     app: ASGIApp = KeyCheck(api, options, public_paths={*_PAGE_FILES, "/health"})
     app = CORSMiddleware(
@@ -84,14 +99,14 @@ class _Api(FastAPI):
         return description
 
 
-def _own_routes(worker: Worker, metrics: Metrics) -> FastAPI:
+def _own_routes(models: Models, metrics: Metrics) -> FastAPI:
     # The pages that show the description would load scripts from other hosts.
     app = _Api(title="tokenleap", version=version("tokenleap"), docs_url=None, redoc_url=None, redirect_slashes=False)
 
     @app.get("/health")
     async def health() -> Response:
-        if worker.failure:
-            failure = as_api_error(worker.failure)
+        if stopped := models.failure:
+            failure = as_api_error(stopped)
             return json_response({"status": "failed", "error": str(failure)}, failure.status)
         return json_response({"status": "ok"})
 
@@ -101,11 +116,19 @@ def _own_routes(worker: Worker, metrics: Metrics) -> FastAPI:
 
     async def page(request: Request) -> Response:
         name = _PAGE_FILES[request.scope["path"]]
+        if name == "index.html" and "text/html" not in request.headers.get("accept", "").lower():
+            # Some clients compare these very words, to find out whether the server speaks ollama's API.
+            return Response("Ollama is running", headers=_PAGE_HEADERS, media_type="text/plain")
         content = (files("tokenleap.server") / "static" / name).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[name.rpartition(".")[2]])
 
     for path in _PAGE_FILES:
         app.add_route(path, page)
+
+    @app.exception_handler(ApiError)
+    @app.exception_handler(TokenleapError)
+    async def refused(request: Request, error: Exception) -> Response:
+        return Refusal(error)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

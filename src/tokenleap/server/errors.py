@@ -78,7 +78,7 @@ def openai_error(error: ApiError, path: str = "") -> dict[str, Any]:
         )
         if path.endswith("/responses"):
             message = f"Your input exceeds the context window of this model. {message}"
-        elif path.endswith("/infill"):
+        elif path.endswith(("/infill", "/completion")):
             kind, message = "exceed_context_size_error", f"the request exceeds the available context size: {error}"
             more = {"n_prompt_tokens": overflow.num_tokens, "n_ctx": overflow.context}
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code, **more}}
@@ -93,6 +93,11 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+def ollama_error(error: ApiError) -> dict[str, Any]:
+    """ollama's clients know an overflow by these words."""
+    return {"error": f"the input length exceeds the context length: {error}" if error.overflow else str(error)}
+
+
 class Refusal(Response):
     """The response for an error, in the protocol that the client speaks."""
 
@@ -104,6 +109,10 @@ class Refusal(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[LOGGED_ERROR] = error = self._error
-        anthropic = "/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
-        body = anthropic_error(error) if anthropic else openai_error(error, scope["path"])
+        if scope["path"].startswith("/api/"):
+            body = ollama_error(error)
+        elif "/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope):
+            body = anthropic_error(error)
+        else:
+            body = openai_error(error, scope["path"])
         await Response(json.dumps(body), error.status, error.headers, "application/json")(scope, receive, send)

@@ -1,18 +1,21 @@
 """The way of one HTTP request from its body to its answer. At any stage, it ends when its client leaves."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from tokenleap.chat.limits import ContextError
-from tokenleap.chat.preparation import Prepared, prepare
+from tokenleap.chat.preparation import Prepared
 from tokenleap.engine.grammar import grammar_error
 from tokenleap.reporting import log
 from tokenleap.server.access import owner_of
@@ -21,24 +24,57 @@ from tokenleap.server.body import count_tools, json_response, parse_json, read_b
 from tokenleap.server.errors import LOGGED_ERROR, ApiError, Refusal, as_api_error
 from tokenleap.server.grammar_trial import GrammarTrial
 from tokenleap.server.metrics import Metrics
+from tokenleap.server.models.cards import Card
+from tokenleap.server.models.catalog import wrong_kind
+from tokenleap.server.models.holding import Models
 from tokenleap.server.options import ServerOptions
-from tokenleap.server.protocol import GenerationBody, QueryBody, Served, Settings, Writer, unsupported
+from tokenleap.server.protocol import (
+    CatalogBody,
+    GenerationBody,
+    ModelBody,
+    QueryBody,
+    Served,
+    Settings,
+    Timing,
+    Writer,
+    unsupported,
+)
+from tokenleap.server.request_log import LOGGED_MODEL
+from tokenleap.server.store import ResponseStore
 from tokenleap.server.worker import Worker
 
 IGNORED_HEADER, WARNING_HEADER = "X-Tokenleap-Ignored", "X-Tokenleap-Warning"
+_STAYS = "a server that was started with one model keeps it loaded"
 _MAX_HEADER = 2000  # characters
 _MAX_NOTES = 1024  # A client can make up any number, so only this many are logged.
 _SMALL_BODY = 1 << 14  # bytes
+_T = TypeVar("_T")
+_Line: TypeAlias = tuple[bool, Card | None]  # Requests that need a pass are counted apart, and so are each model's.
+
+
+class _Exchange(NamedTuple):
+    scope: Scope
+    receive: Receive
+    send: Send
+    executor: Executor
+    arrived: float
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self.executor, work)
+
+    async def reply(self, make: Callable[[], object], headers: Mapping[str, str]) -> None:
+        response = await self.run(lambda: json_response(make(), 200, headers))
+        await response(self.scope, self.receive, self.send)
 
 
 class Exchanges:
-    def __init__(self, served: Served, worker: Worker, metrics: Metrics, options: ServerOptions) -> None:
-        self._served, self._worker, self._metrics, self._options = served, worker, metrics, options
+    def __init__(self, models: Models, store: ResponseStore, metrics: Metrics, options: ServerOptions) -> None:
+        self._models, self._store, self._metrics, self._options = models, store, metrics, options
         self._trial = GrammarTrial()
         # Every thread that runs Python takes turns with the worker, so few do.
         # A small body never waits for a large one.
         self._for_small, self._for_large = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._present = Counter[type[Settings]]()
+        self._present = Counter[_Line]()
         self._noted: set[str] = set()
 
     def close(self) -> None:
@@ -64,50 +100,79 @@ class Exchanges:
         return None
 
     async def _respond(self, model: type[Settings], data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        run, served = asyncio.get_running_loop().run_in_executor, replace(self._served, owner=owner_of(scope))
         executor = self._for_small if len(data) <= _SMALL_BODY else self._for_large
+        exchange = _Exchange(scope, receive, send, executor, time.monotonic())
+        needs_pass = not issubclass(model, QueryBody | CatalogBody)
         try:
-            with self._holding_a_place(QueryBody if issubclass(model, QueryBody) else GenerationBody):
-                body, ignored = await run(executor, self._read, model, data)
-                if isinstance(body, QueryBody):
-                    reply, headers = body.reply, self._notes(ignored, [])
-                    response = await run(executor, lambda: json_response(reply(served), 200, headers))
+            with self._holding_a_place((needs_pass, self._models.only)):
+                body, ignored = await exchange.run(partial(self._read, model, data))
+                if isinstance(body, CatalogBody):
+                    response = await body.respond(self._models, self._options)
+                    response.headers.update(self._notes(ignored, []))
                     return await response(scope, receive, send)
-                assert isinstance(body, GenerationBody)
-                try:
-                    answering = await self._submit(body, served, ignored, executor)
-                except ContextError as error:
-                    if not (events := body.overflow_events(as_api_error(error), served)):
-                        raise
-                    scope[LOGGED_ERROR] = as_api_error(error)
-                    return await whole_stream(events)(scope, receive, send)
-                return await answering.send(scope, receive, send, stream=body.stream)
+                assert isinstance(body, ModelBody)
+                card = await self._models.find(body.model, body.needs)
+            # A model that is slow to load or to answer fills only its own queue.
+            with self._holding_a_place((needs_pass, card)):
+                scope[LOGGED_MODEL] = None if self._models.only else card.name
+                return await (self._load_or_unload if body.is_empty() else self._use)(exchange, body, card, ignored)
         except OSError:
             raise
         except Exception as error:
             await Refusal(error)(scope, receive, send)
 
     @contextmanager
-    def _holding_a_place(self, kind: type[Settings]) -> Iterator[None]:
+    def _holding_a_place(self, line: _Line) -> Iterator[None]:
         """A request counts once, however many choices it has, and from before it is parsed."""
-        capacity = (self._options.parallel + self._options.queue) * self._worker.num_cores
-        if self._present[kind] >= capacity:
-            message = f"the server holds {self._present[kind]} requests, and its limit is {capacity}; try again shortly"
+        capacity = (self._options.parallel + self._options.queue) * self._models.num_cores
+        if self._present[line] >= capacity:
+            message = f"the server holds {self._present[line]} requests, and its limit is {capacity}; try again shortly"
             raise ApiError(message, status=429, code="queue_full")
-        self._present[kind] += 1
+        self._present[line] += 1
         try:
             yield
         finally:
-            self._present[kind] -= 1
+            self._present -= Counter([line])
 
-    async def _submit(self, body: GenerationBody, served: Served, ignored: list[str], executor: Executor) -> Answering:
-        run = asyncio.get_running_loop().run_in_executor
-        prepared, writer = await run(executor, self._prepare, body, served)
+    async def _load_or_unload(self, exchange: _Exchange, body: ModelBody, card: Card, ignored: list[str]) -> None:
+        if unloaded := body.stay_seconds() == 0:
+            warnings = [] if await self._models.dismiss(card) else [_STAYS]
+        else:
+            async with self._models.holding(card, body.stay_seconds()):
+                warnings = []
+        await exchange.reply(partial(body.empty_reply, card, unloaded=unloaded), self._notes(ignored, warnings))
+
+    async def _use(self, exchange: _Exchange, body: ModelBody, card: Card, ignored: list[str]) -> None:
+        if card.kind != body.needs:
+            raise wrong_kind(await self._models.listed(), card, body.needs)
+        asked = time.monotonic()
+        async with self._models.holding(card, body.stay_seconds()) as resident:
+            timing, options = Timing(exchange.arrived, time.monotonic() - asked), self._options
+            model = replace(resident.text, sampling=replace(resident.text.sampling, **options.sampling))
+            owner, worker = owner_of(exchange.scope), resident.worker
+            served = Served(card.name, model, self._store, options.single_user, worker.can_erase, owner, timing)
+            if isinstance(body, QueryBody):
+                return await exchange.reply(partial(body.reply, served), self._notes(ignored, []))
+            assert isinstance(body, GenerationBody)
+            return await self._generate(exchange, body, served, worker, ignored)
+
+    async def _generate(
+        self, exchange: _Exchange, body: GenerationBody, served: Served, worker: Worker, ignored: list[str]
+    ) -> None:
+        scope, receive, send = exchange[:3]
+        try:
+            prepared, writer = await exchange.run(partial(self._prepare, body, served))
+        except ContextError as error:
+            if not (events := body.overflow_events(as_api_error(error), served)):
+                raise
+            scope[LOGGED_ERROR] = as_api_error(error)
+            return await whole_stream(events)(scope, receive, send)
         for sender, source in {(each.sharing.sender, each.grammar) for each in prepared.requests if each.grammar}:
             if complaint := await self._trial.complaint(source, sender.scope):
                 raise grammar_error(complaint)
         headers = self._notes(ignored, list(prepared.warnings))
-        return Answering(await self._worker.submit(prepared.requests, executor), writer, self._metrics, headers)
+        answering = Answering(await worker.submit(prepared.requests, exchange.executor), writer, self._metrics, headers)
+        return await answering.send(scope, receive, send, stream=body.stream)
 
     def _read(self, model: type[Settings], data: bytes) -> tuple[Settings, list[str]]:
         count_tools(value := parse_json(data))
@@ -118,7 +183,7 @@ class Exchanges:
         return body, ignored
 
     def _prepare(self, body: GenerationBody, served: Served) -> tuple[Prepared, Writer]:
-        prepared = prepare(served.model, body.request(served), strict=self._options.strict)
+        prepared = body.prepared(served, strict=self._options.strict)
         return prepared, body.writer(prepared.answers(), served)
 
     def _notes(self, ignored: list[str], warnings: list[str]) -> dict[str, str]:

@@ -5,20 +5,20 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from tokenleap.engine.core import EngineCore
 from tokenleap.errors import OptionError
 from tokenleap.reporting import log
 from tokenleap.server.access import is_loopback
-from tokenleap.server.app import local_app
 from tokenleap.server.options import ServerOptions
 
+OpenApp: TypeAlias = AbstractContextManager[ASGIApp]
 DRAIN_SECONDS = 120
 HEADER_SECONDS = 30.0
 
@@ -62,14 +62,14 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-def serve(load: Callable[[], EngineCore], options: ServerOptions) -> None:
+def serve(start: Callable[[], OpenApp], options: ServerOptions) -> None:
     """The port is bound first, so that a wrong one is reported before a long download."""
     with bind(options) as listener:
         host, port = listener.getsockname()[:2]
         if not options.api_keys and not options.no_api_key and not is_loopback(host):
             raise OptionError(f"anyone who can reach {host} could use the model; set --api-key, or --no-api-key")
 
-        with local_app(load(), options) as app:
+        with start() as app:
             server = http_server(app)
 
             def drain(number: int, frame: object) -> None:

@@ -20,23 +20,23 @@ _GAUGES = {
 
 
 class _Gauges(Collector):
-    def __init__(self, read: Callable[[], Mapping[str, Mapping[str, float]]]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], Mapping[str, Mapping[str, float]]], label: str) -> None:
+        self._read, self._label = read, label
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         engines = self._read()
         for name, description in _GAUGES.items():
             family = GaugeMetricFamily(f"tokenleap_{name}", description)
-            for replica, values in engines.items():
+            for engine, values in engines.items():
                 if name in values:
-                    family.add_sample(family.name, {"replica": replica} if replica else {}, values[name])
+                    family.add_sample(family.name, {self._label: engine} if engine else {}, values[name])
             yield family
 
 
 class Metrics:
-    """`gauges` returns each core's, by the name of its replica. A lone core's name is empty."""
+    """`gauges` returns each core's, by the name of its replica or model, which `label` says. A lone core's is empty."""
 
-    def __init__(self, gauges: Callable[[], Mapping[str, Mapping[str, float]]]) -> None:
+    def __init__(self, gauges: Callable[[], Mapping[str, Mapping[str, float]]], label: str = "replica") -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -57,7 +57,7 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
-        registry.register(_Gauges(gauges))
+        registry.register(_Gauges(gauges, label))
 
     def record(self, answer: Answer, reason: str) -> None:
         """Adds a choice that has ended to the counters."""

@@ -1,5 +1,6 @@
 """A server's settings, checked before a model is loaded."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,10 @@ class ServerOptions:
     strict: bool = False
     alias: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)  # These fields of `Sampling` replace the model's.
+    memory_gb: float | None = None
+    keep_alive: float = math.inf  # seconds
+    allow_pull: bool = False
+    allow_delete: bool = False
 
     @property
     def limits(self) -> BatchLimits:
@@ -40,6 +45,8 @@ class ServerOptions:
         check_int("--queue", self.queue, 0)
         if self.cache_gb is not None:
             check_number("--cache-gb", self.cache_gb, 0, 1e6)
+        if self.memory_gb is not None:
+            check_number("--memory-gb", self.memory_gb, 0, 1e6, above=True)
         if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_keys):
             raise OptionError("--api-key must be printable ASCII with no spaces, and not empty")
         if self.api_keys and self.no_api_key:

@@ -1,18 +1,25 @@
 """What a protocol gives the server: a model for each route's body, and a writer for its answers."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
+from starlette.responses import Response
 
 from tokenleap.chat.answer import Answer, Event
+from tokenleap.chat.preparation import Prepared, prepare
 from tokenleap.chat.requests import ChatRequest, TextRequest
 from tokenleap.engine.results import Update
 from tokenleap.engine.text_model import TextModel
+from tokenleap.server.body import json_text
 from tokenleap.server.errors import ApiError
+from tokenleap.server.models.cards import Card, Kind
+from tokenleap.server.models.holding import Models
+from tokenleap.server.options import ServerOptions
 from tokenleap.server.store import ResponseStore
 
 Json: TypeAlias = dict[str, Any]
@@ -113,6 +120,15 @@ def text_of(content: Sequence[Json]) -> str:
     return "".join(part.get("text", "") for part in content)
 
 
+class Timing(NamedTuple):
+    arrived: float  # It is on the monotonic clock.
+    load_seconds: float  # The request waited this long for its model.
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.arrived
+
+
 @dataclass(frozen=True)
 class Served:
     """The model, as one request knows it."""
@@ -122,7 +138,8 @@ class Served:
     store: ResponseStore
     single_user: bool
     can_erase: bool  # A stored response that is deleted can be taken off the disk.
-    owner: str = ""  # It is a digest of the request's key.
+    owner: str  # It is a digest of the request's key.
+    timing: Timing
 
 
 class ServerEvent(NamedTuple):
@@ -131,10 +148,19 @@ class ServerEvent(NamedTuple):
 
 
 class Writer(ABC):
-    """Writes one HTTP request's answers: as server-sent events while they grow, or as one object at the end."""
+    """Writes one HTTP request's answers: as events while they grow, or as one object at the end."""
+
+    media_type = "text/event-stream; charset=utf-8"
 
     def __init__(self, answers: Sequence[Answer], served: Served) -> None:
         self.answers, self.served = answers, served
+
+    @staticmethod
+    def framed(event: ServerEvent | None) -> str:
+        if event is None:
+            return ": keep-alive\n\n"
+        name = f"event: {event.name}\n" if event.name else ""
+        return f"{name}data: {event.data if isinstance(event.data, str) else json_text(event.data)}\n\n"
 
     def opening(self) -> list[ServerEvent]:
         return []
@@ -155,14 +181,35 @@ class Writer(ABC):
         """In place of `closing`."""
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json | list[Json]: ...
 
 
-class GenerationBody(Settings):
+class ModelBody(Settings):
+    """For a route that needs a model in memory."""
+
+    needs: ClassVar[Kind] = "chat"
+    model: Any = Field(default=None, description="A server that was started with one model takes any name.")
+
+    def stay_seconds(self) -> float | None:
+        """How long the model is to stay loaded afterwards, if the request says."""
+        return None
+
+    def is_empty(self) -> bool:
+        """Whether it only asks for the model to be loaded, or to leave."""
+        return False
+
+    def empty_reply(self, card: Card, *, unloaded: bool) -> Json:
+        raise NotImplementedError
+
+
+class GenerationBody(ModelBody):
     stream: bool = False
 
     def request(self, served: Served) -> ChatRequest | TextRequest:
         raise NotImplementedError
+
+    def prepared(self, served: Served, *, strict: bool) -> Prepared:
+        return prepare(served.model, self.request(served), strict=strict)
 
     def writer(self, answers: Sequence[Answer], served: Served) -> Writer:
         raise NotImplementedError
@@ -172,8 +219,15 @@ class GenerationBody(Settings):
         return []
 
 
-class QueryBody(Settings):
+class QueryBody(ModelBody):
     """For a route that needs no pass of the model."""
 
     def reply(self, served: Served) -> Json:
+        raise NotImplementedError
+
+
+class CatalogBody(Settings):
+    """For a route that is about the models, and loads none."""
+
+    async def respond(self, models: Models, options: ServerOptions) -> Response:
         raise NotImplementedError

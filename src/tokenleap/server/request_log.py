@@ -8,11 +8,12 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenleap.chat.answer import Answer
-from tokenleap.reporting import log
+from tokenleap.reporting import log, printable
 from tokenleap.server.errors import LOGGED_ERROR, ApiError
 from tokenleap.server.metrics import Metrics
 
 LOGGED_ANSWERS = "tokenleap.answers"  # A request's answers are under this key of its scope.
+LOGGED_MODEL = "tokenleap.model"  # So is its model's name, on a server that has several.
 _POLLED = ("/health", "/metrics")
 
 
@@ -39,6 +40,8 @@ class RequestLog:
             error: ApiError | None = scope.get(LOGGED_ERROR)
             head = f"{quote(scope['method']):.16} {quote(scope['path']):.80} {status or 'unanswered'}"
             parts = [f"{head} in {time.monotonic() - started:.2f} s", *_tokens(scope.get(LOGGED_ANSWERS, ()))]
+            if name := scope.get(LOGGED_MODEL):
+                parts.insert(1, printable(name))
             if error:
                 parts.append(ascii(error.for_log)[1:-1][:400])
             level = logging.ERROR if error and error.status >= 500 else logging.INFO

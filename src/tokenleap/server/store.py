@@ -18,6 +18,7 @@ MAX_BYTES = 64 << 20
 class OnDisk(NamedTuple):
     """What finds a response's prompt and answer among the stored prefixes."""
 
+    model: str
     sharing: Sharing
     tokens: Sequence[int]
 

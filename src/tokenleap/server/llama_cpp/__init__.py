@@ -1,1 +1,1 @@
-"""The routes that llama.cpp's server defines and editors use: filling in the middle, and the tokenizer."""
+"""The routes that llama.cpp's server defines: completions, filling in the middle, and the tokenizer."""

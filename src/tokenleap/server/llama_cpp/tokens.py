@@ -1,17 +1,16 @@
-"""The bodies of /tokenize and /detokenize."""
-
-from typing import ClassVar
+"""The bodies of /tokenize, /detokenize and /apply-template."""
 
 from pydantic import AliasChoices, Field, StrictInt
 
+from tokenleap.chat.prompt import encode_chat
 from tokenleap.server.errors import ApiError
+from tokenleap.server.openai.completion_bodies import ChatBody
 from tokenleap.server.protocol import Json, Listed, QueryBody, Served
 
 _MAX_LENGTH = 1 << 18  # The tokenizer holds up other threads while it works on this many characters or tokens.
 
 
 class TokenizeBody(QueryBody):
-    harmless: ClassVar[tuple[str, ...]] = ("model",)
     content: str = Field(max_length=_MAX_LENGTH, validation_alias=AliasChoices("content", "prompt"))
     add_special: bool = Field(default=False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
@@ -28,7 +27,6 @@ class TokenizeBody(QueryBody):
 
 
 class DetokenizeBody(QueryBody):
-    harmless: ClassVar[tuple[str, ...]] = ("model",)
     tokens: Listed[StrictInt] = Field(max_length=_MAX_LENGTH)
 
     def reply(self, served: Served) -> Json:
@@ -36,6 +34,12 @@ class DetokenizeBody(QueryBody):
         if not all(0 <= token < target.vocab_size for token in self.tokens):
             raise ApiError(f"tokens must run from 0 to {target.vocab_size - 1}", "tokens")
         return {"content": target.tokenizer.decode(self.tokens)}
+
+
+class ApplyTemplateBody(ChatBody, QueryBody):
+    def reply(self, served: Served) -> Json:
+        prompt = encode_chat(served.model, self.request(served))
+        return {"prompt": prompt.template.render(prompt.fitted.messages, **prompt.fitted.variables)}
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

@@ -11,10 +11,10 @@ from tokenleap.chat.answer import Answer, Event, Part
 from tokenleap.engine.logprobs import TokenLogprobs
 from tokenleap.engine.results import Update
 from tokenleap.server.errors import ApiError, openai_error
+from tokenleap.server.logprobs import check_held
 from tokenleap.server.protocol import Json, Served, ServerEvent, Settings, Writer
 
 MAX_ECHOED = 1 << 24  # characters
-MAX_LOGPROBS = 1_000_000  # A response holds at most this many at once. Each takes about 150 bytes.
 _DONE = ServerEvent("[DONE]")
 
 
@@ -67,12 +67,7 @@ class _CompletionWriter(Writer):
 
     def _hold(self, count: int) -> None:
         self._num_logprobs += count
-        if self._num_logprobs > MAX_LOGPROBS:
-            raise ApiError(
-                f"the response would hold more than the limit of {MAX_LOGPROBS:,} log-probabilities, which is "
-                "tokens times choices times one more than the top ones; ask for fewer, or stream the answer",
-                "logprobs",
-            )
+        check_held(self._num_logprobs)
 
     def _choice(self, index: int, logprobs: Sequence[TokenLogprobs]) -> Json:
         answer = self.answers[index]

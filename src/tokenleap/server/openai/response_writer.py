@@ -75,7 +75,8 @@ class ResponseWriter(Writer):
         }
         if self._history is not None:
             request, served = answer.request, self.served
-            on_disk = OnDisk(request.sharing, [*request.tokens, *answer.tokens]) if served.can_erase else None
+            tokens = [*request.tokens, *answer.tokens]
+            on_disk = OnDisk(served.name, request.sharing, tokens) if served.can_erase else None
             served.store.add(served.owner, response, self._history, on_disk)
         return response
 

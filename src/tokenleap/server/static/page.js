@@ -49,7 +49,7 @@ function setRunning(controller) {
   running = controller;
   byId("stop").hidden = !controller;
   byId("send").hidden = Boolean(controller);
-  for (const control of document.querySelectorAll(".asks, nav > *")) control.disabled = Boolean(controller);
+  for (const control of document.querySelectorAll(".asks, nav > *, #model")) control.disabled = Boolean(controller);
 }
 
 function keep() {
@@ -59,9 +59,15 @@ function keep() {
   byId("chats").replaceChildren(...[chat, ...others].map((each) => element("option", [title(each)], { value: each.id })));
 }
 
+// A model that the server does not have leaves the choice as it is.
+function pick(model) {
+  if ([...byId("model").options].some((option) => option.value === model)) byId("model").value = model;
+}
+
 function open(chosen) {
   chat = chosen;
   for (const name of SETTINGS) byId(name).value = chat.settings[name];
+  pick(chat.model);
   view.replaceChildren(view.firstElementChild, ...chat.turns.map(turnView));
   view.scrollTop = view.scrollHeight;
   keep();
@@ -89,7 +95,9 @@ function redraw(turn) {
 
 // Times start at the first token. A replay may find its prompt cached, so including prefill would favour it.
 async function stream(turn, title, extra) {
+  const hasChoice = byId("model").length > 1;
   const answer = { title, spans: [], content: "", reasoning: "", tokens: 0, passes: 0, seconds: 0, note: "", failed: false };
+  if (hasChoice) Object.assign(answer, { title: `${turn.model} · ${title}`, note: "Waiting for the model…" });
   turn.answers.push(answer);
   const panel = redraw(turn).querySelector(".answer:last-child");
   const earlier = chat.turns.slice(0, chat.turns.indexOf(turn)).filter((each) => each.answers[0]?.tokens);
@@ -101,7 +109,7 @@ async function stream(turn, title, extra) {
     ]),
     { role: "user", content: turn.question },
   ];
-  const request = { messages, seed: turn.seed, stream: true, stream_options: { include_drafts: true }, ...extra };
+  const request = { model: turn.model, messages, seed: turn.seed, stream: true, stream_options: { include_drafts: true }, ...extra };
   if (turn.settings.temperature) request.temperature = Number(turn.settings.temperature);
   if (turn.settings.think) request.reasoning_effort = turn.settings.think;
 
@@ -122,6 +130,7 @@ async function stream(turn, title, extra) {
     // The server names here what it was asked for and cannot do, such as to switch reasoning.
     // The header may be cut inside a percent-escape, at which `decodeURIComponent` would throw.
     answer.note = new URLSearchParams(`note=${response.headers.get("X-Tokenleap-Warning") ?? ""}`).get("note");
+    drawSoon();
     for await (const { choices: [choice], drafts } of chunks(response)) {
       for (const [text, drafter] of drafts.spans) {
         if (answer.spans.length && answer.spans.at(-1)[1] === drafter) answer.spans.at(-1)[0] += text;
@@ -150,7 +159,8 @@ async function stream(turn, title, extra) {
 
 async function generate(turn) {
   const before = { ...turn };
-  Object.assign(turn, { settings: settings(), seed: Math.floor(Math.random() * 2 ** 31), answers: [] });
+  chat.model = byId("model").value;
+  Object.assign(turn, { model: chat.model, settings: settings(), seed: Math.floor(Math.random() * 2 ** 31), answers: [] });
   const { tokens, note, failed } = await stream(turn, "With drafts", {});
   if (!tokens && before.answers[0]?.tokens) {
     // Regenerating gave nothing, so the earlier answer stays.
@@ -163,6 +173,7 @@ async function generate(turn) {
 
 async function replay(turn) {
   const [first] = turn.answers;
+  turn.model ||= byId("model").value; // Older chats name no model.
   const second = await stream(turn, "Without drafts", { draft: "none", ...(first.complete ? {} : { max_tokens: first.tokens }) });
   if (second.complete) {
     const ratio = first.seconds ? `, which took ${(second.seconds / first.seconds).toFixed(1)} times as long` : "";
@@ -184,11 +195,19 @@ function ask(event) {
   generate(turn);
 }
 
-async function showModel() {
+async function listModels() {
   try {
-    byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    const { data } = await (await call("v1/models")).json();
+    const names = data.filter((each) => each.kind === "chat").map((each) => each.id);
+    const [picker, chosen] = [byId("model"), byId("model").value];
+    if (names.join("\n") !== [...picker.options].map((option) => option.value).join("\n")) {
+      picker.replaceChildren(...names.map((name) => element("option", [name], { value: name })));
+      pick(chosen || chat.model);
+    }
+    picker.hidden = !names.length;
+    byId("status").textContent = names.length ? "" : "The server has no model to chat with; tokenleap pull downloads one.";
   } catch (error) {
-    byId("model").textContent = byId("key-label").hidden ? error.message : "Enter the server's API key.";
+    byId("status").textContent = byId("key-label").hidden ? error.message : "Enter the server's API key.";
   }
 }
 
@@ -208,7 +227,12 @@ byId("settings").addEventListener("change", () => {
   chat.settings = settings();
   keep();
 });
-byId("key").addEventListener("change", showModel);
+byId("model").addEventListener("change", ({ target }) => {
+  chat.model = target.value;
+  keep();
+});
+byId("key").addEventListener("change", listModels);
+addEventListener("focus", listModels); // A model may have been pulled in another window.
 addEventListener("pagehide", () => running && save(chat));
 open(currentChat() ?? newChat(settings()));
-showModel();
+listModels();

@@ -1,0 +1,83 @@
+"""Opens, adds and removes the models on this machine, for the commands and the server alike."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenleap.backends.cpu import packed_cache
+from tokenleap.checkpoints import hub, ollama
+from tokenleap.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from tokenleap.checkpoints.config import Config
+from tokenleap.checkpoints.downloads import Deletion, Download, hint_for, plan_deletion
+from tokenleap.drafters.mtp import is_mtp_draft
+from tokenleap.drafters.pairs import choices_unloaded
+from tokenleap.errors import CheckpointError, OptionError
+from tokenleap.models.drafts.eagle3.formats import is_eagle
+from tokenleap.models.families.registry import check_target, is_draft
+from tokenleap.reporting import log
+
+
+def open_download(download: Download) -> Checkpoint:
+    """Opens the files that its name would load, with no use of the network."""
+    with hub.offline():
+        source = download.name if download.pulled else hub.cached(download.name) or download.path
+        return replace(open_checkpoint(source), name=download.name)
+
+
+def only_drafts(checkpoint: Checkpoint) -> bool:
+    return is_draft(checkpoint.config) or is_eagle(checkpoint) or is_mtp_draft(checkpoint)
+
+
+def vet(config: Config, files: Collection[str]) -> None:
+    """Refuses a repo that holds neither a model that can be run nor a draft."""
+    if not is_draft(config):
+        check_target(config, files)
+
+
+def fetch_draft(checkpoint: Checkpoint) -> str | None:
+    """Downloads the draft that the model would get, and returns its name."""
+    for candidate in [] if only_drafts(checkpoint) else choices_unloaded(checkpoint):
+        try:
+            if candidate.fetch:
+                open_checkpoint(candidate.fetch())
+        except CheckpointError as error:
+            log.warning("without %s: %s", candidate.name, error)
+        else:
+            return candidate.name
+    return None
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What deleting a download takes from the disk: its files, and the packed weights that were made from them."""
+
+    deletion: Deletion
+    packed: dict[Path, int]
+
+    @classmethod
+    def of(cls, model: str) -> "Removal":
+        deletion = _deletion_of(model)
+        return cls(deletion, {path: status.st_size for path, status in packed_cache.made_from(deletion.sizes)})
+
+    @property
+    def freed(self) -> int:
+        return self.deletion.freed + sum(self.packed.values())
+
+    def carry_out(self) -> None:
+        self.deletion.carry_out()
+        for path in self.packed:
+            path.unlink(missing_ok=True)
+
+
+def _deletion_of(model: str) -> Deletion:
+    name = hub.parse_name(model)
+    if name and name.revision:
+        raise OptionError("rm deletes a model from every revision; leave the revision out")
+    if name and (deletion := plan_deletion(name)):
+        return deletion
+    if ollama.find(model):
+        raise OptionError(f"{model} is ollama's; delete it with ollama rm")
+    whole = (
+        f", and tokenleap rm {name.repo} deletes the whole repo" if name and hub.repo_folder(name.repo).exists() else ""
+    )
+    raise CheckpointError(hint_for(model) or f"{model} is not among the downloads; tokenleap list shows them{whole}")
