@@ -49,3 +49,10 @@ def padded_target(tmp_path_factory):
     """Its embedding has spare rows, for a family's own tokens."""
     model = tiny.llama(vocab_size=tiny.VOCAB + 8, max_position_embeddings=8192, num_hidden_layers=1)
     return load_model(tiny.save_model(tmp_path_factory.mktemp("padded_target"), model))
+
+
+@pytest.fixture(scope="session")
+def encoder_folders(tmp_path_factory):
+    from support.encoders import Shelf
+
+    return Shelf(tmp_path_factory.mktemp("encoders"))

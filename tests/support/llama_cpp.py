@@ -37,12 +37,22 @@ AutoTokenizer.from_pretrained = lambda path, **_: PreTrainedTokenizerFast(tokeni
 for sys.argv[1:] in json.loads(sys.argv[1]):
     script.main()
 """
+# Encoders keep the converter's own ways with their vocabularies, which it has for each family.
+ENCODER_DRIVER = """
+import json, sys
+import convert_hf_to_gguf as script
+from conversion.base import TextModel
+
+TextModel.get_vocab_base_pre = lambda model, tokenizer: "gpt-2"
+for sys.argv[1:] in json.loads(sys.argv[1]):
+    script.main()
+"""
 
 
-def convert(jobs):
+def convert(jobs, driver=_DRIVER):
     """Each job is a folder, a file to write, and flags."""
     jobs = [[str(folder), "--outfile", str(path), "--outtype", "f32", *flags] for folder, path, *flags in jobs]
-    command = [HOME / "venv/bin/python", "-c", _DRIVER, json.dumps(jobs)]
+    command = [HOME / "venv/bin/python", "-c", driver, json.dumps(jobs)]
     done = subprocess.run(
         command, cwd=HOME / "src", capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
     )

@@ -16,6 +16,10 @@ BERTS = ("bert", "roberta", "xlm-roberta", "nomic_bert", "nomic-bert")
 _ONLY_ENCODERS = (*BERTS, "gemma-embedding")
 
 
+class NotForChatError(CheckpointError):
+    """The model embeds or reranks."""
+
+
 def kind_of(checkpoint: Checkpoint) -> Kind:
     """The checkpoint needs no tensors, but a folder's small files must be there. It may still be unsupported."""
     config = checkpoint.config
@@ -48,7 +52,7 @@ def check_chats(checkpoint: Checkpoint) -> None:
     if (kind := kind_of(checkpoint)) == "chat":
         return
     what, route = ("an embedding", "embeddings") if kind == "embedding" else ("a reranking", "rerank")
-    raise CheckpointError(
+    raise NotForChatError(
         f"{checkpoint.name} is {what} model, which writes no text; use tokenleap serve and its route /v1/{route}, "
         "or tokenleap.Embedder in Python"
     )

@@ -133,7 +133,9 @@ def _build(checkpoint: Checkpoint, weights: Weights, yes_and_no: Callable[[], Se
     kind, is_bert, origin = kind_of(checkpoint), checkpoint.architecture in BERTS, str(checkpoint.path)
     reranks = kind == "reranking"
     settings, standard = read_settings(checkpoint, reranks), _standardise(checkpoint)
-    body = {name: tensor for name, tensor in standard.tensors.items() if not name.startswith(_HEAD_TENSORS)}
+    # Any other model with a head, such as a tagger of words, is refused for its unused tensors.
+    heads = _HEAD_TENSORS if reranks or settings.pooling else ("lm_head.",)
+    body = {name: tensor for name, tensor in standard.tensors.items() if not name.startswith(heads)}
     params = Parameters(body, weights, origin)
     network: EncoderNetwork = (bert.Bert if is_bert else decoders.UncachedDecoder)(standard.config, params)
     params.check_all_used()
