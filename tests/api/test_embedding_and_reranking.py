@@ -246,7 +246,7 @@ def _step(folder, **changes):
         ("bert", lambda f: tiny.edit_config(f, hidden_act="relu"), "cannot use hidden_act"),
         ("bert", lambda f: tiny.edit_config(f, num_hidden_layers=2), "tensors that are not supported"),
         ("bert", lambda f: tiny.edit_config(f, model_type="mpnet"), "'mpnet' is not supported; these are: BERT"),
-        ("bert", lambda f: encoders.bert(f, transformers.BertForTokenClassification), "not supported: classifier"),
+        ("bert reranker", lambda f: encoders.bert(f, transformers.BertForTokenClassification), "supported: classifier"),
         ("bert reranker", lambda f: encoders.bert(f, transformers.BertForSequenceClassification), "into 2 classes"),
         ("nomic-bert", lambda f: tiny.edit_config(f, moe_every_n_layers=2), "cannot use moe_every_n_layers"),
         ("qwen3", lambda f: tiny.edit_config(f, auto_map={"AutoModel": "own.Model"}), "its own code"),
