@@ -13,7 +13,9 @@ from tokenleap.drafters.mtp import is_mtp_draft
 from tokenleap.drafters.pairs import choices_unloaded
 from tokenleap.errors import CheckpointError, OptionError
 from tokenleap.models.drafts.eagle3.formats import is_eagle
-from tokenleap.models.families.registry import check_target, is_draft
+from tokenleap.models.encoders.kinds import kind_of
+from tokenleap.models.encoders.loading import check_any_model
+from tokenleap.models.families.registry import is_draft
 from tokenleap.reporting import log
 
 
@@ -31,12 +33,12 @@ def only_drafts(checkpoint: Checkpoint) -> bool:
 def vet(config: Config, files: Collection[str]) -> None:
     """Refuses a repo that holds neither a model that can be run nor a draft."""
     if not is_draft(config):
-        check_target(config, files)
+        check_any_model(config, files)
 
 
 def fetch_draft(checkpoint: Checkpoint) -> str | None:
     """Downloads the draft that the model would get, and returns its name."""
-    for candidate in [] if only_drafts(checkpoint) else choices_unloaded(checkpoint):
+    for candidate in [] if only_drafts(checkpoint) or kind_of(checkpoint) != "chat" else choices_unloaded(checkpoint):
         try:
             if candidate.fetch:
                 open_checkpoint(candidate.fetch())

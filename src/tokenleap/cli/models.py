@@ -14,6 +14,8 @@ from tokenleap.reporting import format_bytes, log, printable
 if TYPE_CHECKING:
     from tokenleap.checkpoints.downloads import Download
 
+_NO_DRAFT = {"draft": "(it is a draft)", "embedding": "(it embeds)", "reranking": "(it reranks)"}
+
 
 def pull(model: ModelArgument) -> None:
     """Download a model and the draft that it would get, so that they run without the network."""
@@ -72,14 +74,20 @@ def _described(download: "Download") -> dict[str, Any] | None:
     from tokenleap.api.installed import only_drafts, open_download
     from tokenleap.backends.cpu import packed_cache
     from tokenleap.drafters.pairs import choices_unloaded
+    from tokenleap.models.encoders.kinds import kind_of
+    from tokenleap.models.encoders.loading import outline_encoder
 
     try:
         checkpoint = open_download(download)
-        choices = ["(it is a draft)"] if only_drafts(checkpoint) else [c.name for c in choices_unloaded(checkpoint)]
+        kind = "draft" if only_drafts(checkpoint) else kind_of(checkpoint)
+        if kind in ("embedding", "reranking"):
+            outline_encoder(checkpoint)
+        choices = [each.name for each in choices_unloaded(checkpoint)] if kind == "chat" else [_NO_DRAFT[kind]]
     except TokenleapError:
         return None
     return {
         "name": download.name,
+        "kind": kind,
         "draft": [*choices, "lookup"][0],
         "bytes": download.size,
         "packed_bytes": sum(status.st_size for _, status in packed_cache.made_from(download.weights)),

@@ -144,9 +144,17 @@ def serve(
 
 
 def _one(source: str, flags: EngineFlags, persist: bool, template: str, options: "ServerOptions") -> "OpenApp":
-    from tokenleap.server.app import local_app
+    from tokenleap.models.encoders.kinds import NotForChatError
+    from tokenleap.models.encoders.loading import load_encoder
+    from tokenleap.server.app import encoder_app, local_app
 
-    return local_app(flags.core(source, persist_cache=persist, template=template), options)
+    try:
+        return local_app(flags.core(source, persist_cache=persist, template=template), options)
+    except NotForChatError:
+        if template or getattr(flags, "lora", None):
+            raise
+    encoder = load_encoder(source, quant=flags.quant, device=flags.device)
+    return encoder_app(encoder, flags.quant, flags.threads, options)
 
 
 def _several(sources: list[str], flags: EngineFlags, persist: bool, options: "ServerOptions") -> "OpenApp":

@@ -14,14 +14,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from tokenleap.engine.core import EngineCore
+from tokenleap.engine.embedding import EmbeddingCore
+from tokenleap.engine.embedding_worker import EmbeddingWorker
+from tokenleap.engine.step_thread import StepThread
 from tokenleap.errors import TokenleapError
+from tokenleap.models.encoders.loading import Encoder
 from tokenleap.server.access import DESKTOP_ORIGINS, HostOriginCheck, KeyCheck
 from tokenleap.server.body import json_response
 from tokenleap.server.errors import ApiError, Refusal, as_api_error
 from tokenleap.server.exchange import IGNORED_HEADER, WARNING_HEADER, Exchanges
 from tokenleap.server.metrics import Metrics
 from tokenleap.server.models.catalog import Catalog
-from tokenleap.server.models.holding import ChatModel, Models, OneModel, loaded_core
+from tokenleap.server.models.holding import ChatModel, Models, OneModel, loaded_core, loaded_encoder
 from tokenleap.server.models.host import Host
 from tokenleap.server.models.pool import ModelPool
 from tokenleap.server.options import ServerOptions
@@ -54,6 +58,18 @@ def local_app(core: EngineCore, options: ServerOptions) -> Iterator[ASGIApp]:
             yield app
     finally:
         worker.stop()
+
+
+@contextmanager
+def encoder_app(encoder: Encoder, quant: str, threads: int | None, options: ServerOptions) -> Iterator[ASGIApp]:
+    """Serves one embedding or reranking model."""
+    worker = EmbeddingWorker(EmbeddingCore(encoder, encoder.backend.runtime(threads)), thread := StepThread())
+    thread.start()
+    try:
+        with app_over(OneModel(loaded_encoder(encoder, quant), worker, options.alias), Metrics(dict), options) as app:
+            yield app
+    finally:
+        thread.stop()
 
 
 @contextmanager

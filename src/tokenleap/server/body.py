@@ -18,14 +18,14 @@ MAX_TOOLS = 1024
 _MAX_SECONDS = 30
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, max_bytes: int) -> bytes:
     body = bytearray()
     try:
         async with asyncio.timeout(_MAX_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BYTES:
-                    raise ApiError(f"the body is larger than the limit of {MAX_BYTES:,} bytes", status=413)
+                if len(body) > max_bytes:
+                    raise ApiError(f"the body is larger than the limit of {max_bytes:,} bytes", status=413)
     except (TimeoutError, ClientDisconnect):
         raise ApiError(f"the body did not arrive whole within {_MAX_SECONDS} seconds", status=408) from None
     return bytes(body)

@@ -16,11 +16,14 @@ from starlette.types import Receive, Scope, Send
 
 from tokenleap.chat.limits import ContextError
 from tokenleap.chat.preparation import Prepared
+from tokenleap.engine.embedding import TooLongError
+from tokenleap.engine.embedding_worker import EmbeddingWorker
 from tokenleap.engine.grammar import grammar_error
 from tokenleap.reporting import log
 from tokenleap.server.access import owner_of
 from tokenleap.server.answering import Answering, whole_stream
 from tokenleap.server.body import count_tools, json_response, parse_json, read_body
+from tokenleap.server.embedding_body import EncoderBody
 from tokenleap.server.errors import LOGGED_ERROR, ApiError, Refusal, as_api_error
 from tokenleap.server.grammar_trial import GrammarTrial
 from tokenleap.server.metrics import Metrics
@@ -39,7 +42,7 @@ from tokenleap.server.protocol import (
     Writer,
     unsupported,
 )
-from tokenleap.server.request_log import LOGGED_MODEL
+from tokenleap.server.request_log import LOGGED_MODEL, LOGGED_TEXTS
 from tokenleap.server.store import ResponseStore
 from tokenleap.server.worker import Worker
 
@@ -84,7 +87,7 @@ class Exchanges:
 
     async def run(self, model: type[Settings], scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await read_body(Request(scope, receive))
+            data = await read_body(Request(scope, receive), model.max_bytes)
         except ApiError as error:
             return await Refusal(error)(scope, receive, send)
         work = (self._respond(model, data, scope, receive, send), _wait_for_disconnect(receive))
@@ -148,6 +151,9 @@ class Exchanges:
         asked = time.monotonic()
         async with self._models.holding(card, body.stay_seconds()) as resident:
             timing, options = Timing(exchange.arrived, time.monotonic() - asked), self._options
+            if isinstance(resident, EmbeddingWorker):
+                assert isinstance(body, EncoderBody)
+                return await self._encode(exchange, body, card, resident, timing, ignored)
             model = replace(resident.text, sampling=replace(resident.text.sampling, **options.sampling))
             owner, worker = owner_of(exchange.scope), resident.worker
             served = Served(card.name, model, self._store, options.single_user, worker.can_erase, owner, timing)
@@ -173,6 +179,26 @@ class Exchanges:
         headers = self._notes(ignored, list(prepared.warnings))
         answering = Answering(await worker.submit(prepared.requests, exchange.executor), writer, self._metrics, headers)
         return await answering.send(scope, receive, send, stream=body.stream)
+
+    async def _encode(
+        self,
+        exchange: _Exchange,
+        body: EncoderBody,
+        card: Card,
+        worker: EmbeddingWorker,
+        timing: Timing,
+        ignored: list[str],
+    ) -> None:
+        try:
+            job = await exchange.run(partial(body.job, worker.core))
+        except TooLongError as error:
+            start = "the input length exceeds the context length"  # ollama's clients know these words.
+            raise ApiError(f"{start}: {error}; {body.remedy}", code="context_length_exceeded") from None
+        exchange.scope[LOGGED_TEXTS] = f"{len(job.result)} texts, {job.num_tokens} tokens, {job.num_truncated} cut"
+        await worker.run(job)
+        self._metrics.embedded_tokens.inc(job.num_tokens)
+        cut = [f"texts are cut to the {card.context} tokens that the model reads"] * bool(job.num_truncated)
+        await exchange.reply(partial(body.reply, job, card.name, timing), self._notes(ignored, cut))
 
     def _read(self, model: type[Settings], data: bytes) -> tuple[Settings, list[str]]:
         count_tools(value := parse_json(data))

@@ -48,6 +48,7 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens of prompts, cached or not")
         self._cached = counter("cached_tokens", "Tokens of prompts that the prefix cache held")
         self._generated = counter("generated_tokens", "Tokens of answers")
+        self.embedded_tokens = counter("embedded_tokens", "Tokens that were embedded or reranked")
         self._steps = counter("steps", "Passes after prefill, counted for each choice that took part")
         self._drafted = counter("drafted_tokens", "Proposals that the target verified", "drafter")
         self._accepted = counter("accepted_tokens", "Proposals that were accepted", "drafter")

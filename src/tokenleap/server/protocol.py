@@ -15,9 +15,10 @@ from tokenleap.chat.preparation import Prepared, prepare
 from tokenleap.chat.requests import ChatRequest, TextRequest
 from tokenleap.engine.results import Update
 from tokenleap.engine.text_model import TextModel
-from tokenleap.server.body import json_text
+from tokenleap.models.encoders.kinds import Kind
+from tokenleap.server.body import MAX_BYTES, json_text
 from tokenleap.server.errors import ApiError
-from tokenleap.server.models.cards import Card, Kind
+from tokenleap.server.models.cards import Card
 from tokenleap.server.models.holding import Models
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.store import ResponseStore
@@ -42,6 +43,7 @@ class Settings(Item):
     """An object whose unknown fields might have changed the answer, so that the client is told of them."""
 
     model_config = ConfigDict(extra="allow")
+    max_bytes: ClassVar[int] = MAX_BYTES  # It is the limit for a whole body.
     harmless: ClassVar[tuple[str, ...]] = ()  # These fields cannot change the answer.
     neutral: ClassVar[Json] = {}  # These change nothing with this value.
     refused: ClassVar[tuple[str, ...]] = ()  # These promise a constraint or content, unless they are neutral or empty.

@@ -14,6 +14,7 @@ from tokenleap.server.metrics import Metrics
 
 LOGGED_ANSWERS = "tokenleap.answers"  # A request's answers are under this key of its scope.
 LOGGED_MODEL = "tokenleap.model"  # So is its model's name, on a server that has several.
+LOGGED_TEXTS = "tokenleap.texts"  # So are the counts of what it embeds or reranks.
 _POLLED = ("/health", "/metrics")
 
 
@@ -42,6 +43,8 @@ class RequestLog:
             parts = [f"{head} in {time.monotonic() - started:.2f} s", *_tokens(scope.get(LOGGED_ANSWERS, ()))]
             if name := scope.get(LOGGED_MODEL):
                 parts.insert(1, printable(name))
+            if texts := scope.get(LOGGED_TEXTS):
+                parts.append(texts)
             if error:
                 parts.append(ascii(error.for_log)[1:-1][:400])
             level = logging.ERROR if error and error.status >= 500 else logging.INFO

@@ -16,11 +16,13 @@ from tokenleap.server.llama_cpp.props import props_of
 from tokenleap.server.llama_cpp.tokens import ApplyTemplateBody, DetokenizeBody, TokenizeBody
 from tokenleap.server.models.cards import Card
 from tokenleap.server.models.catalog import matching, no_such_model
-from tokenleap.server.models.holding import Models
+from tokenleap.server.models.holding import ChatModel, Models
 from tokenleap.server.ollama import descriptions
 from tokenleap.server.ollama.bodies import GenerateBody, OllamaChatBody
 from tokenleap.server.ollama.disk import DeleteBody, PullBody
+from tokenleap.server.ollama.embeddings import EmbedBody, OlderEmbeddingBody
 from tokenleap.server.openai.completion_bodies import ChatBody, TextBody
+from tokenleap.server.openai.embeddings import EmbeddingsBody, RerankBody
 from tokenleap.server.openai.response_body import ResponseBody
 from tokenleap.server.options import ServerOptions
 from tokenleap.server.protocol import Json, Settings
@@ -32,6 +34,11 @@ BODIES: dict[str, type[Settings]] = {
     "/v1/responses": ResponseBody,
     "/v1/messages": MessageBody,
     "/v1/messages/count_tokens": CountTokensBody,
+    "/v1/embeddings": EmbeddingsBody,
+    "/v1/rerank": RerankBody,
+    "/v1/reranking": RerankBody,
+    "/api/embed": EmbedBody,
+    "/api/embeddings": OlderEmbeddingBody,
     "/api/chat": OllamaChatBody,
     "/api/generate": GenerateBody,
     "/api/show": descriptions.ShowBody,
@@ -104,7 +111,8 @@ class Routes:
         """Only the model that wrote a text can find its files, so that model is loaded if need be."""
         if on_disk := self._stored(request, response_id).on_disk:
             async with self._models.holding(await self._models.find(on_disk.model)) as resident:
-                await resident.worker.erase(on_disk.sharing, on_disk.tokens)
+                if isinstance(resident, ChatModel):
+                    await resident.worker.erase(on_disk.sharing, on_disk.tokens)
         self._store.pop(owner_of(request.scope), response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
 
 from tokenleap.chat.infill import INFILL_MARKERS
 from tokenleap.checkpoints.checkpoint import Checkpoint
@@ -15,9 +14,9 @@ from tokenleap.checkpoints.text import template_source
 from tokenleap.engine.core import EngineCore
 from tokenleap.engine.options import MAX_DEFAULT_CONTEXT
 from tokenleap.engine.sampling import Sampling, published_sampling
+from tokenleap.models.encoders.kinds import Kind, kind_of
+from tokenleap.models.encoders.loading import outline_encoder
 from tokenleap.models.loading import identity_of, outline
-
-Kind: TypeAlias = Literal["chat", "embedding", "reranking"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +58,9 @@ def can_reason(template: str) -> bool:
 
 def card_of(checkpoint: Checkpoint, quant: str, context: int | None) -> Card:
     """`context` is the longest that the server allows. Raises CheckpointError for a model that cannot be run."""
+    if kind_of(checkpoint) != "chat":
+        encoder = outline_encoder(checkpoint, quant)
+        return _plain_card(checkpoint, encoder.kind, quant, encoder.max_tokens, encoder.dimensions)
     network, presets = outline(checkpoint).network, checkpoint.presets
     return replace(
         _plain_card(checkpoint, "chat", quant, network.max_context, network.sizes.hidden),

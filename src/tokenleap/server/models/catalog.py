@@ -13,8 +13,9 @@ from tokenleap.checkpoints.downloads import Download, downloads
 from tokenleap.checkpoints.hub import without_host
 from tokenleap.checks import shown
 from tokenleap.errors import OptionError, TokenleapError
+from tokenleap.models.encoders.kinds import Kind
 from tokenleap.server.errors import ApiError
-from tokenleap.server.models.cards import Card, Kind
+from tokenleap.server.models.cards import Card
 
 _MAX_NAMED = 100  # An error names at most this many models.
 

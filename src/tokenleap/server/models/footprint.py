@@ -14,6 +14,8 @@ from tokenleap.drafters.loading import DRAFT_WORDS, draft_choices
 from tokenleap.drafters.pairs import UNIVERSAL, Candidate, choices_unloaded
 from tokenleap.engine.options import Options
 from tokenleap.errors import TokenleapError
+from tokenleap.models.encoders.kinds import kind_of
+from tokenleap.models.encoders.loading import Encoder, EncoderOutline, outline_encoder
 from tokenleap.models.families.registry import is_draft
 
 # The bytes of each set of weights. Models that share a draft have the same key for it.
@@ -29,6 +31,8 @@ def total(footprints: Iterable[Footprint]) -> int:
 
 def footprint_of(target: Checkpoint, quant: str, options: Options) -> Footprint:
     """Counts the target, and those of its drafts that are on disk."""
+    if kind_of(target) != "chat":
+        return {object(): encoder_bytes(outline_encoder(target, quant))}
     footprint: dict[Hashable, int] = {object(): model_bytes(target, quant)}
     for choice in draft_choices(options.draft):
         if choice == "auto":
@@ -53,6 +57,10 @@ def model_bytes(checkpoint: Checkpoint, quant: str) -> int:
         size += weights.matrix(tensor, role).nbytes
         num_tokens = max(num_tokens, tensor.num_rows * is_vocabulary)
     return size + _BYTES_A_TOKEN * num_tokens
+
+
+def encoder_bytes(encoder: Encoder | EncoderOutline) -> int:
+    return encoder.memory_bytes + _BYTES_A_TOKEN * encoder.network.vocab_size
 
 
 def _first_on_disk(candidates: Iterable[Candidate], draft_quant: str | None, quant: str) -> Footprint:

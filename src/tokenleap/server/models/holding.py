@@ -6,9 +6,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tokenleap.engine.core import EngineCore
+from tokenleap.engine.embedding_worker import EmbeddingWorker
 from tokenleap.engine.text_model import TextModel
-from tokenleap.server.models.cards import Card, Kind, card_of_core
-from tokenleap.server.models.footprint import model_bytes
+from tokenleap.models.encoders.kinds import Kind
+from tokenleap.models.encoders.loading import Encoder
+from tokenleap.server.models.cards import Card, card_of, card_of_core
+from tokenleap.server.models.footprint import encoder_bytes, model_bytes
 from tokenleap.server.worker import Worker
 
 
@@ -17,11 +20,15 @@ class ChatModel(NamedTuple):
     worker: Worker
 
     @property
+    def num_cores(self) -> int:
+        return self.worker.num_cores
+
+    @property
     def failure(self) -> Exception | None:
         return self.worker.failure
 
 
-Resident: TypeAlias = ChatModel
+Resident: TypeAlias = ChatModel | EmbeddingWorker
 
 
 class Loaded(NamedTuple):
@@ -34,6 +41,10 @@ class Loaded(NamedTuple):
 def loaded_core(core: EngineCore) -> Loaded:
     target = core.target
     return Loaded(card_of_core(core), model_bytes(target.checkpoint, target.quant), target.backend.device)
+
+
+def loaded_encoder(encoder: Encoder, quant: str) -> Loaded:
+    return Loaded(card_of(encoder.checkpoint, quant, None), encoder_bytes(encoder), encoder.backend.device)
 
 
 class Models(Protocol):
@@ -76,7 +87,7 @@ class OneModel:
 
     @property
     def num_cores(self) -> int:
-        return self._resident.worker.num_cores
+        return self._resident.num_cores
 
     @property
     def failure(self) -> Exception | None:

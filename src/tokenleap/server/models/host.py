@@ -17,8 +17,11 @@ from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.checkpoints.text import load_text
 from tokenleap.checks import check_choice
 from tokenleap.engine.core import BatchLimits, EngineCore
+from tokenleap.engine.embedding import EmbeddingCore
+from tokenleap.engine.embedding_worker import EmbeddingWorker
 from tokenleap.engine.options import Options
 from tokenleap.engine.step_thread import StepThread
+from tokenleap.models.encoders.loading import build_encoder
 from tokenleap.models.loading import QUANTS, build_model
 from tokenleap.server.models.cards import Card, card_of
 from tokenleap.server.models.footprint import Footprint, footprint_of
@@ -72,6 +75,9 @@ class Host:
             return Plan(card, checkpoint, footprint_of(checkpoint, self._quant, self._options))
 
     def load(self, plan: Plan) -> Resident:
+        if plan.card.kind != "chat":
+            encoder = build_encoder(plan.checkpoint, self._backend, self._quant)
+            return EmbeddingWorker(EmbeddingCore(encoder, self._runtime_for(encoder.backend)), self._thread)
         with hub.offline():
             target = build_model(plan.checkpoint, self._backend, self._quant)
             options = replace(self._options, context=plan.card.context)
@@ -88,12 +94,13 @@ class Host:
 
     def unload(self, card: Card, resident: Resident) -> None:
         """The model must have no request. Whoever still holds `resident` then holds none of its weights."""
-        worker = resident.worker
-        assert isinstance(worker, LocalWorker)
+        worker = resident.worker if isinstance(resident, ChatModel) else resident
+        assert isinstance(worker, LocalWorker | EmbeddingWorker)
 
         def leave() -> None:
             worker.let_go()
-            self._cores.pop(card).close()
+            if core := self._cores.pop(card, None):
+                core.close()
 
         self._thread.post(leave).result()
 

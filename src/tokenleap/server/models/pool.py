@@ -15,9 +15,10 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from tokenleap.checkpoints.checkpoint import Checkpoint
 from tokenleap.errors import TokenleapError, first_line
+from tokenleap.models.encoders.kinds import Kind
 from tokenleap.reporting import format_bytes, log
 from tokenleap.server.errors import ApiError
-from tokenleap.server.models.cards import Card, Kind
+from tokenleap.server.models.cards import Card
 from tokenleap.server.models.catalog import Catalog, matching, no_such_model
 from tokenleap.server.models.footprint import Footprint, total
 from tokenleap.server.models.holding import Loaded, Resident

@@ -174,7 +174,7 @@ class ChatBody(_CompletionBody):
         return NO_TOOLS if choice.type == "none" else ToolSet(tools, choice.type != "auto", parallel=parallel)
 
 
-def _prompts(given: Any) -> Any:
+def as_prompts(given: Any) -> Any:
     prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
     if not all(isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p)) for p in prompts):
         raise ValueError("must be a string or a list of token ids, or a list of either")
@@ -185,7 +185,9 @@ _Prompt = str | list[StrictInt]
 
 
 class TextBody(_CompletionBody):
-    prompt: Annotated[list[_Prompt], Field(max_length=MAX_CHOICES), BeforeValidator(_prompts, _Prompt | list[_Prompt])]
+    prompt: Annotated[
+        list[_Prompt], Field(max_length=MAX_CHOICES), BeforeValidator(as_prompts, _Prompt | list[_Prompt])
+    ]
     suffix: str = Field(default="", description="Fills in the middle, with a model that has tokens for it.")
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
