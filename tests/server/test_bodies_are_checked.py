@@ -40,7 +40,7 @@ BAD_FIELDS = [
     ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
     ({"tool_choice": "required"}, "no tools"),
     ({"metadata": nested(64)}, "deeper than the limit of 64"),
-    ({"grammar": "root ::= x"}, "grammar is not supported"),
+    ({"guided_choice": ["x"]}, "guided_choice is not supported"),
     ({"functions": [TOOL["function"]]}, "functions is not supported"),
     ({"modalities": ["audio"]}, "modalities is not supported"),
     # These two depend on the model.

@@ -84,7 +84,7 @@ def test_unknown_fields_are_named_in_a_header_and_once_in_the_log(server, caplog
     assert caplog.text.count("ignoring the field mirostat") == 1
 
 
-@pytest.mark.parametrize("field", [{"regex": "a+"}, {"lora": [{"id": 0, "scale": 1}]}, {"chat_template": "x"}])
+@pytest.mark.parametrize("field", [{"bad_words": ["a"]}, {"lora": [{"id": 0, "scale": 1}]}, {"chat_template": "x"}])
 def test_a_field_that_promises_what_is_not_done_is_refused(server, field):
     for path, body in ((CHAT, ASK), (TEXT, {"prompt": "a"}), (MESSAGES, ASK), (RESPONSES, {"input": "a"})):
         assert f"{min(field)} is not supported" in server.call(path, body | field).text

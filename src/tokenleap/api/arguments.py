@@ -1,6 +1,7 @@
 """Translates the arguments of a call into the request that every front end makes."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral
@@ -33,17 +34,24 @@ class Arguments:
     prediction: str | None = None
     tools: ToolsArgument = None
     logprobs: int | bool | None = None
+    grammar: str | None = None
+    regex: str | re.Pattern[str] | None = None
+    reasoning_budget: int | None = None
 
     def requests(self, prompts: Sequence[Prompt]) -> list[ChatRequest | TextRequest]:
         options, tools = self._options(), _tool_set(self.tools)
         if not isinstance(self.think, bool | None):
             raise OptionError(f"think must be True, False or None, not {shown(self.think)}")
-        think = False if options.schema is not None and self.think is None else self.think
+        is_unasked = self.think is None and self.reasoning_budget is None
+        think = False if options.constraint and is_unasked else self.think
         return [_request(prompt, options, tools, think) for prompt in prompts]
 
     def _options(self) -> AnswerOptions:
-        if not isinstance(self.prediction, str | None):
-            raise OptionError(f"prediction must be a string, not {shown(self.prediction)}")
+        regex = _pattern_of(self.regex) if isinstance(self.regex, re.Pattern) else self.regex
+        for name, text in (("prediction", self.prediction), ("grammar", self.grammar), ("regex", regex)):
+            if not isinstance(text, str | None):
+                raise OptionError(f"{name} must be a string, not {shown(text)}")
+        budget = None if self.reasoning_budget is None else check_int("reasoning_budget", self.reasoning_budget, 0)
         num_top_logprobs = None
         if self.logprobs is not None and self.logprobs is not False:
             num_top_logprobs = check_int("logprobs", 0 if self.logprobs is True else self.logprobs, 0, MAX_TOP_LOGPROBS)
@@ -55,6 +63,9 @@ class Arguments:
             prediction=self.prediction or "",
             schema=_schema_of(self.schema) if isinstance(self.schema, type) else self.schema,
             strict_schema=True,
+            grammar=self.grammar,
+            regex=regex,
+            reasoning_budget=budget,
         )
 
 
@@ -81,6 +92,12 @@ def _checked_stops(stop: object) -> list[str]:
     if not isinstance(stops, list | tuple) or not all(isinstance(item, str) and item for item in stops):
         raise OptionError(f"stop must be a string or a list of strings, none of them empty, not {shown(stop)}")
     return list(stops)
+
+
+def _pattern_of(compiled: re.Pattern[str]) -> str:
+    if compiled.flags != re.UNICODE:
+        raise OptionError("give a regex that has flags as a string, with the flags in front, as in (?i)yes|no")
+    return compiled.pattern
 
 
 def _schema_of(described: Any) -> dict[str, Any]:

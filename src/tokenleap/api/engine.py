@@ -1,5 +1,6 @@
 """The engine that callers hold: a target, its drafters, and their prefix cache."""
 
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -64,6 +65,9 @@ class Engine:
         prediction: str | None = None,
         tools: ToolsArgument = None,
         logprobs: int | bool | None = None,
+        grammar: str | None = None,
+        regex: str | re.Pattern[str] | None = None,
+        reasoning_budget: int | None = None,
     ) -> Generation:
         """Starts a request, and closes the one before it.
 
@@ -73,8 +77,12 @@ class Engine:
         `prediction` is text that the answer is likely to repeat much of. It changes only the speed.
         `tools` are functions, or their descriptions, that the model may call.
         `logprobs` scores each token, and that many of the likeliest in its place.
+        `grammar`, in GBNF or Lark, or `regex` binds the answer as a schema does.
+        `reasoning_budget` closes the reasoning after that many tokens.
         """
-        arguments = Arguments(max_tokens, sampling, stop, think, schema, prediction, tools, logprobs)
+        arguments = Arguments(
+            max_tokens, sampling, stop, think, schema, prediction, tools, logprobs, grammar, regex, reasoning_budget
+        )
         reader = Reader(self._core.model, *arguments.requests([prompt]))
         with self._lock:
             return self._start(reader)
@@ -91,9 +99,14 @@ class Engine:
         prediction: str | None = None,
         tools: ToolsArgument = None,
         logprobs: int | bool | None = None,
+        grammar: str | None = None,
+        regex: str | re.Pattern[str] | None = None,
+        reasoning_budget: int | None = None,
     ) -> Result:
         """`begin`, run to the end."""
-        arguments = Arguments(max_tokens, sampling, stop, think, schema, prediction, tools, logprobs)
+        arguments = Arguments(
+            max_tokens, sampling, stop, think, schema, prediction, tools, logprobs, grammar, regex, reasoning_budget
+        )
         reader = Reader(self._core.model, *arguments.requests([prompt]))
         with self._lock, self._start(reader) as generation:
             while generation.finish_reason is None:
@@ -112,6 +125,9 @@ class Engine:
         parallel: int = 8,
         tools: ToolsArgument = None,
         logprobs: int | bool | None = None,
+        grammar: str | None = None,
+        regex: str | re.Pattern[str] | None = None,
+        reasoning_budget: int | None = None,
     ) -> list[Result]:
         """What `generate` gives for each prompt, with up to `parallel` of them sharing each pass.
 
@@ -123,7 +139,9 @@ class Engine:
         if len(samplings) != len(prompts):
             raise OptionError(f"sampling has {len(samplings)} entries for {len(prompts)} prompts")
         parallel = check_int("parallel", parallel, 1, MAX_PARALLEL)
-        requests = Arguments(max_tokens, None, stop, think, schema, None, tools, logprobs).requests(prompts)
+        requests = Arguments(
+            max_tokens, None, stop, think, schema, None, tools, logprobs, grammar, regex, reasoning_budget
+        ).requests(prompts)
         readers = [
             Reader(self._core.model, replace(request, options=replace(request.options, sampling=sampling_fields(own))))
             for request, own in zip(requests, samplings, strict=True)

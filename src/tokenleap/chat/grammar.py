@@ -1,4 +1,4 @@
-"""The grammar of an answer that must fit a JSON Schema, or that may or must call a tool."""
+"""The grammar of an answer that must fit a JSON Schema or a given grammar, or that may or must call a tool."""
 
 import re
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from tokenleap.chat.tool_formats.frames import Frames
 from tokenleap.chat.tools import NO_TOOLS, ToolError, ToolSet
 from tokenleap.checkpoints.reasoning import Reasoning
 from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.engine.given_grammar import GIVEN, joined, lark_of_grammar, lark_of_regex
 from tokenleap.engine.grammar_builder import GrammarBuilder
 from tokenleap.engine.schemas.enforced import EnforcedSchema
 from tokenleap.errors import OptionError
@@ -29,6 +30,12 @@ def answer_grammar(
 ) -> AnswerGrammar:
     """It binds the whole answer, but not the reasoning before it. `strict` makes every enforced schema strict."""
     builder, schemas, answer = GrammarBuilder(tokenizer), [], None
+    if (constraint := options.constraint) in ("grammar", "regex"):
+        if tools:
+            raise ToolError("tools", f"an answer that is bound to a {constraint} cannot call tools; give one of them")
+        is_regex = options.grammar is None
+        given = lark_of_regex(options.regex or "") if is_regex else lark_of_grammar(options.grammar or "", tokenizer)
+        return AnswerGrammar(joined(builder.source(builder.headed(GIVEN, reasoning), reasoning), given), [])
     if options.schema is not None:
         schemas.append(EnforcedSchema(options.schema, strict=strict or options.strict_schema))
         answer = builder.headed(builder.json(schemas[0]), reasoning)

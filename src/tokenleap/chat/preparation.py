@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenleap.chat.answer import Answer
-from tokenleap.chat.forms import AnswerForm, chat_form, text_form
+from tokenleap.chat.forms import AnswerForm, chat_form, text_form, with_text_budget
 from tokenleap.chat.infill import encode_infill
 from tokenleap.chat.limits import check_tokens, refuse_if_huge
 from tokenleap.chat.parser import OutputParser
@@ -75,6 +75,7 @@ def prepare(model: TextModel, request: ChatRequest | TextRequest, *, strict: boo
             # The same prompt, asked again, parts before its last token.
             frozenset({*points, ResumePoint(len(tokens) - 1, lasting=False)} if model.needs_snapshots else ()),
             sharing,
+            form.budget,
         )
         for tokens, form, points, sharing, _ in prompts
     ]
@@ -111,4 +112,5 @@ def _texts(model: TextModel, request: TextRequest, strict: bool) -> Iterator[_Pr
         else:
             tokens = prompt
         check_tokens(model, tokens)
+        form = with_text_budget(model, form, request.options.reasoning_budget, tokens)
         yield _Prompt(tokens, form, set(), Sharing(request.options.sender))

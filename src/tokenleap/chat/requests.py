@@ -7,6 +7,7 @@ from typing import Any
 from tokenleap.chat.tool_formats.base import Schema
 from tokenleap.chat.tools import NO_TOOLS, ToolSet
 from tokenleap.checkpoints.chat_template import Message
+from tokenleap.errors import OptionError
 from tokenleap.prefix_cache.keys import OWNER, Sender
 
 
@@ -23,6 +24,17 @@ class AnswerOptions:
     schema: Schema | None = None
     strict_schema: bool = False  # What cannot be enforced of the schema is refused, and not only named.
     sender: Sender = OWNER
+    grammar: str | None = None  # It is in GBNF or Lark.
+    regex: str | None = None
+    reasoning_budget: int | None = None  # The reasoning is closed after this many tokens.
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that binds the whole answer, if one does."""
+        given = [name for name in ("schema", "grammar", "regex") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise OptionError(f"an answer cannot be bound to both a {given[0]} and a {given[1]}; give one of them")
+        return given[0] if given else None
 
 
 @dataclass(frozen=True)

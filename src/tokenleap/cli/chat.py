@@ -172,8 +172,10 @@ class Chat:
             talk.think = word == "on"
         elif talk.think is not None:
             talk.think = not talk.think
-        elif self._can_switch(talk):  # Unless it is asked for, a schema leaves reasoning off.
-            talk.think = self._arguments["schema"] is not None or self._is_same_prompt(talk, None, False)
+        elif self._can_switch(talk):  # Unless it is asked for, a schema or a grammar leaves reasoning off.
+            given = {name for name, value in self._arguments.items() if value is not None}
+            is_off = bool(given & {"schema", "grammar", "regex"}) and "reasoning_budget" not in given
+            talk.think = is_off or self._is_same_prompt(talk, None, False)
         return self._reasoning_note()
 
     def _reasoning_note(self) -> str:

@@ -1,5 +1,6 @@
 """`tokenleap run`: answers a prompt, or chats."""
 
+import re
 import sys
 from json import loads
 from pathlib import Path
@@ -41,6 +42,11 @@ def run(
     schema: Annotated[
         str | None, Option(help="Answer in JSON that fits this JSON Schema: a file, or the schema itself.")
     ] = None,
+    grammar: Annotated[
+        str | None, Option(help="Answer in this GBNF or Lark grammar: a file, or the grammar itself.")
+    ] = None,
+    regex: Annotated[str | None, Option(help="Answer with a match of this regular expression.")] = None,
+    reasoning_budget: Annotated[int | None, Option(help="Close the reasoning after this many tokens.")] = None,
     prediction: Annotated[
         Path | None, Option(help="A file to draft from, which the answer should mostly repeat.")
     ] = None,
@@ -62,6 +68,11 @@ def run(
         raise OptionError("--system needs the chat template, which --raw turns off; use one of them")
     if max_tokens is not None:
         check_int("max_tokens", max_tokens, 1)
+    if reasoning_budget is not None:
+        check_int("reasoning_budget", reasoning_budget, 0)
+    num_constraints = sum(each is not None for each in (schema, grammar, regex))
+    if num_constraints > 1:
+        raise OptionError("give only one of --schema, --grammar and --regex")
     words = words or ([] if piped.is_terminal() else ["-"])
     reads_first = words[:1] == ["-"]
     prompt = " ".join(words[reads_first:])
@@ -70,13 +81,15 @@ def run(
     if words and not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty")
 
-    options: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop}
+    options: dict[str, Any] = {"max_tokens": max_tokens, "stop": stop, "regex": regex}
+    options["reasoning_budget"] = reasoning_budget
+    options["grammar"] = None if grammar is None else _grammar(grammar)
     options["schema"] = None if schema is None else _schema(schema)
     options["prediction"] = None if prediction is None else file_text("--prediction", prediction)
 
     engine = engine_flags.load(model, persist_cache=persist_cache, template=template_text(chat_template))
     options["sampling"] = sampling_flags.over(engine.sampling)
-    display = Display(json, show_drafts, sys.stdout.isatty() and not raw and schema is None, max_tokens)
+    display = Display(json, show_drafts, sys.stdout.isatty() and not raw and not num_constraints, max_tokens)
 
     from tokenleap.cli.conversation import Conversation
 
@@ -89,6 +102,11 @@ def run(
         prompt = piped.joined(piped.read_if_any(raw=raw), prompt, raw=raw)
     with engine.begin(prompt if raw else talk.prompt(prompt), think=think, **options) as generation:
         return display.show(generation)
+
+
+def _grammar(given: str) -> str:
+    is_text = re.search(r"::=|(^|\s)start\s*:", given)
+    return given if is_text else file_text("--grammar", Path(given))
 
 
 def _schema(given: str) -> Any:

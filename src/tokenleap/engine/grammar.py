@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenleap.backends.interface import Floats
 from tokenleap.checkpoints.tokenizer import Tokenizer
+from tokenleap.engine.given_grammar import is_given
 from tokenleap.engine.matcher import Matcher, allowed_tokens
 from tokenleap.engine.schemas.digits import limit_digits
 from tokenleap.engine.triggers import Triggers
@@ -38,11 +39,11 @@ class Grammar:
     """One request's place in its grammar. Where nothing binds, llguidance is not called and every token is allowed."""
 
     def __init__(self, vocabulary: LLTokenizer, source: str) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._source = vocabulary, source
         self._compiled = Matcher(vocabulary, source)
         if self._compiled.target.is_error():
-            raise grammar_error(self._compiled.target.get_error())
-        self._has_schemas = "%json" in source
+            raise grammar_error(self._compiled.target.get_error(), source)
+        self._has_schemas = "%json" in source and not is_given(source)
         triggers = Triggers.of(source)
         self._binds_all = triggers is None
         self._triggers = triggers = triggers or Triggers()
@@ -157,7 +158,7 @@ class Grammar:
     def _has_failed(self, matcher: Matcher) -> bool:
         """If llguidance gives up on a call that the model chose to make, the parser alone judges that call."""
         if matcher.target.is_error() and self._binds_all:
-            raise grammar_error(matcher.target.get_error())
+            raise grammar_error(matcher.target.get_error(), self._source)
         return matcher.target.is_error()
 
     def _mask_ends(self, place: _Place, logits: Floats) -> None:
@@ -165,13 +166,13 @@ class Grammar:
             logits[[token for token in self._vocabulary.eos_tokens if token < len(logits)]] = -np.inf
 
 
-def grammar_error(report: str) -> OptionError:
+def grammar_error(report: str, source: str = "") -> OptionError:
     lines = report.strip().splitlines() or [""]
     cause = lines[0].rpartition("failed to compile JSON schema: ")[2]  # A place in our grammar comes first.
     if cause.endswith("regex parse error:"):  # The pattern follows, and then what is wrong with it.
         reason = next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), "")
         cause = f"in the pattern {lines[1].strip():.80}, {reason}"
-    return OptionError(f"the schema cannot be enforced: {cause:.300}")
+    return OptionError(f"the {'grammar' if is_given(source) else 'schema'} cannot be enforced: {cause:.300}")
 
 
 def grammar_vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenleap.checkpoints.reasoning import Reasoning
+from tokenleap.engine.reasoning_budget import ReasoningBudget
 from tokenleap.engine.sampling import Sampling
 from tokenleap.prefix_cache.keys import Sharing
 
@@ -26,7 +27,7 @@ class Request:
     stops: Sequence[str] = ()
     n: int = 1
     bias: Mapping[int, float] = field(default_factory=dict)
-    grammar: str | None = None  # It is in llguidance's Lark dialect.
+    grammar: str | None = None  # It is in llguidance's Lark dialect, or its JSON list of such grammars.
     end_tokens: frozenset[int] = frozenset()  # These end an answer, as the model's own do.
     reasoning: Reasoning | None = None
     unshown: bytes = b""  # An answer that starts with these bytes is shown without them.
@@ -36,3 +37,4 @@ class Request:
     scores_prompt: bool = False
     resume_points: frozenset[ResumePoint] = frozenset()
     sharing: Sharing = field(default_factory=Sharing)
+    reasoning_budget: ReasoningBudget | None = None

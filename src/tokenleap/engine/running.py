@@ -1,18 +1,21 @@
 """The core's record of one choice of a request: its text so far, and the caches that it occupies."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from tokenleap.backends.interface import SamplingRule
+import numpy as np
+
+from tokenleap.backends.interface import Floats, SamplingRule
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.prediction import PredictionDrafter
 from tokenleap.drafters.protocol import Drafter
 from tokenleap.engine.grammar import Grammar
 from tokenleap.engine.logprobs import TokenLogprobs
+from tokenleap.engine.reasoning_budget import BudgetKeeper
 from tokenleap.engine.request import Request, ResumePoint
 from tokenleap.engine.results import FinishReason, Stats, Update
 from tokenleap.engine.sampling import Sampler
@@ -65,8 +68,11 @@ class RunningRequest:
         self.drafters: list[Drafter] = []  # These are for this request only, and run no network.
         if asked.prediction:
             self.drafters.append(PredictionDrafter(asked.prediction, len(asked.tokens)))
-        if grammar:
-            self.drafters.append(ForcedDrafter(grammar.forced_after))
+        self._budget: BudgetKeeper | None = None
+        if asked.reasoning_budget and asked.reasoning_budget.num_tokens < asked.max_tokens:
+            self._budget = BudgetKeeper(asked.reasoning_budget, tokenizer.piece)
+        if grammar or self._budget:
+            self.drafters.append(ForcedDrafter(partial(_forced_after, grammar, self._budget)))
         self._tokenizer = tokenizer
         self._stream = TextStream(asked.stops, asked.reasoning, asked.unshown)
         self._new_tokens: list[int] = []
@@ -94,12 +100,12 @@ class RunningRequest:
     def sampling_rule(self) -> SamplingRule:
         """How the target picks the next token."""
         mask = self.grammar.mask if self.grammar and self.grammar.binds_after([]) else None
-        return self.sampler.sampling_rule(self.token_ids, [], mask)
+        return self._rule([], mask)
 
     def sampling_rule_after(self, drafted: list[int]) -> SamplingRule:
         """The same for a drafter, further on."""
         mask = partial(self.grammar.mask_after, drafted) if self.grammar and self.grammar.binds_after(drafted) else None
-        return self.sampler.sampling_rule(self.token_ids, drafted, mask)
+        return self._rule(drafted, mask)
 
     @contextmanager
     def containing_failure(self) -> Iterator[None]:
@@ -117,6 +123,8 @@ class RunningRequest:
             return
         if self.grammar:
             self.grammar.advance(token)
+        if self._budget:
+            self._budget.advance(token)
         complete = self.grammar is not None and self.grammar.complete
         self.token_ids.append(token)
         self._new_tokens.append(token)
@@ -149,6 +157,25 @@ class RunningRequest:
             counts,
         )
 
+    def _rule(self, drafted: list[int], mask: Callable[[Floats], None] | None) -> SamplingRule:
+        if self._budget and (forced := self._budget.forced_after(drafted)):
+            mask = partial(_force, forced[0], mask)
+        return self.sampler.sampling_rule(self.token_ids, drafted, mask)
+
     def _show(self, spans: list[Span]) -> None:
         self._new_spans += spans
         self._span_counts += [self.stats.generated] * len(spans)
+
+
+def _forced_after(grammar: Grammar | None, budget: BudgetKeeper | None, drafted: list[int]) -> list[int]:
+    closing = list(budget.forced_after(drafted)) if budget else []
+    return closing or (grammar.forced_after(drafted) if grammar else [])
+
+
+def _force(token: int, mask: Callable[[Floats], None] | None, logits: Floats) -> None:
+    """Leaves only the token, unless `mask` rules it out."""
+    if mask:
+        mask(logits)
+    if token < len(logits) and logits[token] > -np.inf:
+        logits.fill(-np.inf)
+        logits[token] = 0

@@ -175,7 +175,7 @@ class Exchanges:
             return await whole_stream(events)(scope, receive, send)
         for sender, source in {(each.sharing.sender, each.grammar) for each in prepared.requests if each.grammar}:
             if complaint := await self._trial.complaint(source, sender.scope):
-                raise grammar_error(complaint)
+                raise grammar_error(complaint, source)
         headers = self._notes(ignored, list(prepared.warnings))
         answering = Answering(await worker.submit(prepared.requests, exchange.executor), writer, self._metrics, headers)
         return await answering.send(scope, receive, send, stream=body.stream)

@@ -13,14 +13,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 MAX_SECONDS = 0.5  # It is processor time, so that a busy machine refuses no more than an idle one.
 MAX_PATTERN_SECONDS = 0.005
@@ -125,26 +126,71 @@ def _patterns(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def _try(vocabulary: LLTokenizer, source: str) -> str:
-    schemas = [json.loads(text) for text in re.findall(r"^r\d+: %json (.*)$", source, re.MULTILINE)]
-    strings = {f"start: %json {json.dumps(each | {'type': 'string'})}" for each in _patterns(schemas)}
-    whole = re.sub(r"<\[\d+\]>", "<[256]>", source)  # Any special token will do.
-    matcher = _started(vocabulary, whole)
+    source = re.sub(r"<\[\^?[\d,-]+\]>", "<[256]>", source)  # Any special token will do.
+    given = json.loads(source)["grammars"][-1]["lark_grammar"] if source.startswith("{") else ""
+    if names := set(re.findall(r"<[^<>\s]{1,200}>", given)):
+        vocabulary = LLTokenizer(TokenizerWrapper(_Bytes(names)))
+    matcher = _started(vocabulary, source)
     if matcher.is_error():
         return matcher.get_error()[:2000]
-    for grammar in strings:
-        matcher, seconds = _started(vocabulary, grammar), []
-        for _ in range(_PATTERN_STEPS):  # A pattern can be slow at every token, and every stream would wait for each.
-            allowed = [byte for byte, flag in enumerate(matcher.compute_logit_bias()[:256]) if flag]
-            start = time.process_time()
-            if allowed and not matcher.is_error():
-                matcher.consume_token(allowed[len(allowed) // 4])
-                matcher.compute_logit_bias()
-            seconds.append(time.process_time() - start)
-        if median(seconds) > MAX_PATTERN_SECONDS:
-            return (
-                f"a pattern takes more than the limit of {MAX_PATTERN_SECONDS} seconds for each character; simplify it"
-            )
+    strings = {
+        f"start: %json {json.dumps(each | {'type': 'string'})}" for each in _patterns([*_schemas(given or source)])
+    }
+    matchers = (_started(vocabulary, grammar) for grammar in strings)
+    if any(map(_is_slow, chain(matchers, _counted_parts(vocabulary, given)))):
+        return f"a pattern takes more than the limit of {MAX_PATTERN_SECONDS} seconds for each character; simplify it"
     return ""
+
+
+class _Bytes:
+    """A tokenizer with a token for each byte, and for whatever may name a special token in a given grammar."""
+
+    bos_token_id, eos_token_id = None, 257
+
+    def __init__(self, names: Iterable[str]) -> None:
+        specials = [b"<any>", b"<end>", *(name.encode() for name in names)]
+        self.tokens = [*(bytes([byte]) for byte in range(256)), *specials]
+        self.special_token_ids = list(range(256, len(self.tokens)))
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        return list(text.encode() if isinstance(text, str) else text)
+
+
+def _schemas(lark: str) -> Iterator[Any]:
+    for found in re.finditer(r"%json\s*(?=\{)", lark):
+        with suppress(ValueError):  # It is in a string or a comment.
+            yield json.JSONDecoder().raw_decode(lark, found.end())[0]
+
+
+def _counted_parts(vocabulary: LLTokenizer, lark: str) -> Iterator[LLMatcher]:
+    """Matchers at the start of a given grammar, and of each of its terminals and patterns that counts its repeats."""
+    if not lark:
+        return
+    yield _started(vocabulary, lark)
+    terminals = re.findall(r"^ *([A-Z_][A-Z_0-9]*) *:.*[{~]", lark, re.MULTILINE)
+    lexemes = re.findall(r'"(?:[^"\\\n]|\\.)*"|//.*|#.*|/(?:[^/\\\n]|\\.)+/[a-z]*', lark)
+    parts = [*terminals, *(each for each in lexemes if re.match("/[^/].*{", each))]
+    # One grammar has them all, each after a number of its own, so that it is compiled once.
+    start = " | ".join(f'"{number}:" {part}' for number, part in enumerate(parts))
+    rest = re.sub(r"^ *[?!]?start *:", "start_of_given:", lark, flags=re.MULTILINE)
+    whole = _started(vocabulary, f"{rest}\nstart: {start}")
+    for number in range(len(parts)):
+        matcher = whole.deep_copy()
+        matcher.consume_tokens(list(b"%d:" % number))
+        yield matcher
+
+
+def _is_slow(matcher: LLMatcher) -> bool:
+    """A pattern can be slow at every token, and every stream would wait for each."""
+    seconds = []
+    for _ in range(_PATTERN_STEPS):
+        allowed = [byte for byte, flag in enumerate(matcher.compute_logit_bias()[:256]) if flag]
+        start = time.process_time()
+        if allowed and not matcher.is_error():
+            matcher.consume_token(allowed[len(allowed) // 4])
+            matcher.compute_logit_bias()
+        seconds.append(time.process_time() - start)
+    return median(seconds) > MAX_PATTERN_SECONDS
 
 
 def _started(vocabulary: LLTokenizer, source: str) -> LLMatcher:

@@ -26,6 +26,12 @@ _SYNONYMS = {
     "repeat_last_n": ("repeat_last_n", "penalty_last_n"),
     "typical_p": ("typical_p", "typ_p", "typical"),
     "top_n_sigma": ("top_n_sigma", "nsigma"),
+    "grammar": ("grammar", "guided_grammar", "ebnf", "grammar_string"),
+    "regex": ("regex", "guided_regex"),
+    "reasoning_budget": (
+        *("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"),
+        *("thinking_token_budget", "thinking_budget"),
+    ),
 }
 
 
@@ -68,10 +74,10 @@ class SampledBody(GenerationBody):
     )
     neutral: ClassVar[Json] = {"best_of": 1, "modalities": ["text"], "verbosity": "medium", "echo": False, "suffix": ""}
     refused: ClassVar[tuple[str, ...]] = (
-        *("grammar", "guided_grammar", "guided_regex", "guided_choice", "guided_json", "structured_outputs", "format"),
+        *("guided_choice", "guided_json", "structured_outputs", "format"),
         *("json_schema", "allowed_token_ids", "modalities", "audio", "images", "image_data", "best_of", "echo"),
-        *("suffix", "functions", "function_call", "web_search_options", "regex", "lora", "lora_path", "adapters"),
-        *("ebnf", "structural_tag", "bad_words", "response_format", "prompt_embeds", "documents", "chat_template"),
+        *("suffix", "functions", "function_call", "web_search_options", "lora", "lora_path", "adapters"),
+        *("structural_tag", "bad_words", "response_format", "prompt_embeds", "documents", "chat_template"),
     )
 
     max_tokens: int | None = Field(default=None, ge=-2, description="A negative number is no limit.")
@@ -97,6 +103,9 @@ class SampledBody(GenerationBody):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is a random one.")
     stop: Annotated[list[_Stop], Field(max_length=128), BeforeValidator(_stops, str | list[str])] = []
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], FailFast(), BeforeValidator(_bias)] = {}
+    grammar: str = Field(default="", description="GBNF or Lark.")
+    regex: str = ""
+    reasoning_budget: int | None = Field(default=None, ge=-1, description="In tokens. -1 is no limit.")
     draft: Literal["auto", "none"] = "auto"
     cache_salt: Any = Field(default=None, description="Requests with different salts share no cached text.")
     user: Any = Field(default=None, description="Requests of different users share only the system message and tools.")
@@ -111,7 +120,7 @@ class SampledBody(GenerationBody):
             given = dict(given)
             for name, synonyms in _SYNONYMS.items():
                 values = [given.pop(synonym, None) for synonym in synonyms]
-                if values := [value for value in values if value not in (None, [])]:
+                if values := [value for value in values if value not in (None, [], "")]:
                     given[name] = values[0]
         return given
 
@@ -127,7 +136,9 @@ class SampledBody(GenerationBody):
     def retention(self, served: Served) -> Retention:
         return Retention.OPENING if self.store is False else Retention.WHOLE
 
-    def options(self, served: Served, **others: Any) -> AnswerOptions:
+    def options(self, served: Served, *, reasoning_budget: int | None = None, **others: Any) -> AnswerOptions:
+        """A protocol that has a field of its own for the reasoning's budget passes that."""
+        budget = self.reasoning_budget if reasoning_budget is None else reasoning_budget
         sampling = {
             "temperature": self.temperature,
             "top_k": self.top_k and max(self.top_k, 0),
@@ -155,5 +166,8 @@ class SampledBody(GenerationBody):
             bias=self.logit_bias,
             drafting=self.draft == "auto",
             sender=self.sender(served),
+            grammar=self.grammar if self.grammar.strip() else None,
+            regex=self.regex or None,
+            reasoning_budget=None if budget == -1 else budget,
             **others,
         )

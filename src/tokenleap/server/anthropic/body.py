@@ -128,6 +128,7 @@ class MessageToolChoice(Item):
 class Thinking(Settings):
     harmless: ClassVar[tuple[str, ...]] = ("display",)
     type: str = Field(default="disabled", description="Any other type switches reasoning on.")
+    budget_tokens: int | None = Field(default=None, ge=0, description="The reasoning is closed after this many tokens.")
 
 
 class OutputFormat(Item):
@@ -162,7 +163,7 @@ class MessageBody(SampledBody):
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.for_chat()]
         form = self.output_config.format or self.output_format
-        options = self.options(served, schema=form and form.json_schema)
+        options = self.options(served, schema=form and form.json_schema, reasoning_budget=self.thinking.budget_tokens)
         begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         think = self.thinking.type != "disabled"
         effort = self.output_config.effort if think else None

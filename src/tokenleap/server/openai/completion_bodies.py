@@ -46,7 +46,7 @@ class _CompletionBody(SampledBody):
     response_format: ResponseFormat = ResponseFormat()
     prediction: Prediction = Prediction()
 
-    def completion_options(self, served: Served, num_top_logprobs: int | None) -> AnswerOptions:
+    def completion_options(self, served: Served, num_top_logprobs: int | None, **others: Any) -> AnswerOptions:
         form = self.response_format
         return self.options(
             served,
@@ -55,6 +55,7 @@ class _CompletionBody(SampledBody):
             prediction=self.prediction.content,
             schema=form.wanted(),
             strict_schema=bool(form.json_schema and form.json_schema.strict),
+            **others,
         )
 
 
@@ -122,9 +123,12 @@ class ReasoningSettings(Settings):
         description="none switches reasoning off, and any other level switches it on and goes to the template.",
     )
     enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, ge=-1, description="The budget, as OpenRouter's clients send it.")
 
     @property
     def think(self) -> bool | None:
+        if self.effort is None and self.enabled is None and self.max_tokens is not None:
+            return self.max_tokens != 0
         return self.enabled if self.effort is None else self.effort not in ("none", "off")
 
 
@@ -154,7 +158,8 @@ class ChatBody(_CompletionBody):
             raise ApiError("enable_thinking must be true or false", "chat_template_kwargs.enable_thinking")
         if not self.add_generation_prompt and not self.continue_final_message:
             variables["add_generation_prompt"] = False
-        options = self.completion_options(served, self.top_logprobs if self.logprobs else None)
+        num_top_logprobs = self.top_logprobs if self.logprobs else None
+        options = self.completion_options(served, num_top_logprobs, reasoning_budget=self.reasoning.max_tokens)
         messages = [message.for_chat() for message in self.messages]
         return ChatRequest(
             messages, options, self._tool_set(), think, self.continue_final_message, variables, reasoning.effort

@@ -95,7 +95,7 @@ class ResponseBody(SampledBody):
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         form, reasoning = self.text.format, self.reasoning
         schema = None if form.type == "text" else form.json_schema
-        options = self.options(served, schema=schema, strict_schema=form.strict)
+        options = self.options(served, schema=schema, strict_schema=form.strict, reasoning_budget=reasoning.max_tokens)
         messages = [*opening, *messages_of(self._history)]
         return ChatRequest(messages, options, self._tool_set(), reasoning.think, effort=reasoning.effort)
 
