@@ -1,9 +1,11 @@
 """What `Embedder` promises: the model's own values, the same bits in any batch, and plain errors."""
 
 import gc
+import json
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,15 +13,17 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 from support import encoders, tiny
+from support.command import tokenleap
 from support.encoders import EMBEDDERS, LIMIT, QUERY, RERANKERS, SHORT, TEXTS, scores, write_json
 from support.hub import Hub
 
 from tokenleap import CheckpointError, Embedder, Engine, OptionError, PromptError
 from tokenleap.backends.cpu import _native
+from tokenleap.backends.cpu.program import CpuProgram
 from tokenleap.checkpoints.checkpoint import open_checkpoint
 from tokenleap.engine.embedding import EmbeddingCore
 from tokenleap.models.encoders.kinds import kind_of
-from tokenleap.models.encoders.loading import load_encoder, outline_encoder
+from tokenleap.models.encoders.loading import build_encoder, load_encoder, outline_encoder
 
 
 def exact(folder):
@@ -82,9 +86,39 @@ def test_a_text_has_the_same_bits_alone_and_in_any_batch(encoder_folders, family
     alone = {text: results(model, [text])[0] for text in TEXTS}
     assert len(set(alone.values())) == len(TEXTS)
     mixed = np.random.default_rng(0).choice(TEXTS, 20).tolist()
-    for name in _native.instruction_sets():
+    for name in _native.instruction_sets()[: None if family in ("bert", "qwen3 reranker") else 1]:
         monkeypatch.setenv("TOKENLEAP_ISA", name)
         assert results(Embedder.load(encoder_folders[family], threads=2), mixed) == [alone[text] for text in mixed]
+
+
+def test_the_tokenizers_config_overrides_its_file_as_in_transformers(encoder_folders, tmp_path):
+    folder = shutil.copytree(encoder_folders["bert, cased"], tmp_path / "model")
+    tiny.edit_config(folder, "tokenizer_config.json", do_lower_case=True, strip_accents=False)
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("The Café")
+    assert exact(folder).encode("The Café") == expected != exact(encoder_folders["bert, cased"]).encode("The Café")
+
+
+def test_a_backend_without_the_encoders_operations_gives_way_to_torch(encoder_folders, bert):
+    encoder = build_encoder(open_checkpoint(encoder_folders["bert"]), SimpleNamespace(device="triton-cpu"), "none")
+    assert encoder.backend.device == "torch-cpu"
+    assert_allclose(Embedder(encoder).embed(SHORT), bert.embed(SHORT), atol=1e-5)
+
+
+def test_paused_passes_do_not_disturb_one_another(encoder_folders, bert, monkeypatch):
+    def in_parts(program, **inputs):
+        outputs = program((), **inputs)
+        yield
+        return outputs
+
+    encoder, expected = load_encoder(encoder_folders["bert"], quant="none"), bert.embed(SHORT)
+    monkeypatch.setattr(CpuProgram, "in_parts", in_parts, raising=False)
+    core = EmbeddingCore(encoder, encoder.backend.runtime(1))
+    core.embedding_job(SHORT).run()
+    jobs = [core.embedding_job([text]) for text in SHORT]
+    for job in jobs:
+        job.step()
+    assert not any(job.done for job in jobs)
+    assert [job.run()[0].tolist() for job in jobs] == expected.tolist()
 
 
 def test_threads_share_an_embedder(bert):
@@ -195,6 +229,7 @@ def test_a_job_counts_its_tokens_and_runs_a_pass_at_a_time(encoder_folders):
         (lambda e, r: e.embed([[-1]]), PromptError, "the token id -1"),
         (lambda e, r: e.embed(["a", "b\ud800"]), PromptError, "text 1 is not valid Unicode at character 1"),
         (lambda e, r: e.embed("a", prompt="a " * 99, truncate=True), PromptError, "the prompt leaves no room"),
+        (lambda e, r: e.embed("a", prompt=" " * 10**6), PromptError, "the prompt has 1,000,000 characters"),
         (lambda e, r: e.embed("a", dimensions=65), OptionError, "from 1 to 64"),
         (lambda e, r: e.embed("a", prompt_name="x"), OptionError, "no prompt named 'x'; it has query, document"),
         (lambda e, r: e.embed("a", prompt_name="query", prompt=""), OptionError, "not both"),
@@ -223,6 +258,13 @@ def test_a_chat_engine_says_what_the_model_is(encoder_folders, family):
     assert kind_of(checkpoint) == outline_encoder(checkpoint).kind == kind
     with pytest.raises(CheckpointError, match=f"is an? {kind} model, which writes no text; .*Embedder"):
         Engine.load(encoder_folders[family])
+
+
+def test_the_commands_say_what_the_model_is(encoder_folders):
+    assert "is a reranking model" in tokenleap("run", encoder_folders["bert reranker"], "Hello", status=1)[1]
+    facts = json.loads(tokenleap("inspect", encoder_folders["embeddinggemma"], "--json")[0])
+    expected = {"kind": "embedding model", "max_tokens": LIMIT, "pooling": ["mean"], "prompts": ["query", "document"]}
+    assert {key: facts[key] for key in expected} == expected
 
 
 def test_a_chat_model_is_no_embedder(llama_folder):

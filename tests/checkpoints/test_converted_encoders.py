@@ -97,6 +97,17 @@ def test_a_bert_reranker_whose_file_has_the_pooler(converted):
     assert_allclose(scores(whole, QUERY, TEXTS, truncate=True), expected, atol=1e-5)
 
 
+def test_qwen3s_reranker_as_older_converters_wrote_it(converted):
+    """Such a file is a chat model's but for its name."""
+    folder, file = converted["first qwen3"]
+    checkpoint = open_checkpoint(file)
+    keys = dict.fromkeys(["qwen3.pooling_type", "tokenizer.chat_template.rerank"])
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != "cls.output.weight"}
+    older = replace(checkpoint, config=Config(checkpoint.config.values | keys, str(file)), tensors=tensors)
+    found = scores(Embedder(build_encoder(older, backend_for("cpu"), "none"), 1), QUERY, SAMPLES)
+    assert_allclose(found, scores(exact(folder), QUERY, SAMPLES), atol=1e-5)
+
+
 def test_embeddinggemma_under_ollamas_names(converted):
     folder, file = converted["embeddinggemma"]
     names = {"gemma-embedding": "gemma3", "dense_2": "dense.0", "dense_3": "dense.1"}

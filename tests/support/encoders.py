@@ -19,7 +19,7 @@ TEXTS = [
     "Café,  naïve 日本 🙂\n\tand then another thing",
     "in the north the winter is long, and the river is under ice for " * 3,  # This is too long.
     "",
-    "there and then 1234",
+    " there and then 1234 \n",
 ]
 SHORT = [text for text in TEXTS if len(text) < 60]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -73,7 +73,7 @@ def _unigram(folder, charsmap=None):
     core = Tokenizer(models.Unigram([*special, *zip(pieces, scores, strict=True), ("<mask>", 0.0)], 3))
     if charsmap:
         core.normalizer = normalizers.Precompiled(charsmap)
-    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
     return _as_roberta(folder, core, "XLMRobertaTokenizer")
 
 

@@ -19,7 +19,7 @@ class Ranked(NamedTuple):
 
 
 class Embedder:
-    """An embedding or reranking model. Threads that call one embedder take turns. docs/embeddings.md has more."""
+    """An embedding or reranking model. Threads may share it. docs/embeddings.md has more."""
 
     def __init__(self, encoder: Encoder, threads: int | None = None) -> None:
         if not isinstance(encoder, Encoder):

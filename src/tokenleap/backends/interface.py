@@ -1,9 +1,9 @@
 """What networks are written against (`Weights`, `Ops`) and what runs them (`Backend`, `Runtime`)."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -224,6 +224,12 @@ PassFunction: TypeAlias = Callable[..., Mapping[str, Tensor]]
 class Program(Protocol):
     def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats | Array) -> Mapping[str, Array]:
         """Runs the pass. The results are valid until this program runs again."""
+
+
+@runtime_checkable
+class PausingProgram(Program, Protocol):
+    def in_parts(self, **inputs: list[int] | Floats) -> Generator[None, None, Mapping[str, Array]]:
+        """Runs a pass that has no sequences. If it is long, it yields now and then, and other programs may run."""
 
 
 class SamplingFilter(NamedTuple):

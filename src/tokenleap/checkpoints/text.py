@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import Checkpoint
@@ -15,6 +16,12 @@ from tokenleap.errors import CheckpointError, first_line
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GGUF_ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "pad": "padding", "unk": "unknown"}
+
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 class _TextParts(NamedTuple):
@@ -27,6 +34,22 @@ def load_text(checkpoint: Checkpoint, other_template: str = "") -> tuple[Tokeniz
     tokenizer, template, named_tokens = (_from_gguf if checkpoint.is_gguf else _from_folder)(checkpoint)
     template = other_template or template
     return tokenizer, ChatTemplate(template, tokenizer, named_tokens) if template else None
+
+
+def load_encoder_text(checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate | None]:
+    """Like `load_text`, with the changes that transformers' classes for BERT and XLM-RoBERTa make to tokenizer.json."""
+    tokenizer, template = load_text(checkpoint)
+    core, normalizer, splitter = tokenizer.core, tokenizer.core.normalizer, tokenizer.core.pre_tokenizer
+    if isinstance(normalizer, normalizers.BertNormalizer) and not checkpoint.is_gguf:
+        config = read_config(checkpoint.path / "tokenizer_config.json", optional=True)
+        for key, option in _BERT_OPTIONS.items():
+            if key in config:
+                setattr(normalizer, option, config.flag(key))
+    is_unigram = isinstance(core.model, tokenizers.models.Unigram)
+    if is_unigram and isinstance(splitter, pre_tokenizers.Metaspace) and splitter.prepend_scheme == "always":
+        # Without this, white space at the end of a text would be a token.
+        core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), splitter])
+    return tokenizer, template
 
 
 def template_source(checkpoint: Checkpoint) -> str:

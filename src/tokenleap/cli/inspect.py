@@ -29,13 +29,35 @@ def inspect(model: ModelArgument, json: JsonFlag = False) -> None:
         "bytes_by_type": dict(formats.most_common()),
     }
     try:
-        facts |= _draft_facts(checkpoint) or _target_facts(checkpoint)
+        facts |= _encoder_facts(checkpoint) or _draft_facts(checkpoint) or _target_facts(checkpoint)
     except CheckpointError as error:
         facts["problem"] = str(error)
     if json:
         print_json(facts)
     else:
         print_table([(name.replace("_", " "), _readable(value)) for name, value in facts.items()], left=2)
+
+
+def _encoder_facts(checkpoint: "Checkpoint") -> dict[str, Any] | None:
+    from dataclasses import asdict
+
+    from tokenleap.models.encoders.kinds import kind_of
+    from tokenleap.models.encoders.loading import outline_encoder
+
+    if kind_of(checkpoint) == "chat":
+        return None
+    built = outline_encoder(checkpoint)
+    return {
+        "kind": f"{built.kind} model",
+        "architecture": checkpoint.architecture,
+        "sizes": asdict(built.network.sizes),
+        "vocabulary": built.network.vocab_size,
+        "max_tokens": built.max_tokens,
+        "dimensions": built.dimensions,
+        "pooling": list(built.settings.pooling),
+        "normalize": built.settings.normalize,
+        "prompts": list(built.settings.prompts) or None,
+    }
 
 
 def _draft_facts(checkpoint: "Checkpoint") -> dict[str, Any] | None:

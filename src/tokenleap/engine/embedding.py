@@ -1,14 +1,14 @@
 """Runs an encoder over many texts, a pass at a time. Texts lie end to end in a pass, so nothing is padded."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
 
-from tokenleap.backends.interface import Context, EncoderOps, Floats, Runtime, Tensor
+from tokenleap.backends.interface import Context, EncoderOps, Floats, PausingProgram, Program, Runtime, Tensor
 from tokenleap.checks import check_int, shown
 from tokenleap.engine.pooling import pooled, unit_length
 from tokenleap.errors import CheckpointError, OptionError, PromptError
@@ -19,6 +19,7 @@ from tokenleap.models.encoders.reader import TokenizedText
 from tokenleap.models.encoders.reader import TooLongError as TooLongError
 
 TextOrIds: TypeAlias = str | Sequence[int]
+_Pass: TypeAlias = Generator[None, None, Floats]  # It yields where it pauses, and returns a row for each of its texts.
 
 _CPU_ROWS = 256  # A longer pass is no faster, and delays whatever shares the threads.
 _GPU_ROWS = 2048
@@ -34,41 +35,51 @@ class EmbeddingJob:
         tokenized: list[TokenizedText],
         shape: tuple[int, ...],
         rows: int,
-        run: Callable[[list[TokenizedText]], Floats],
+        start: Callable[[list[TokenizedText]], _Pass],
     ) -> None:
         self.num_tokens = sum(len(each.tokens) for each in tokenized)
         self.num_truncated = sum(each.truncated for each in tokenized)
         self.result: Floats = np.zeros((len(tokenized), *shape), np.float32)
-        self._tokenized, self._rows, self._run, self._next = tokenized, rows, run, 0
+        self._tokenized, self._rows, self._start, self._next = tokenized, rows, start, 0
+        self._paused: _Pass | None = None
 
     @property
     def done(self) -> bool:
         return self._next == len(self._tokenized)
 
     def step(self) -> None:
-        """Runs one pass, over as many of the next texts as fit, and at least one."""
-        first, tokenized = self._next, self._tokenized
-        end, rows = first + 1, len(tokenized[first].tokens)
-        while end < len(tokenized) and (rows := rows + len(tokenized[end].tokens)) <= self._rows:
-            end += 1
-        self.result[first:end] = self._run(tokenized[first:end])
-        self._next = end
+        """Runs one pass, or a fraction of a second of a long one."""
+        running, self._paused = self._paused or self._start(self._next_texts()), None
+        try:
+            next(running)
+        except StopIteration as end:
+            self.result[self._next : self._next + len(end.value)] = end.value
+            self._next += len(end.value)
+        else:
+            self._paused = running
 
     def run(self) -> Floats:
         while not self.done:
             self.step()
         return self.result
 
+    def _next_texts(self) -> list[TokenizedText]:
+        """As many as fit in a pass, and at least one."""
+        tokenized, end = self._tokenized, self._next + 1
+        rows = len(tokenized[self._next].tokens)
+        while end < len(tokenized) and (rows := rows + len(tokenized[end].tokens)) <= self._rows:
+            end += 1
+        return tokenized[self._next : end]
+
 
 class EmbeddingCore:
-    """Any thread may make a job, which tokenises and checks its texts. Passes take turns."""
+    """Any thread may make a job, which tokenises and checks its texts. Several threads may run their jobs at once."""
 
     def __init__(self, encoder: Encoder, runtime: Runtime) -> None:
         self.encoder, self._runtime = encoder, runtime
         self._rows = _CPU_ROWS if encoder.backend.device.endswith("cpu") else _GPU_ROWS
-        self._new_network = partial(runtime.compile, partial(_network_pass, encoder.network))
-        self._network, self._head = self._new_network(), runtime.compile(partial(_head_pass, encoder.head))
-        self._lock = threading.Lock()
+        # A pass takes these programs, with their working memory, and makes its own if another pass has them.
+        self._idle: deque[tuple[Program, Program]] = deque(maxlen=1)
 
     def embedding_job(
         self,
@@ -87,8 +98,8 @@ class EmbeddingCore:
         unit = self._normalizes(normalize)
         tokenized = self._read(texts, prompt_name, prompt, truncate)
 
-        def run(some: list[TokenizedText]) -> Floats:
-            vectors = self._outputs(some, "plain")[:, :width]
+        def run(some: list[TokenizedText]) -> _Pass:
+            vectors = (yield from self._outputs(some, "plain"))[:, :width]
             return unit_length(vectors) if unit else vectors
 
         return EmbeddingJob(tokenized, (width,), self._rows, run)
@@ -108,7 +119,11 @@ class EmbeddingCore:
             )
         output = "sigmoid" if self._normalizes(normalize) else "plain"
         tokenized = encoder.reader.pairs(query, texts, self._prompt(None, prompt), _flag("truncate", truncate))
-        return EmbeddingJob(tokenized, (), self._rows, lambda some: self._outputs(some, output)[:, 0])
+
+        def run(some: list[TokenizedText]) -> _Pass:
+            return (yield from self._outputs(some, output))[:, 0]
+
+        return EmbeddingJob(tokenized, (), self._rows, run)
 
     def tokens(self, text: str, prompt_name: str | None = None, prompt: str | None = None) -> list[int]:
         return self.encoder.reader.all_tokens(text, self._prompt(prompt_name, prompt))
@@ -147,16 +162,23 @@ class EmbeddingCore:
     def _normalizes(self, asked: bool | None) -> bool:
         return self.encoder.settings.normalize if asked is None else _flag("normalize", asked)
 
-    def _outputs(self, tokenized: list[TokenizedText], output: str) -> Floats:
-        with self._lock:
-            vectors = self._pooled(tokenized)
-            if self.encoder.head.layers:
-                vectors = np.array(self._runtime.to_numpy(self._head((), x=vectors)[output]))
+    def _outputs(self, tokenized: list[TokenizedText], output: str) -> _Pass:
+        encoder, runtime = self.encoder, self._runtime
+        try:
+            network, head = self._idle.pop()
+        except IndexError:
+            network = runtime.compile(partial(_network_pass, encoder.network))
+            head = runtime.compile(partial(_head_pass, encoder.head))
+        vectors = yield from self._pooled(network, tokenized)
+        if encoder.head.layers:
+            vectors = np.array(runtime.to_numpy(head((), x=vectors)[output]))
+        if sum(len(each.tokens) for each in tokenized) <= KEPT_ROWS:
+            self._idle.append((network, head))
         if not np.isfinite(vectors).all():
-            raise CheckpointError(f"{self.encoder.name} gave numbers that are not finite; its weights may be damaged")
+            raise CheckpointError(f"{encoder.name} gave numbers that are not finite; its weights may be damaged")
         return vectors
 
-    def _pooled(self, tokenized: list[TokenizedText]) -> Floats:
+    def _pooled(self, network: Program, tokenized: list[TokenizedText]) -> _Pass:
         modes, lengths = self.encoder.settings.pooling, [len(each.tokens) for each in tokenized]
         starts = [0, *accumulate(lengths)]
         firsts = [min(each.first_pooled, len(each.tokens) - 1) for each in tokenized]
@@ -169,9 +191,10 @@ class EmbeddingCore:
             inputs["wanted"] = [start + first for start, first in zip(starts, firsts, strict=False)]
         elif modes == ("lasttoken",):
             inputs["wanted"] = [end - 1 for end in starts[1:]]
-        states = self._runtime.to_numpy(self._network((), **inputs)["states"])
-        if starts[-1] > KEPT_ROWS:
-            self._network = self._new_network()
+        outputs = (
+            (yield from network.in_parts(**inputs)) if isinstance(network, PausingProgram) else network((), **inputs)
+        )
+        states = self._runtime.to_numpy(outputs["states"])
         if "wanted" in inputs:
             return np.array(states)
         texts = zip(starts, starts[1:], firsts, strict=False)

@@ -55,16 +55,16 @@ def reranking_template(checkpoint: Checkpoint, tokenizer: Tokenizer, own: ChatTe
 def _probed(tokenizer: Tokenizer) -> SpecialTokens:
     """Sees what tokenizer.json's post-processor adds."""
 
-    def added(*texts: str) -> tuple[list[list[int]], int]:
-        found = tokenizer.core.encode(*texts)
+    def added(second: str | None) -> tuple[list[list[int]], int]:
+        found = tokenizer.core.encode("a", second)
         runs: list[list[int]] = [[]]
         for source, group in groupby(zip(found.sequence_ids, found.ids, strict=True), lambda pair: pair[0]):
             runs[-1] += [token for _, token in group if source is None]
             runs += [[]] * (source is not None)
         return [*runs, [], []], max(found.type_ids, default=0)
 
-    (before, after, *_), _ = added("a")
-    (_, between, *_), second_type = added("a", "a")
+    (before, after, *_), _ = added(None)
+    (_, between, *_), second_type = added("a")
     return SpecialTokens(before, after, between, second_type)
 
 

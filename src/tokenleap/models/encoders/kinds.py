@@ -26,7 +26,7 @@ def kind_of(checkpoint: Checkpoint) -> Kind:
     architecture = config.get("general.architecture" if checkpoint.is_gguf else "model_type")
     if checkpoint.is_gguf:
         pooling = config.get(f"{architecture}.pooling_type")
-        embeds, classifies = bool(pooling), pooling == GGUF_RANKING or "cls.output.weight" in checkpoint.tensors
+        embeds, classifies = pooling in (1, 2, 3), pooling == GGUF_RANKING or "cls.output.weight" in checkpoint.tensors
     else:
         modules = [module.kind for module in read_modules(checkpoint.path)]
         if "Pooling" in modules:

@@ -9,7 +9,7 @@ from tokenleap.backends.interface import Backend, Precision, Weights
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.checkpoints.embedding_settings import MODULES, EmbeddingSettings, read_settings
-from tokenleap.checkpoints.text import load_text
+from tokenleap.checkpoints.text import load_encoder_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import check_choice
 from tokenleap.errors import CheckpointError
@@ -72,7 +72,7 @@ def build_encoder(checkpoint: Checkpoint, backend: Backend, quant: str) -> Encod
     if backend.device.startswith(("cuda", "triton")):
         backend = backend_for(f"torch-{backend.device.removeprefix('triton-')}")
     _check_architecture(checkpoint)
-    tokenizer, template = load_text(checkpoint)
+    tokenizer, template = load_encoder_text(checkpoint)
     weights = backend.weights(_precision(quant))
     built = _build(checkpoint, weights, lambda: _yes_and_no(checkpoint, tokenizer))
     through_template = built.kind == "reranking" and checkpoint.architecture not in BERTS
@@ -171,7 +171,7 @@ def _for_embedding(checkpoint: Checkpoint, settings: EmbeddingSettings) -> Embed
 
 
 def _yes_and_no(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
-    tokens = [tokenizer.core.token_to_id(word) for word in ("yes", "no")]
-    if None in tokens:
+    yes, no = (tokenizer.core.token_to_id(word) for word in ("yes", "no"))
+    if yes is None or no is None:
         raise CheckpointError(f'{checkpoint.path} has no tokens "yes" and "no" to score by')
-    return tokens
+    return [yes, no]

@@ -138,6 +138,8 @@ class TextReader:
         if not isinstance(text, str):
             raise PromptError(f"{label} must be a string, not {shown(text)}")
         enough = self._limit + _SETTLED
+        if len(prompt) > enough * _CHARACTERS_PER_TOKEN:
+            raise PromptError(f"the prompt has {len(prompt):,} characters, and the model reads {self._limit:,} tokens")
         size = len(text) if whole else enough * _CHARACTERS_PER_TOKEN
         while True:
             start = text[:size].lower() if self._settings.lower_case else text[:size]
