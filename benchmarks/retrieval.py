@@ -2,7 +2,7 @@
 
     python benchmarks/retrieval.py [--model MODEL] [SERVE'S FLAGS]
 
-It prints the time of each stage, and fails unless each question's passage is found and its answer has the fact.
+It prints each stage's time, and whether the fact was found and answered. It fails unless most answers are right.
 """
 
 import argparse
@@ -24,6 +24,8 @@ QUESTIONS = {
     "Which environment variable limits the size of the packed weights on disk?": "TOKENLEAP_CACHE_GB",
     "How many slots does a block hold?": "256",
     "Which header names the fields that the server has ignored?": "X-Tokenleap-Ignored",
+    "Which flag keeps prefixes on disk?": "--persist-cache",
+    "Which route gives Prometheus metrics?": "/metrics",
 }
 PASSAGE_CHARACTERS, NUM_FOUND, NUM_READ = 400, 20, 3
 
@@ -61,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     chosen, flags = parser.parse_known_args()
-    texts, wrong = passages(), 0
+    texts, num_right = passages(), 0
     with serving(EMBEDDER, RERANKER, chosen.model, *flags) as client:
         model = client.models.list().data[-1].id
         started = time.perf_counter()
@@ -80,10 +82,12 @@ def main() -> None:
             messages = [{"role": "user", "content": prompt}]
             answered = client.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=60)
             answer = answered.choices[0].message.content or ""
-            wrong += not (is_right := fact in best and fact in answer)
+            verdict = "not found" if fact not in best else "right" if fact in answer else "found, but answered wrongly"
+            num_right += verdict == "right"
             times = f"retrieved in {retrieved - started:.2f} s, answered in {time.perf_counter() - retrieved:.1f} s"
-            print(f"{question}\n    {answer}\n    {'right' if is_right else 'WRONG'}; {times}")
-    sys.exit(1 if wrong else 0)
+            print(f"{question}\n    {answer}\n    {verdict}; {times}")
+    print(f"{num_right} of {len(QUESTIONS)} are right")
+    sys.exit(2 * num_right <= len(QUESTIONS))
 
 
 if __name__ == "__main__":

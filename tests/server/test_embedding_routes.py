@@ -177,6 +177,7 @@ def test_they_are_listed_and_leave_like_any_model(folders, llama_folder, tmp_pat
     hub = Hub(tmp_path, monkeypatch)
     for name, folder in {"a/embedder": folders[0], "a/reranker": folders[1]}.items():
         hub.place(name, folder)
+    (hub.place("a/incomplete", folders[0]) / "modules.json").unlink()  # Its pooling is unknown, so it is not served.
     with in_pool() as server:
         assert [(each.id, each.kind) for each in server.client.models.list()] == [
             ("a/embedder", "embedding"),

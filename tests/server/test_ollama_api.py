@@ -353,7 +353,7 @@ def test_with_their_flags_pull_and_delete_change_what_is_served(hub, llama_folde
 
     convert_llama(llama_folder, file := tmp_path / "m-Q8_0.gguf", "Q8_0")
     store(tmp_path / "ollama", "mine/latest", model=file.read_bytes())
-    shutil.copy(file, hub.place("two/models", llama_folder))
+    shutil.copy(file, both := hub.place("two/models", llama_folder))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(llama_folder, tmp_path / "local/folder")
     with in_pool(allow_pull=True, allow_delete=True) as server:
@@ -371,5 +371,7 @@ def test_with_their_flags_pull_and_delete_change_what_is_served(hub, llama_folde
         assert (delete("owner/repo:latest").status, hub.cache.exists(), server.loaded()) == (200, False, set())
         assert [delete(name).status for name in ("owner/repo", "local/folder", "two/models")] == [404, 404, 409]
         assert refusal(delete("mine"), 403).endswith("run ollama rm mine:latest")
-        assert [delete(name).status for name in ("two/models:Q8_0", "two/models")] == [200, 200]
+        (both / "model.safetensors").unlink()
+        assert server.reply("/api/show", {"model": "hf.co/two/models:latest"})["details"]["format"] == "gguf"
+        assert [delete(name).status for name in ("two/models:Q8_0", "two/models")] == [200, 404]
         assert [each["name"] for each in server.reply("/api/tags")["models"]] == ["mine:latest"]

@@ -6,7 +6,7 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from support import tiny
@@ -177,16 +177,23 @@ def test_no_model_leaves_while_it_has_a_request(folders, alone):
         wait_until(server.loaded, {"d"})
 
 
-def test_a_busy_model_does_not_keep_another_out_for_ever(folders, alone, monkeypatch):
+def test_busy_models_do_not_keep_another_out_for_ever(folders, alone, monkeypatch):
     monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0)
-    with in_pool(*folders.values(), engine=PLAIN, memory_gb=room_for(1, folders)) as server:
-        with running(server, "a"):
-            other = server.send(CHAT, LONG | {"model": "b"})
+    with (
+        in_pool(*folders.values(), engine=PLAIN, memory_gb=room_for(2, folders), parallel=1) as server,
+        ExitStack() as stack,
+    ):
+        first, second = stack.enter_context(running(server, "a")), server.send(CHAT, ENDLESS | {"model": "a"})
+        server.wait_for("requests_waiting", 1)
+        with running(server, "b"):
+            other = stack.enter_context(closing(server.send(CHAT, LONG | {"model": "c"})))
             server.wait_for("models_waiting", 1)
-            later = server.send(CHAT, ENDLESS | {"model": "a"})
+            stack.enter_context(closing(server.send(CHAT, ENDLESS | {"model": "a"})))
             server.wait_for("requests_awaiting_a_model", 2)
-        with closing(other), closing(later):  # If the later request had been let in, it would never end.
-            assert json.load(other.getresponse())["choices"][0]["message"]["content"] == alone["b"]
+            second.close()
+            server.wait_for("requests_waiting", 0)
+            first.close()  # If the third request for its model had been let in, that would never end.
+            assert json.load(other.getresponse())["choices"][0]["message"]["content"] == alone["c"]
             server.wait_for("requests_running", 1, model="a")
 
 

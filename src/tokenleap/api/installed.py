@@ -9,6 +9,7 @@ from tokenleap.checkpoints import hub, ollama
 from tokenleap.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from tokenleap.checkpoints.config import Config
 from tokenleap.checkpoints.downloads import Deletion, Download, hint_for, plan_deletion
+from tokenleap.checkpoints.embedding_settings import MODULES
 from tokenleap.drafters.mtp import is_mtp_draft
 from tokenleap.drafters.pairs import choices_unloaded
 from tokenleap.errors import CheckpointError, OptionError
@@ -23,7 +24,12 @@ def open_download(download: Download) -> Checkpoint:
     """Opens the files that its name would load, with no use of the network."""
     with hub.offline():
         source = download.name if download.pulled else hub.cached(download.name) or download.path
-        return replace(open_checkpoint(source), name=download.name)
+        checkpoint = replace(open_checkpoint(source), name=download.name)
+    snapshot = None if checkpoint.is_gguf else hub.snapshot_holding(checkpoint.path)
+    # transformers does not download the files that say how to pool, and without them the vectors would be wrong.
+    if snapshot and snapshot.may_lack(MODULES) and kind_of(checkpoint) == "embedding":
+        raise CheckpointError(f"{download.name} lacks {MODULES}; tokenleap pull {download.name} completes it")
+    return checkpoint
 
 
 def only_drafts(checkpoint: Checkpoint) -> bool:

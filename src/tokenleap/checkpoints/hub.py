@@ -84,6 +84,12 @@ class HubSnapshot(NamedTuple):
             return sizes
         return None
 
+    def may_lack(self, file: str) -> bool:
+        """Whether the file is not on disk, and the commit is not known to be without it."""
+        if (self.folder / file).exists() or (self.folder.parents[1] / ".no_exist" / self.commit / file).exists():
+            return False
+        return (listing := self.listing()) is None or file in listing
+
     def save_listing(self, sizes: dict[str, int]) -> None:
         with suppress(OSError), replacing(self._listing_path) as file:
             file.write(json.dumps({"version": _LISTING_VERSION, "files": sizes}).encode())

@@ -95,8 +95,11 @@ def matching(cards: Sequence[Card], name: object, kind: Kind | None) -> Card | N
         return fitting[0] if len(fitting) == 1 else None
     if not isinstance(name, str):
         raise ApiError("model must be a string", "model")
-    exact, wanted = (each for each in cards if each.name == name), _comparable(name)
-    return next(exact, None) or next((each for each in cards if _comparable(each.name) == wanted), None)
+    wanted = _comparable(name)
+    same = [each for each in cards if each.name == name] or [each for each in cards if _comparable(each.name) == wanted]
+    # A repo of GGUF files is pulled by its own name, and then listed with the file's quantisation.
+    in_repo = [each for each in cards if "/" in wanted and _comparable(each.name).partition(":")[0] == wanted]
+    return same[0] if same else in_repo[0] if len(in_repo) == 1 else None
 
 
 def no_such_model(cards: Sequence[Card], name: object) -> ApiError:

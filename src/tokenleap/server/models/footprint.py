@@ -22,7 +22,7 @@ from tokenleap.models.families.registry import is_draft
 Footprint: TypeAlias = Mapping[Hashable, int]
 
 _VOCABULARY_NAMES = ("embed", "embd", "lm_head", "output.weight")
-_BYTES_A_TOKEN = 1000  # A tokenizer, and the tables that grammars and drafters make of it, take about this much.
+_BYTES_A_TOKEN = 2000  # A tokenizer, and the tables that grammars and drafters make of it, take about this much.
 
 
 def total(footprints: Iterable[Footprint]) -> int:

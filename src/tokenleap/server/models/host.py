@@ -65,16 +65,24 @@ class Host:
     def describe(self, checkpoint: Checkpoint) -> Card:
         return card_of(checkpoint, self._quant, self._options.context)
 
-    def plan(self, card: Card, open_it: Callable[[], Checkpoint], *, has_company: bool) -> Plan:
-        """Finds what faults it can without reading the weights, so that no other model leaves in vain."""
+    def plan(self, card: Card, open_it: Callable[[], Checkpoint]) -> Plan:
         with hub.offline():
             checkpoint = open_it()
-            if has_company and card not in self._checked:
-                load_text(checkpoint)
-                self._checked.add(card)
             return Plan(card, checkpoint, footprint_of(checkpoint, self._quant, self._options))
 
+    def check(self, plan: Plan) -> None:
+        """Raises for a damaged tokenizer, which is the fault that neither the card nor the plan shows."""
+        if plan.card not in self._checked:
+            load_text(plan.checkpoint)
+            self._checked.add(plan.card)
+
     def load(self, plan: Plan) -> Resident:
+        resident = self._load(plan)
+        self._checked.add(plan.card)
+        _trim_heap()  # Parsing a tokenizer frees more than it keeps.
+        return resident
+
+    def _load(self, plan: Plan) -> Resident:
         if plan.card.kind != "chat":
             encoder = build_encoder(plan.checkpoint, self._backend, self._quant)
             return EmbeddingWorker(EmbeddingCore(encoder, self._runtime_for(encoder.backend)), self._thread)
@@ -124,7 +132,11 @@ class Host:
 
 
 def give_back_memory() -> None:
-    """An engine's parts refer to one another, and glibc keeps what a tokenizer frees unless it is asked."""
-    gc.collect()
+    gc.collect()  # An engine's parts refer to one another.
+    _trim_heap()
+
+
+def _trim_heap() -> None:
+    """glibc keeps what is freed, unless it is asked. Other C libraries have no such call."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -51,12 +51,18 @@ class _Place:
     resident: Resident | None = None
     waiting: dict[asyncio.Future[Resident], float] = field(default_factory=dict)  # Each has the time when it came.
     num_users: int = 0
-    used: float = 0.0
+    entered: float = 0.0  # A request was last let in at this time.
+    used: float = 0.0  # One last ended at this time.
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def wanted_since(self) -> float:
         return min(self.waiting.values(), default=math.inf)
+
+    @property
+    def rank(self) -> tuple[bool, bool, float]:
+        """The lowest leaves first. A busy model keeps its rank while its requests end, so that it can run dry."""
+        return self.state is _State.LOADING, self.num_users > 0, self.entered if self.num_users else self.used
 
 
 class ModelPool:
@@ -83,6 +89,7 @@ class ModelPool:
 
     async def listed(self) -> Sequence[Card]:
         await self._catalog.refresh()
+        self._arrange()  # A model whose files have gone or changed leaves.
         return [*self._catalog.entries]
 
     async def find(self, name: object, kind: Kind | None = None) -> Card:
@@ -189,7 +196,7 @@ class ModelPool:
                 place.state = _State.LOADING
                 self._start(self._load(place))
                 continue
-            staying.sort(key=lambda each: (each.state is _State.LOADING, each.num_users > 0, each.used))
+            staying.sort(key=lambda each: each.rank)
             in_the_way = staying[: next(count for count in range(len(staying) + 1) if fits(staying[count:]))]
             if all(
                 each.state is _State.LOADED and not each.num_users and each.wanted_since >= since for each in in_the_way
@@ -214,18 +221,21 @@ class ModelPool:
         assert place.resident
         for turn in [turn for turn, came in place.waiting.items() if came < before and not turn.done()]:
             del place.waiting[turn]
-            place.num_users += 1
+            place.num_users, place.entered = place.num_users + 1, monotonic()
             turn.set_result(place.resident)
 
     async def _make_plan(self, place: _Place) -> None:
         try:
-            plan = await self._run(partial(self._host.plan, place.card, place.open, has_company=len(self._places) > 1))
+            plan = await self._run(partial(self._host.plan, place.card, place.open))
             if self._is_strict and (size := total([plan.footprint])) > self._budget:
                 budget = format_bytes(self._budget)
                 raise TokenleapError(f"it needs {format_bytes(size)}, and --memory-gb allows {budget}")
+            place.footprint = plan.footprint
+            if not self._fits(place, self._room_for_weights(), self._in(_State.LOADING, _State.LOADED)):
+                await self._run(partial(self._host.check, plan))  # No other model should leave in vain.
         except Exception as error:
             return self._fail(place, error)
-        place.state, place.plan, place.footprint = _State.WANTING_ROOM, plan, plan.footprint
+        place.state, place.plan = _State.WANTING_ROOM, plan
         return None
 
     async def _load(self, place: _Place) -> None:
