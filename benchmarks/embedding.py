@@ -42,7 +42,7 @@ def passages(count: int, reference: SentenceTransformer) -> list[str]:
     while len(found) < count:
         start = chance.randrange(len(words) - 120)
         text = " ".join(words[start : start + chance.randint(20, 120)])
-        if len(reference.tokenizer.tokenize(text)) + 2 < min(reference.max_seq_length, 256):
+        if len(reference.tokenizer.tokenize(text, verbose=False)) + 2 < min(reference.max_seq_length, 256):
             found.append(text)
     return found
 

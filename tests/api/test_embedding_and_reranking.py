@@ -111,7 +111,7 @@ def test_paused_passes_do_not_disturb_one_another(encoder_folders, bert, monkeyp
         return outputs
 
     encoder, expected = load_encoder(encoder_folders["bert"], quant="none"), bert.embed(SHORT)
-    monkeypatch.setattr(CpuProgram, "in_parts", in_parts, raising=False)
+    monkeypatch.setattr(CpuProgram, "in_parts", in_parts)
     core = EmbeddingCore(encoder, encoder.backend.runtime(1))
     core.embedding_job(SHORT).run()
     jobs = [core.embedding_job([text]) for text in SHORT]

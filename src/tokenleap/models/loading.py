@@ -17,6 +17,7 @@ from tokenleap.checks import check_choice
 from tokenleap.errors import CheckpointError
 from tokenleap.models.decoder import Network
 from tokenleap.models.drafts.mtp import is_only_head
+from tokenleap.models.encoders.kinds import check_chats
 from tokenleap.models.families.registry import check_target, family_of, standardise
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import forward_pass
@@ -119,6 +120,7 @@ def unread_weights() -> Weights:
 
 
 def _build_network(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
+    check_chats(checkpoint)
     family = family_of(checkpoint.config)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")

@@ -1,6 +1,6 @@
 """Turns a recorded pass into a native plan, and runs it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,17 +25,27 @@ class CpuProgram:
         self._streams = StreamChoice()
 
     def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats) -> dict[str, Array]:
+        plan = self._written(inputs)
+        if self._streams.settled:
+            self._run(plan, segments, self._streams.several)
+        else:
+            self._streams.trial(sum(segment.rows for segment in segments), partial(self._run, plan, segments))
+        return {name: plan.read(register) for name, register in self._outputs.items()}
+
+    def in_parts(self, **inputs: list[int] | Floats) -> Generator[None, None, dict[str, Array]]:
+        plan, step = self._written(inputs), 0
+        while step := plan.run(self._executor, (), False, step):
+            yield
+        return {name: plan.read(register) for name, register in self._outputs.items()}
+
+    def _written(self, inputs: Mapping[str, list[int] | Floats]) -> _native.Plan:
         plan = self._plan or self._record(inputs)
         for name, value in inputs.items():
             if isinstance(value, list):
                 plan.write_ids(self._inputs[name], value)
             else:
                 plan.write(self._inputs[name], value)
-        if self._streams.settled:
-            self._run(plan, segments, self._streams.several)
-        else:
-            self._streams.trial(sum(segment.rows for segment in segments), partial(self._run, plan, segments))
-        return {name: plan.read(register) for name, register in self._outputs.items()}
+        return plan
 
     def _run(self, plan: _native.Plan, segments: Sequence[Segment], streams: bool) -> None:
         step = 0
