@@ -7,13 +7,12 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <chrono>
-#include <functional>
 #include <utility>
 
 #include "curve.h"
 #include "dispatch.h"
 #include "ops.h"
+#include "plan.h"
 #include "rank.h"
 
 namespace nb = nanobind;
@@ -25,22 +24,12 @@ template <class T, int Dimensions = 1>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-// A longer pass returns to Python in between, so that Ctrl-C is noticed.
-constexpr auto kMaxRunTime = std::chrono::milliseconds(200);
-
-// A recorded pass: operations in order, and the registers between them.
-struct Plan {
-  explicit Plan(int register_count) : registers(register_count) {}
-
-  std::vector<Register> registers;
-  std::vector<std::function<void(Frame&)>> steps;
-};
-
 // Binds an operation as a method that appends it to a plan. The plan copies the arguments; matrices need keep_alive.
 template <class... Args>
 auto recorder(void (*op)(Frame&, Args...)) {
-  return
-      [op](Plan& plan, std::decay_t<Args>... args) { plan.steps.push_back([=](Frame& frame) { op(frame, args...); }); };
+  return [op](Plan& plan, std::decay_t<Args>... args) {
+    plan.steps.push_back({[=](Frame& frame) { op(frame, args...); }, {}});
+  };
 }
 
 void require_bytes(const void* data, size_t size, size_t wanted) {
@@ -96,17 +85,20 @@ void bind_executor(nb::module_& m) {
             return best;
           },
           WithoutGil())
+      .def_rw("weights_in_cache", &Executor::weights_in_cache)
+      .def_prop_ro("stream_rows", [](Executor& self) { return self.kernels.formats[int(Format::Q4_0)].stream_rows; })
       .def("start_trace", [](Executor& self) { self.pool.trace.emplace(); })
       .def("take_trace", [](Executor& self) { return std::exchange(self.pool.trace, std::nullopt).value(); })
       .def(
           "read_memory",
-          [](Executor& self, Array<const float> data, bool fetch) {
+          [](Executor& self, Array<const float> data, bool streams, bool fetch) {
             // The stagger puts the streams in different cache sets.
             constexpr size_t kChunk = 1 << 14, kStagger = 17 * kTile;
             const size_t chunks = data.size() / kStreams / (kChunk + kStagger), apart = chunks * kChunk + kStagger;
             std::lock_guard<std::mutex> lock(self.busy);
             self.pool.run(int(chunks), [&](int i, int) {
-              self.kernels.read_memory(data.data() + i * kChunk, kChunk, apart, fetch);
+              const float* start = data.data() + i * kChunk * (streams ? 1 : kStreams);
+              self.kernels.read_memory(start, kChunk, streams ? apart : 0, fetch);
             });
             return chunks * kChunk * kStreams * sizeof(float);
           },
@@ -228,14 +220,7 @@ void bind_plan(nb::module_& m) {
               require(cache, "a sequence has no cache");
               segments.push_back({cache, length, std::move(parents), rows, first});
             }
-            std::lock_guard<std::mutex> lock(executor.busy);
-            Frame frame{executor, self.registers, segments, streams};
-            const auto pause = std::chrono::steady_clock::now() + kMaxRunTime;
-            while (next < self.steps.size()) {
-              self.steps[next++](frame);
-              if (std::chrono::steady_clock::now() > pause) return next;
-            }
-            return size_t(0);
+            return self.run(executor, segments, streams, next);
           },
           WithoutGil())
       .def("linear", recorder(ops::linear), nb::keep_alive<1, 3>())

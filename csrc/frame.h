@@ -86,6 +86,8 @@ struct Executor {
 
   const Kernels& kernels;
   bool two_tiles = slow_broadcasts();  // If true, products of many rows take two tiles at once, where the kernels can.
+  // To time the arithmetic alone, products then read the start of each matrix again and again, and give wrong results.
+  bool weights_in_cache = false;
   Pool pool;
   std::vector<Buffer> scratch;  // Each thread has one.
   Buffer activations;
@@ -123,6 +125,8 @@ struct Frame {
   std::vector<Register>& registers;
   const std::vector<Segment>& segments;
   bool streams = false;  // If true, products of a few rows read their weights in several streams.
+  // An operation that reads the same weights in every pass notes here where each thread began, for the next pass.
+  std::vector<FirstReads>* first_reads = nullptr;
 };
 
 }  // namespace tokenleap

@@ -24,13 +24,13 @@ constexpr int kStreams = 4;
 struct TileProduct {
   const void* tiles[kStreams];
   float* outs[kStreams];  // Each tile gives kTile values per row.
-  int streams;            // There is one tile, unless `stream_rows` or `two_tiles` allows more.
+  size_t out_strides[kStreams];
+  int streams;  // There is one tile, unless `stream_rows` or `two_tiles` allows more.
   int inputs;
   int rows;
   const QuantizedGroup* activations;  // Quantised formats read these, as [group][row].
   const float* x;                     // Float formats read these.
   size_t x_stride;
-  size_t out_stride;
 };
 
 struct FormatKernels {
@@ -124,6 +124,7 @@ struct Kernels {
   void (*delta_step)(const DeltaStep&);
   float (*exp_sum)(const float* x, int n, float shift, float scale);  // sum(exp((x - shift) * scale))
   // To measure bandwidth, this reads n values from each of kStreams places that are `apart`, prefetching if `fetch`.
+  // If `apart` is 0, it reads as many in one stream.
   float (*read_memory)(const float* x, size_t n, size_t apart, bool fetch);
   // This normalises x + plus, or x alone if `plus` is null.
   void (*layer_norm)(const float* x, const float* plus, const float* weight, const float* bias, float epsilon, int n,

@@ -7,7 +7,7 @@
 
 namespace tokenleap {
 
-constexpr int kLayoutVersion = 1;
+constexpr int kLayoutVersion = 2;
 
 // A tile's outputs are computed together. A matrix is a run of tiles, and a tile is a run of blocks.
 constexpr int kTile = 16;
@@ -29,17 +29,18 @@ struct Codes2 {
 struct Codes3 {
   Line lines[3];
 };
-// Here and below, step s has its low four bits in nibble s % 2 of low[s / 2].
 struct Codes4 {
-  Line low[4];
+  Line low[4];  // Step s is nibble s % 2 of low[s / 2].
 };
+// Step s < 5 is the low five bits of lines[s], so that it takes only a mask. The other three have their low three bits
+// at the top of lines[0] to lines[2]. The high pairs of steps 5 and 6 are at bit 5 of lines[3] and lines[4], and step 7
+// has the top bit of each.
 struct Codes5 {
-  Line low[4];
-  Line high;  // Bit s is the fifth bit of step s.
+  Line lines[5];
 };
+// Each half has four steps. Step s < 3 is the low six bits of halves[half][s], whose top bits are pair s of the fourth.
 struct Codes6 {
-  Line low[4];
-  Line high[2];  // Bit pair s % 4 of high[s / 4] holds the top bits of step s.
+  Line halves[2][3];
 };
 struct Codes8 {
   Line whole[8];
@@ -100,6 +101,7 @@ struct AffineBlock {
 };
 
 // Q4_K and Q5_K: weight = scale * group.scale * code - base * group.base
+// The kernels divide by `scale`, so a zero there is packed as a one, with zeros in the groups.
 template <class Codes>
 struct SuperBlock {
   static constexpr int kInputs = 8 * kGroup;

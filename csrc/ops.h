@@ -74,8 +74,8 @@ struct MatmulWork {
 };
 
 // Runs the products as one job. They share a format, and their row ranges cover the input and are equal or disjoint.
-// The input is `x`, or the rows of it that `sources` lists.
+// The input is `x`, or the rows of it that `sources` lists. Each thread notes in `first_reads` where it began.
 void multiply_all(Frame&, const Register& x, const std::vector<MatmulWork>& work,
-                  const std::vector<int>* sources = nullptr);
+                  const std::vector<int>* sources = nullptr, FirstReads* first_reads = nullptr);
 
 }  // namespace tokenleap::ops

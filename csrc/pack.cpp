@@ -10,31 +10,38 @@ uint32_t grids[int(Grid::kCount)][1024];
 
 namespace {
 
+constexpr Half kHalfOne = 0x3c00;
+
 Half half_at(const uint8_t* p) { return Half(p[0] | p[1] << 8); }
 
 // Each `put` writes one output's codes of a group, given code(i) for input i, into a zeroed block.
 template <class Code>
-void put_low(Line* low, int lane, const Code& code) {
+void put(Codes4& out, int lane, const Code& code) {
   for (int line = 0; line < 4; ++line) {
-    for (int i = 0; i < 4; ++i)
-      low[line].bytes[lane][i] = (code(8 * line + i) & 15) | (code(8 * line + 4 + i) & 15) << 4;
+    for (int i = 0; i < 4; ++i) out.low[line].bytes[lane][i] = code(8 * line + i) | code(8 * line + 4 + i) << 4;
   }
 }
 template <class Code>
-void put(Codes4& out, int lane, const Code& code) {
-  put_low(out.low, lane, code);
-}
-template <class Code>
 void put(Codes5& out, int lane, const Code& code) {
-  put_low(out.low, lane, code);
-  for (int i = 0; i < kGroup; ++i) out.high.bytes[lane][i % 4] |= code(i) >> 4 << i / 4;
+  for (int i = 0; i < 4; ++i) {
+    const int last[3] = {code(20 + i), code(24 + i), code(28 + i)};
+    for (int line = 0; line < 5; ++line) {
+      const int top = line < 3 ? last[line] & 7 : last[line - 3] >> 3 | (last[2] >> line & 1) << 2;
+      out.lines[line].bytes[lane][i] = code(4 * line + i) | top << 5;
+    }
+  }
 }
 template <class Code>
 void put(Codes6& out, int lane, const Code& code) {
-  put_low(out.low, lane, code);
-  for (int i = 0; i < kGroup; ++i) out.high[i / 16].bytes[lane][i % 4] |= code(i) >> 4 << i / 4 % 4 * 2;
+  for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < 4; ++i) {
+      const int first = 16 * half + i, last = code(first + 12);
+      for (int line = 0; line < 3; ++line) {
+        out.halves[half][line].bytes[lane][i] = code(first + 4 * line) | (last >> 2 * line & 3) << 6;
+      }
+    }
+  }
 }
-
 template <class Code>
 void put(Codes2& out, int lane, const Code& code) {
   for (int i = 0; i < kGroup; ++i) out.pairs[i / 16].bytes[lane][i % 4] |= code(i) << i / 4 % 4 * 2;
@@ -106,7 +113,8 @@ template <class Codes>
 void place(SuperBlock<Codes>& block, int lane, const uint8_t* file) {
   constexpr bool kFiveBits = sizeof(Codes) == sizeof(Codes5);
   const uint8_t *six = file + 4, *fifth = file + 16, *nibbles = file + (kFiveBits ? 48 : 16);
-  block.scale[lane] = half_at(file);
+  const bool flat = (half_at(file) & 0x7fff) == 0;
+  block.scale[lane] = flat ? kHalfOne : half_at(file);
   block.base[lane] = half_at(file + 2);
   for (int g = 0; g < 8; ++g) {
     // The first four scales and bases have a byte each, whose spare bits top up the nibbles of the last four.
@@ -114,7 +122,7 @@ void place(SuperBlock<Codes>& block, int lane, const uint8_t* file) {
       const uint8_t own = six[4 * kind + g % 4];
       return int8_t(g < 4 ? own & 63 : (six[8 + g % 4] >> 4 * kind & 15) | own >> 6 << 4);
     };
-    block.groups[g].scale[lane] = number(0);
+    block.groups[g].scale[lane] = flat ? 0 : number(0);
     block.groups[g].base[lane] = number(1);
     put(block.groups[g].codes, lane, [&](int i) {
       return (nibbles[g / 2 * 32 + i] >> g % 2 * 4 & 15) | (kFiveBits ? (fifth[i] >> g & 1) << 4 : 0);

@@ -29,6 +29,27 @@ bool relax(int& spins) {
   return false;
 }
 
+// Prefetches a thread's upcoming reads into L2. It goes a few lines at a time, so that a new job is noticed at once.
+class Prefetcher {
+ public:
+  // The reads are copied, since their plan may be gone by the time of a wait. A stale address does no harm.
+  void aim(const FirstReads* upcoming, int thread) {
+    if (upcoming && upcoming[thread].places[0] != reads_.places[0]) reads_ = upcoming[thread], done_ = 0;
+  }
+  void advance() {
+    constexpr size_t kAtOnce = 512, kMost = 128 << 10;
+    if (reads_.count == 0 || done_ * reads_.count >= kMost) return;
+    for (const size_t end = done_ + kAtOnce / reads_.count; done_ < end; done_ += 64) {
+      for (int i = 0; i < reads_.count; ++i)
+        __builtin_prefetch(reinterpret_cast<void*>(reads_.places[i] + done_), 0, 2);
+    }
+  }
+
+ private:
+  FirstReads reads_{};
+  size_t done_ = 0;  // So many bytes of each place have been asked for.
+};
+
 int num_forks = 0;
 const int kCountingForks = pthread_atfork(nullptr, nullptr, [] { ++num_forks; });
 
@@ -84,8 +105,8 @@ void Pool::run_parallel(int count, const void* task, Call call) {
   call_ = call;
   const int n = std::min(count, threads());
   for (int i = 0; i < n; ++i) {
-    shares_[i].next.store(int(int64_t(count) * i / n), std::memory_order_relaxed);
-    shares_[i].end = int(int64_t(count) * (i + 1) / n);
+    shares_[i].next.store(first_task(count, i), std::memory_order_relaxed);
+    shares_[i].end = first_task(count, i + 1);
   }
   gate_ += kJob + n * kShare;
   if (sleepers_ > 0) {
@@ -94,7 +115,9 @@ void Pool::run_parallel(int count, const void* task, Call call) {
   }
   work(0, n);
   gate_ -= n * kShare;
-  for (int spins = 0; gate_ & kInside;) relax(spins);
+  Prefetcher prefetcher;
+  prefetcher.aim(upcoming, 0);
+  for (int spins = 0; gate_ & kInside; relax(spins)) prefetcher.advance();
 }
 
 void Pool::work(int thread, int shares) {
@@ -111,10 +134,12 @@ void Pool::work(int thread, int shares) {
 
 void Pool::serve(int thread) {
   uint64_t done = 0;
+  Prefetcher prefetcher;
   const auto wanted = [&] { return gate_ / kJob != done || stopping_; };
   while (!stopping_) {
     const auto idle_since = std::chrono::steady_clock::now();
     for (int spins = 0; !wanted();) {
+      prefetcher.advance();
       if (relax(spins) && std::chrono::steady_clock::now() - idle_since > kSpinTime) {
         std::unique_lock<std::mutex> lock(crew_->mutex);
         ++sleepers_;
@@ -126,7 +151,10 @@ void Pool::serve(int thread) {
     uint64_t gate = gate_;
     if (thread < shares_at(gate)) {
       gate = gate_++;
-      if (thread < shares_at(gate)) work(thread, shares_at(gate));
+      if (thread < shares_at(gate)) {
+        work(thread, shares_at(gate));
+        prefetcher.aim(upcoming, thread);
+      }
       --gate_;
     }
     done = gate / kJob;

@@ -1,6 +1,7 @@
 // A persistent thread pool that runs numbered tasks, with work stealing.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -11,6 +12,12 @@
 #include <vector>
 
 namespace tokenleap {
+
+// Where a thread begins to read in a job, at one place or several at once.
+struct alignas(128) FirstReads {
+  uintptr_t places[4];
+  int count = 0;
+};
 
 // Each thread starts on its own contiguous share of a job's tasks, which keeps its reads sequential, and then steals
 // tasks from the other shares. The caller waits only for workers that have joined the job, so a worker that is asleep
@@ -25,6 +32,13 @@ class Pool {
   // The trace serves to model a machine with more cores. While it is set, the caller runs every task, and each job that
   // would have been shared leaves its tasks' seconds here.
   std::optional<std::vector<std::vector<float>>> trace;
+
+  // Unless it is null, this has each thread's first reads in a later job. Threads prefetch them while they wait, for
+  // the others to finish or for the next job, so that memory does not stand idle between two products.
+  alignas(128) const FirstReads* upcoming = nullptr;
+
+  // Of `count` tasks, this is the one that the thread starts with.
+  int first_task(int count, int thread) const { return int(int64_t(count) * thread / std::min(count, threads())); }
 
   // Runs task(index, thread) for each index in [0, count). Tasks must not throw.
   template <class Task>
@@ -66,7 +80,7 @@ class Pool {
     int forks;  // The process had come through this many forks when the threads started.
   };
 
-  std::vector<Share> shares_;
+  alignas(128) std::vector<Share> shares_;
   std::unique_ptr<Crew> crew_;
   alignas(128) std::atomic<uint64_t> gate_{0};
   const void* task_ = nullptr;

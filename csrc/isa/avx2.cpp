@@ -4,7 +4,7 @@
 namespace tokenleap {
 namespace {
 
-constexpr int kMaxRegisterRows = 6, kRowsAtOnce = 4, kMaxAccumulators = 4;
+constexpr int kMaxRegisterRows = 6, kRowsAtOnce = 4, kMaxAccumulators = 4, kMaxStreamRows = 6;
 constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;  // These distances were measured on Zen 3.
 constexpr Dot kDot = Dot::kNarrow;
 
@@ -17,9 +17,22 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   asm("" : "+x"(a), "+x"(b));  // This barrier keeps the compiler from regrouping the sums, which spills every product.
   return {a, b};
 }
-ALWAYS_INLINE Dots widened(Dots dots) {
-  const __m256i ones = _mm256_set1_epi16(1);
-  return {_mm256_madd_epi16(dots.a, ones), _mm256_madd_epi16(dots.b, ones)};
+
+#define NARROW_DOTS
+REGISTER_PAIR(Multipliers, __m256i);  // Each output has its number twice, in 16 bits.
+ALWAYS_INLINE Multipliers load_multipliers(const int8_t* p, bool with_sign) {
+  const __m256i twice = _mm256_setr_epi32(0, 0x010001, 0x020002, 0x030003, 0x040004, 0x050005, 0x060006, 0x070007);
+  const __m256i places = (with_sign ? _mm256_slli_epi16(twice, 8) : twice) | _mm256_set1_epi16(with_sign ? 0x80 : -256);
+  const auto spread = [&](const int8_t* eight) LAMBDA_INLINE {
+    double word;
+    std::memcpy(&word, eight, sizeof word);
+    const __m256i numbers = _mm256_shuffle_epi8(_mm256_castpd_si256(_mm256_set1_pd(word)), places);
+    return with_sign ? _mm256_srai_epi16(numbers, 8) : numbers;
+  };
+  return {spread(p), spread(p + 8)};
+}
+ALWAYS_INLINE Dots widened(Dots dots, Multipliers times = {_mm256_set1_epi16(1), _mm256_set1_epi16(1)}) {
+  return {_mm256_madd_epi16(dots.a, times.a), _mm256_madd_epi16(dots.b, times.b)};
 }
 ALWAYS_INLINE Dots operator+(Dots x, Dots y) { return {_mm256_add_epi32(x.a, y.a), _mm256_add_epi32(x.b, y.b)}; }
 

@@ -4,7 +4,7 @@
 namespace tokenleap {
 namespace {
 
-constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16;
+constexpr int kMaxRegisterRows = 8, kRowsAtOnce = 4, kMaxAccumulators = 16, kMaxStreamRows = 2;
 constexpr size_t kPrefetchL1 = 1024, kPrefetchL2 = 8192;
 constexpr Dot kDot = Dot::kNarrow;
 
@@ -16,7 +16,18 @@ ALWAYS_INLINE Dots dot_add(Dots dots, Bytes weights, const int8_t* codes, int st
   if (step) asm("" : "+v"(sums));
   return {sums};
 }
-ALWAYS_INLINE Dots widened(Dots dots) { return {_mm512_madd_epi16(dots.v, _mm512_set1_epi16(1))}; }
+
+#define NARROW_DOTS
+struct Multipliers {
+  __m512i v;  // Each output has its number twice, in 16 bits.
+};
+ALWAYS_INLINE Multipliers load_multipliers(const int8_t* p, bool) {
+  const __m512i twice = _mm512_set4_epi32(0x0d0c0d0c, 0x09080908, 0x05040504, 0x01000100);
+  return {_mm512_shuffle_epi8(_mm512_cvtepi8_epi32(load16(p)), twice)};
+}
+ALWAYS_INLINE Dots widened(Dots dots, Multipliers times = {_mm512_set1_epi16(1)}) {
+  return {_mm512_madd_epi16(dots.v, times.v)};
+}
 ALWAYS_INLINE Dots operator+(Dots x, Dots y) { return {_mm512_add_epi32(x.v, y.v)}; }
 
 #include "../kernels/table.h"

@@ -4,7 +4,7 @@
 namespace tokenleap {
 namespace {
 
-constexpr int kMaxRegisterRows = 5, kRowsAtOnce = 4, kMaxAccumulators = 4;
+constexpr int kMaxRegisterRows = 5, kRowsAtOnce = 4, kMaxAccumulators = 4, kMaxStreamRows = 5;
 constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;
 constexpr Dot kDot = Dot::kUnsigned;
 

@@ -8,6 +8,7 @@ namespace {
 
 // The sums of kMaxRegisterRows rows fit in registers. More rows are taken kRowsAtOnce at a time.
 constexpr int kMaxRegisterRows = 1, kRowsAtOnce = 1;
+constexpr int kMaxStreamRows = 2;    // Up to this many rows, a product can read its weights in several streams.
 constexpr int kMaxAccumulators = 4;  // Attention may keep this many `Floats` in registers: 4 or 16.
 // Weights are prefetched this many bytes ahead: into L1 and, unless the distance is 0, into L2.
 constexpr size_t kPrefetchL1 = 3072, kPrefetchL2 = 0;

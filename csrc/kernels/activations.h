@@ -65,7 +65,7 @@ void quantize_row(const float* x, int inputs, QuantizedGroup* out, int stride) {
       return sums[0] + sums[2];
     };
     out->scale = peak * (1.f / 127.f);
-    if constexpr (G::kScaling == Scaling::kWithBase) {
+    if constexpr (G::kScaling == Scaling::kWithBase || G::kScaling == Scaling::kNestedWithBase) {
       out->terms[2] = out->scale * total(0, 8);
     } else if constexpr (G::kScaling == Scaling::kFloatOffset) {
       out->terms[2] = out->scale * (total(0, 8) * -kNibbleOffset);

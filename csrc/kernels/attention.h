@@ -36,10 +36,11 @@ void store_slot(const HeadCache& cache, int slot, const float* key, const float*
   cache.quantized ? write(slot_data<int8_t>(cache, slot)) : write(slot_data<Half>(cache, slot));
 }
 
-// How many vectors of sums each of Q queries keeps in registers.
+// How many vectors of sums each of Q queries keeps in registers. Three queries with one each would wait for their sums.
 template <int Q>
 constexpr int kVectorsPerQuery = kMaxAccumulators >= 8 * Q   ? 8
                                  : kMaxAccumulators >= 4 * Q ? 4
+                                 : Q == 3                    ? 2
                                                              : kMaxAccumulators / Q;
 
 // The addresses to prefetch from while a page is in use. Each stream fetches 1 / kStreams of a page's bytes.
@@ -60,14 +61,14 @@ ALWAYS_INLINE void for_each_prefetching(const PrefetchTargets ahead, size_t used
   for (; i < count; ++i) body(i);
 }
 
-// Scores of Q queries for a page of keys, B vectors of sixteen slots at a time.
+// Scores of Q queries for the first `slots` of a page of keys, B vectors of sixteen slots at a time.
 template <class E, int Q, int B = smaller(kVectorsPerQuery<Q>, kPage / kTile)>
-NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, const PrefetchTargets& ahead,
-                             float* scores) {
+NEVER_INLINE void score_page(const Attention& a, int first_query, uint8_t* page, int slots,
+                             const PrefetchTargets& ahead, float* scores) {
   const float* q[Q];
   unrolled<Q>([&](auto i) { q[i] = a.queries[first_query + i].q; });
   const E* keys = reinterpret_cast<const E*>(page);
-  for (int first = 0; first < kPage / kTile; first += B) {
+  for (int first = 0; first * kTile < slots; first += B) {
     Floats sums[Q][B];
     unrolled<Q * B>([&](auto i) { sums[i / B][i % B] = splat(0.f); });
     for_each_prefetching<B * kTile * sizeof(E)>(
@@ -210,8 +211,11 @@ void attend_cache(const Attention& a) {
     for (int slot = a.begin; slot < a.end; slot += kPage, ++turn) {
       uint8_t* data = reinterpret_cast<uint8_t*>(address(turn));
       look_ahead(turn);
-      for (int first = 0; first < a.count; first += 4) {
-        with_constant<4>(smaller(4, a.count - first), [&](auto count) { body(count, first, data, slot); });
+      // The queries go four at a time, or three where four would leave one or two, which use a page poorly.
+      for (int first = 0, size; first < a.count; first += size) {
+        const int left = a.count - first;
+        size = left <= 4 ? left : left == 5 || left == 6 || left == 9 ? 3 : 4;
+        with_constant<4>(size, [&](auto count) { body(count, first, data, slot); });
       }
     }
   };
@@ -228,7 +232,7 @@ void attend_cache(const Attention& a) {
     });
   } else {
     sweep(0, [&](auto count, int first, uint8_t* keys, int slot) {
-      score_page<E, count>(a, first, keys, ahead, scores_at(first, slot));
+      score_page<E, count>(a, first, keys, smaller(kPage, a.end - slot), ahead, scores_at(first, slot));
     });
   }
   const int span = (a.end - a.begin + kTile - 1) / kTile * kTile;

@@ -75,11 +75,12 @@ float exp_sum(const float* x, int n, float shift, float scale) {
 
 float read_memory(const float* x, size_t n, size_t apart, bool fetch) {
   Floats peak = splat(0.f);
-  for (size_t i = 0; i + kTile <= n; i += kTile) {
+  const size_t step = apart ? kTile : kStreams * kTile, gap = apart ? apart : kTile, ahead = apart ? 1024 : 4096;
+  for (size_t i = 0; i < n / kTile * step; i += step) {
     Floats some = splat(0.f);
     unrolled<kStreams>([&](auto s) LAMBDA_INLINE {
-      if (fetch) prefetch<sizeof(Floats)>(x + s * apart + i, 1024);
-      some = max(some, load(x + s * apart + i));
+      if (fetch) prefetch<sizeof(Floats)>(x + s * gap + i, ahead);
+      some = max(some, load(x + s * gap + i));
     });
     peak = max(peak, some);
   }

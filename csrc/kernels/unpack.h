@@ -5,11 +5,19 @@
 // 8-bit weights a third of one.
 
 // How a group's integer sums become floats. `add_group` in matmul.h gives the formula for each.
-enum class Scaling { kPlain, kFloatOffset, kWithBase, kTwoScales, kTwoScalesAndBases };
+enum class Scaling { kPlain, kFloatOffset, kWithBase, kTwoScales, kTwoScalesAndBases, kNested, kNestedWithBase };
 
 constexpr int kNibbleOffset = 8;  // Q4_0 has this offset, which Scaling::kFloatOffset subtracts.
 
 constexpr bool kNarrowDots = kDot == Dot::kNarrow, kSignedDots = kDot == Dot::kSigned;
+
+// In a *nested* format a part's scale is a small whole number, its multiplier, times the scale of its block. A set with
+// narrow sums multiplies by it as it widens them, which costs nothing. The other sets get the same result in floats,
+// since the products and their sum are below 2^24.
+#ifndef NARROW_DOTS
+using Multipliers = Floats;
+ALWAYS_INLINE Multipliers load_multipliers(const int8_t* p, bool) { return load(p); }
+#endif
 
 ALWAYS_INLINE Bytes nibble(const Line& line, int which) { return field(load(line), 4 * which, 0, 0x0f); }
 
@@ -50,14 +58,19 @@ struct Parts<Codes4> : Partition<4, 1, 15> {
 template <>
 struct Parts<Codes5> : Partition<5> {
   static ALWAYS_INLINE Bytes codes(const Codes5& c, int step) {
-    return nibble(c.low[step / 2], step % 2) | field(load(c.high), step, 4, 0x10);
+    if (step < 5) return field(load(c.lines[step]), 0, 0, 0x1f);
+    const Bytes low = field(load(c.lines[step - 5]), 5, 0, 7);
+    if (step < 7) return low | field(load(c.lines[step - 2]), 5, 3, 0x18);
+    return low | field(load(c.lines[3]), 7, 3, 8) | field(load(c.lines[4]), 7, 4, 0x10);
   }
 };
 
 template <>
 struct Parts<Codes6> : Partition<6, 2> {
   static ALWAYS_INLINE Bytes codes(const Codes6& c, int step) {
-    return nibble(c.low[step / 2], step % 2) | field(load(c.high[step / 4]), 2 * (step % 4), 4, 0x30);
+    const Line* lines = c.halves[step / 4];
+    if (step % 4 < 3) return field(load(lines[step % 4]), 0, 0, 0x3f);
+    return field(load(lines[0]), 6, 0, 3) | field(load(lines[1]), 6, 2, 0x0c) | field(load(lines[2]), 6, 4, 0x30);
   }
 };
 
@@ -111,22 +124,31 @@ struct Group<AffineBlock> : Parts<Codes4> {
 
 template <class Codes>
 struct Group<SuperBlock<Codes>> : Parts<Codes> {
-  static constexpr Scaling kScaling = Scaling::kWithBase;
+  static constexpr Scaling kScaling = Scaling::kNestedWithBase;
   const SuperBlock<Codes>& block;
   int index;
   const Codes& packed() const { return block.groups[index].codes; }
+  ALWAYS_INLINE Multipliers multipliers(int) const { return load_multipliers(block.groups[index].scale, false); }
   ALWAYS_INLINE Floats scale(int) const { return load(block.scale) * load(block.groups[index].scale); }
-  ALWAYS_INLINE Floats base(int) const {
-    const Floats own = (splat(0.f) - load(block.base)) * load(block.groups[index].base);
-    return Parts<Codes>::kOffset ? multiply_add(scale(0), splat(Parts<Codes>::kOffset), own) : own;
+  ALWAYS_INLINE Floats base(int) const { return base_in(splat(0.f) - load(block.base), scale(0)); }
+  // The base in units of the block's scale. `ratio` is the same for a whole block.
+  ALWAYS_INLINE Floats base_ratio() const { return (splat(0.f) - load(block.base)) / load(block.scale); }
+  ALWAYS_INLINE Floats nested_base(Floats ratio) const { return base_in(ratio, load(block.groups[index].scale)); }
+  ALWAYS_INLINE Floats base_in(Floats unit, Floats step) const {
+    const Floats own = unit * load(block.groups[index].base);
+    return Parts<Codes>::kOffset ? multiply_add(step, splat(Parts<Codes>::kOffset), own) : own;
   }
 };
 
 template <class Codes>
 struct Group<HalvedSuperBlock<Codes>> : Parts<Codes> {
+  static constexpr Scaling kScaling = Scaling::kNested;
   const HalvedSuperBlock<Codes>& block;
   int index;
   const Codes& packed() const { return block.groups[index].codes; }
+  ALWAYS_INLINE Multipliers multipliers(int part) const {
+    return load_multipliers(block.groups[index].scale[part], true);
+  }
   ALWAYS_INLINE Floats scale(int part) const { return load(block.scale) * load(block.groups[index].scale[part]); }
 };
 
@@ -193,7 +215,10 @@ struct Group<GridBlock<G, Codes, Bits, NumParts>> : TableParts<Codes, NumParts> 
 };
 
 template <class G>
-constexpr bool kHasBase = G::kScaling == Scaling::kWithBase || G::kScaling == Scaling::kTwoScalesAndBases;
+constexpr bool kHasBase = G::kScaling == Scaling::kWithBase || G::kScaling == Scaling::kTwoScalesAndBases ||
+                          G::kScaling == Scaling::kNestedWithBase;
+template <class G>
+constexpr bool kNested = G::kScaling == Scaling::kNested || G::kScaling == Scaling::kNestedWithBase;
 
 template <class Block>
 ALWAYS_INLINE Group<Block> group_at(const void* tile, unsigned group) {

@@ -88,10 +88,3 @@ ALWAYS_INLINE void prefetch(const void* here, size_t distance) {
     __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(here) + distance + i), 0, 4 - Level);
   }
 }
-
-// Prefetches the weights that follow `here + offset`. Call it once for each `Size` bytes that are used.
-template <int Size>
-ALWAYS_INLINE void prefetch_weights(const void* here, size_t offset = 0) {
-  if constexpr (kPrefetchL2 > 0) prefetch<Size, 2>(here, offset + kPrefetchL2);
-  prefetch<Size>(here, offset + kPrefetchL1);
-}

@@ -146,8 +146,9 @@ void attention(Frame& frame, int q_register, int layer, float scale, float cap, 
     segment.cache->layer<AttentionLayer>(layer).check_slots(earliest, written);
     max_slots = std::max(max_slots, std::min(written - earliest, kSpan + nodes) + kPage);
     // Large bundles read the cache least often. Smaller ones keep every thread busy, unless spans can do that.
-    const int size = std::clamp(q.rows * group * shape.heads / (4 * threads) / 4 * 4,
-                                written - earliest > 2 * kSpan ? kMaxQueries : 4, kMaxBundle);
+    const int unit = group % 4 && group % 3 == 0 ? 3 : 4;
+    const int size = std::clamp(q.rows * group * shape.heads / (4 * threads) / unit * unit,
+                                written - earliest > 2 * kSpan ? kMaxQueries : unit, kMaxBundle);
     for (int head = 0; head < shape.heads; ++head) {
       const HeadCache cache = segment.cache->layer<AttentionLayer>(layer).head(head);
       for (int i = first; i < end; i += size) {

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <utility>
 
 #include "../ops.h"
 
@@ -7,8 +9,9 @@ namespace tokenleap::ops {
 namespace {
 
 constexpr int kMinTasksPerThread = 4;         // With several tasks each, all threads end at about the same time.
-constexpr size_t kMinStreamBytes = 80 << 10;  // Shorter streams do not reach full speed.
+constexpr size_t kMinStreamBytes = 32 << 10;  // Shorter streams do not reach full speed.
 constexpr size_t kSlabBytes = 192 << 10;      // This much of the weights stays in L2 while all the panels use it.
+constexpr size_t kCachedBytes = 32 << 10;     // `Executor::weights_in_cache` reads about this much of a matrix.
 constexpr int kQuantizeTaskValues = 4096;
 constexpr int kMinTwoTileRows = 9;  // Fewer rows keep their sums in registers, which is as fast.
 
@@ -50,11 +53,11 @@ void quantize_copies(Frame& frame, const FormatKernels& kernels, const Register&
   });
 }
 
-// How one product is cut into tasks. With several streams, a task multiplies one tile from each, and the next task the
-// tiles after those. With many rows it is one or two tiles by one panel, and all the panels use a slab of tiles before
-// the next.
+// How the products of one range of rows are cut into tasks. Their tiles are numbered through, as if they were one
+// matrix. With several streams, a task multiplies one tile from each, and the next task the tiles after those. With
+// many rows it is one or two tiles by one panel, and all the panels use a slab of tiles before the next.
 struct Cut {
-  size_t tile_bytes;
+  const MatmulWork* work;  // This is the first of the products.
   int tiles;
   int panels;
   int distance;  // A task's tiles lie this far apart.
@@ -63,8 +66,8 @@ struct Cut {
 
 }  // namespace
 
-void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work,
-                  const std::vector<int>* sources) {
+void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>& work, const std::vector<int>* sources,
+                  FirstReads* first_reads) {
   if (work.empty()) return;
   const FormatInfo* info = work[0].matrix->shape.info;
   const size_t groups = x.width / kGroup, num_rows = sources ? sources->size() : x.rows;
@@ -74,7 +77,7 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
   // Each range of rows is listed once, though several matrices may multiply it.
   std::vector<Panel> panels;
   std::vector<bool> seen(num_rows);
-  size_t total_tiles = 0, total_bytes = 0;
+  size_t total_tiles = 0;
   for (const MatmulWork& each : work) {
     require(each.matrix->shape.inputs == x.width && each.matrix->shape.info == info,
             "linear: widths or formats differ");
@@ -82,7 +85,7 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
       if (!seen[first]) panels.push_back({first, std::min(max_rows, each.end - first)});
       seen[first] = true;
     }
-    total_tiles += each.num_tiles(), total_bytes += each.num_tiles() * each.matrix->shape.tile_bytes();
+    total_tiles += each.num_tiles();
   }
 
   Executor& executor = frame.executor;
@@ -90,9 +93,11 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
   const float* floats = x.data;
   QuantizedGroup* activations = nullptr;
   if (kernels.quantize_row) {
+    const FirstReads* later = std::exchange(executor.pool.upcoming, first_reads);
     activations = executor.activations.reserve<QuantizedGroup>((num_rows + (sources ? x.rows : 0)) * groups);
     sources ? quantize_copies(frame, kernels, x, *sources, panels, activations, activations + num_rows * groups)
             : quantize_panels(frame, kernels, x, panels, activations);
+    executor.pool.upcoming = later;
   } else if (sources) {
     float* copies = executor.activations.reserve<float>(num_rows * x.stride);
     frame.for_rows(int(num_rows), x.width,
@@ -100,43 +105,54 @@ void multiply_all(Frame& frame, const Register& x, const std::vector<MatmulWork>
     floats = copies;
   }
 
+  const size_t bytes = work[0].matrix->shape.tile_bytes();
   const size_t most_streams =
-      std::min(total_tiles / kMinTasksPerThread, total_bytes / kMinStreamBytes) / executor.pool.threads();
+      std::min(total_tiles / kMinTasksPerThread, total_tiles * bytes / kMinStreamBytes) / executor.pool.threads();
   const bool two_tiles =
       kernels.two_tiles && executor.two_tiles && total_tiles / kMinTasksPerThread / executor.pool.threads() >= 2;
   std::vector<Cut> cuts;
-  std::vector<int> starts = {0};  // Each product's tasks start at its entry.
   for (const MatmulWork& each : work) {
-    const size_t bytes = each.matrix->shape.tile_bytes();
-    const int tiles = each.num_tiles(), rows = each.end - each.first;
-    const size_t own = std::min(most_streams, tiles * bytes / kMinStreamBytes);
+    if (cuts.empty() || cuts.back().work->first != each.first) cuts.push_back({&each, 0, 0, 0, 0});
+    cuts.back().tiles += each.num_tiles();
+  }
+  std::vector<int> starts = {0};  // Each cut's tasks start at its entry.
+  for (Cut& cut : cuts) {
+    const int rows = cut.work->end - cut.work->first;
+    const size_t own = std::min(most_streams, cut.tiles * bytes / kMinStreamBytes);
     int streams = two_tiles && rows >= kMinTwoTileRows ? 2 : 1;
     if (frame.streams && rows <= kernels.stream_rows) streams = int(std::clamp<size_t>(own, 1, kStreams));
     // An odd distance keeps the streams out of each other's cache sets and memory banks.
-    const int distance = streams > 1 ? std::min((tiles + streams - 1) / streams | 1, tiles) : tiles;
-    const int slab = std::max(int(kSlabBytes / bytes) / streams, 1);
-    cuts.push_back({bytes, tiles, (rows + max_rows - 1) / max_rows, distance, slab});
-    starts.push_back(starts.back() + distance * cuts.back().panels);
+    cut.distance = streams > 1 ? std::min((cut.tiles + streams - 1) / streams | 1, cut.tiles) : cut.tiles;
+    cut.slab = std::max(int(kSlabBytes / bytes) / streams, 1), cut.panels = (rows + max_rows - 1) / max_rows;
+    starts.push_back(starts.back() + cut.distance * cut.panels);
   }
-  executor.pool.run(starts.back(), [&](int task, int) {
+  executor.pool.run(starts.back(), [&](int task, int thread) {
     const size_t index = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
-    const MatmulWork& owner = work[index];
     const Cut& cut = cuts[index];
-    int at = task - starts[index], first = owner.first;
+    const MatmulWork* owner = cut.work;
+    int at = task - starts[index], first = owner->first;
     if (cut.panels > 1) {
       const int before = at / (cut.slab * cut.panels) * cut.slab, size = std::min(cut.slab, cut.distance - before);
       at -= before * cut.panels;
       first += at / size * max_rows, at = before + at % size;
     }
     TileProduct product;
-    product.streams = 0, product.inputs = x.width, product.rows = std::min(max_rows, owner.end - first);
+    product.streams = 0, product.inputs = x.width, product.rows = std::min(max_rows, owner->end - first);
     product.activations = activations ? activations + first * groups : nullptr;
     product.x = activations ? nullptr : floats + first * x.stride;
-    product.x_stride = x.stride, product.out_stride = owner.out->stride;
-    for (int i = at; i < cut.tiles; i += cut.distance) {
-      const int tile = owner.tiles ? (*owner.tiles)[i] : i;
-      product.tiles[product.streams] = owner.matrix->data + tile * cut.tile_bytes;
-      product.outs[product.streams++] = owner.out->row(first) + tile * kTile;
+    product.x_stride = x.stride;
+    for (int i = at, passed = 0; i < cut.tiles; i += cut.distance, ++product.streams) {
+      while (i - passed >= owner->num_tiles()) passed += owner++->num_tiles();
+      const int tile = owner->tiles ? (*owner->tiles)[i - passed] : i - passed;
+      const size_t read = executor.weights_in_cache ? tile % (kCachedBytes / bytes + 1) : tile;
+      product.tiles[product.streams] = owner->matrix->data + read * bytes;
+      product.outs[product.streams] = owner->out->row(first) + tile * kTile;
+      product.out_strides[product.streams] = owner->out->stride;
+    }
+    if (first_reads && task == executor.pool.first_task(starts.back(), thread)) {
+      static_assert(sizeof first_reads->places == sizeof product.tiles);
+      std::memcpy(first_reads[thread].places, product.tiles, product.streams * sizeof(uintptr_t));
+      first_reads[thread].count = product.streams;
     }
     kernels.multiply(product);
   });
@@ -149,7 +165,8 @@ void linear(Frame& frame, int x_register, const std::vector<Matrix>& matrices, c
   for (size_t m = 0; m < matrices.size(); ++m) {
     work.push_back({&matrices[m], 0, x.rows, &frame[outs[m]].resize(x.rows, matrices[m].shape.outputs)});
   }
-  multiply_all(frame, x, work);
+  if (frame.first_reads) frame.first_reads->resize(frame.executor.pool.threads());
+  multiply_all(frame, x, work, nullptr, frame.first_reads ? frame.first_reads->data() : nullptr);
 }
 
 void linear_where(Frame& frame, int x_register, Matrix matrix, int mask_register, int out_register) {

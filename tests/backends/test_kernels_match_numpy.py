@@ -93,14 +93,25 @@ def test_products_are_right_and_the_same_for_any_row_count(runtime, tmp_path, ki
 @pytest.mark.parametrize("outputs", [500, 770, 1283])
 def test_a_matrix_that_is_read_in_several_streams_gives_the_same_bits(runtime, tmp_path, monkeypatch, kind, outputs):
     """These sizes make two to four streams for a few rows, the last of them short. Eight rows always take one."""
-    monkeypatch.setattr(program, "StreamChoice", lambda: SimpleNamespace(settled=True, several=True))
+    monkeypatch.setattr(program, "StreamChoice", lambda rows: SimpleNamespace(settled=True, several=True))
     raw, x = np.resize(encode(normal(53, 2048), kind), (outputs, encode(normal(1, 2048), kind).size)), normal(8, 2048)
     matrix = load(tmp_path / "w", raw, kind, (outputs, 2048))
     whole = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x)
     expected = as_multiplied(x, kind) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(whole, expected, atol=1e-3)
-    for count in range(1, 4):
+    for count in range(1, 7):
         np.testing.assert_array_equal(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x[-count:]), whole[-count:])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 9, 40])
+def test_streams_run_on_from_one_matrix_into_the_next(runtime, tmp_path, monkeypatch, rows):
+    monkeypatch.setattr(program, "StreamChoice", lambda rows: SimpleNamespace(settled=True, several=True))
+    raws = [encode(normal(outputs, 512, seed=outputs), "Q4_0") for outputs in (700, 16, 37, 333)]
+    matrices = [load(tmp_path / str(len(raw)), raw, "Q4_0", (len(raw), 512)) for raw in raws]
+    x = normal(rows, 512)
+    joined = run(runtime, lambda ops, x: ops.concat([ops.linear(x, matrix) for matrix in matrices]), x=x)
+    expected = as_multiplied(x, "Q4_0") @ gguf.dequantize(np.concatenate(raws), Type.Q4_0).T.astype(np.float64)
+    np.testing.assert_allclose(joined, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind not in FLOAT_FORMATS])
@@ -132,6 +143,30 @@ def test_integer_sums_do_not_overflow_on_extreme_codes(runtime, tmp_path, kind, 
     matrix = load(tmp_path / "w", raw, kind, (16, 256))
     expected = as_multiplied(x, kind) @ gguf.dequantize(raw, Type[kind]).T.astype(np.float64)
     np.testing.assert_allclose(run(runtime, lambda ops, x: ops.linear(x, matrix), x=x), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K"])
+@pytest.mark.parametrize("scale", [0.0, -0.0, 6e-8, -0.001])
+def test_a_block_whose_scale_is_zero_or_tiny_keeps_its_bases(runtime, tmp_path, kind, scale):
+    raw, x = encode(normal(16, 512), kind), normal(7, 512, seed=1)
+    raw[::2, :2] = np.float16([scale]).view(np.uint8)
+    matrix, weights = load(tmp_path / "w", raw, kind, (16, 512)), gguf.dequantize(raw, Type[kind])
+    expected = as_multiplied(x, kind) @ weights.T.astype(np.float64)
+    errors = run(runtime, lambda ops, x: ops.linear(x, matrix), x=x) - expected
+    assert (np.abs(errors) <= 1e-4 * np.abs(weights).max(1)).all()
+    rows = run(runtime, lambda ops, ids: ops.embed(matrix, ids), ids=list(range(16)))
+    np.testing.assert_allclose(rows, weights, rtol=1e-6, atol=1e-4)
+
+
+@pytest.mark.parametrize("multiplier", [-128, 127])
+def test_the_largest_sums_of_a_nested_format_are_exact(runtime, tmp_path, multiplier):
+    """Every code is the lowest, which stands for -32, and every activation becomes 127 with a scale of one."""
+    block = np.zeros(210, np.uint8)
+    block[192:208], block[208:] = multiplier % 256, np.float16([1]).view(np.uint8)
+    matrix = load(tmp_path / "w", np.tile(block, (16, 1)), "Q6_K", (16, 256))
+    x = np.zeros((1, 256), np.float32)
+    x[0, 32:64] = 127
+    assert (run(runtime, lambda ops, x: ops.linear(x, matrix), x=x) == 32 * -32 * 127 * multiplier).all()
 
 
 @pytest.mark.parametrize(("quant", "power", "ratio"), [("q4_0", 2, 0.92), ("q5_0", 0, 0.92), ("q8_0", 0, 1.01)])

@@ -1,6 +1,6 @@
 """Every instruction set, thread count and machine gives the same logits, and from them the same text.
 
-The hashes were recorded on an Intel Skylake. They change only if the arithmetic does, and then so do users' texts.
+The recorded hashes change only if the arithmetic does, and then so do users' texts.
 """
 
 import hashlib

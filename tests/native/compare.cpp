@@ -92,7 +92,8 @@ void check_products(const FormatInfo& info) {
     for (int row = 0; format.quantize_row && row < rows; ++row) {
       format.quantize_row(&x[(first + row) * kInputs], kInputs, &activations[row], rows);
     }
-    TileProduct product{{}, {}, streams, kInputs, rows, activations.data(), &x[first * kInputs], kInputs, kTile};
+    TileProduct product{
+        {}, {}, {kTile, kTile, kTile, kTile}, streams, kInputs, rows, activations.data(), &x[first * kInputs], kInputs};
     for (int s = 0; s < streams; ++s) {
       product.tiles[s] = (s == 1 ? zeros : tile).data(), product.outs[s] = out + s * rows * kTile;
     }

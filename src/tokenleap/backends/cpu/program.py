@@ -22,7 +22,7 @@ class CpuProgram:
         self._plan: _native.Plan | None = None
         self._inputs: dict[str, int] = {}
         self._outputs: dict[str, int] = {}
-        self._streams = StreamChoice()
+        self._streams = StreamChoice(executor.stream_rows)
 
     def __call__(self, segments: Sequence[Segment], **inputs: list[int] | Floats) -> dict[str, Array]:
         plan = self._written(inputs)

@@ -1,7 +1,9 @@
 """`Runtime` for the CPU: one engine's threads, programs and caches."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import product
 
 import numpy as np
 
@@ -67,11 +69,20 @@ class CpuRuntime:
         memory = allocate(1 << 30).view(np.float32)  # A gigabyte is far more than a processor's cache holds.
         memory.fill(1)
 
-        def measure(part: Floats, fetch: bool) -> float:
+        def measure(part: Floats, streams: bool, fetch: bool) -> float:
             start = time.perf_counter()
-            bytes_read = self._executor.read_memory(part, fetch)
+            bytes_read = self._executor.read_memory(part, streams, fetch)
             return bytes_read / (time.perf_counter() - start)
 
-        # Prefetching helps some processors and hinders others, so the faster of the two ways counts.
-        first, second = np.split(memory, 2)
-        return lambda: max(measure(first, False), measure(second, True))
+        # Streams and prefetches each help some processors and hinder others, so the fastest of the four ways counts.
+        ways = list(zip(np.split(memory, 4), product((False, True), repeat=2), strict=True))
+        return lambda: max(measure(part, *way) for part, way in ways)
+
+    @contextmanager
+    def weights_in_cache(self) -> Iterator[None]:
+        """Passes then give wrong results, in the time that their arithmetic takes."""
+        self._executor.weights_in_cache = True
+        try:
+            yield
+        finally:
+            self._executor.weights_in_cache = False
