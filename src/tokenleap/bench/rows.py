@@ -1,4 +1,4 @@
-"""Times one target pass by its number of rows, and the time that reading its weights and cache takes."""
+"""Times one target pass by its number of rows, and its two bounds: reading its weights and cache, and its arithmetic."""
 
 import time
 from statistics import median
@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenleap.backends.cache import CacheLayout
 from tokenleap.backends.cache_specs import with_kv_quant
+from tokenleap.backends.cpu.runtime import CpuRuntime
 from tokenleap.errors import OptionError
 from tokenleap.models.loading import Model
 from tokenleap.models.runner import ModelRunner, SequenceInput
@@ -14,7 +15,7 @@ from tokenleap.reporting import progress
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)
 _ROUNDS = 9
 _PREFILL_CHUNK = 64
-_WARM_UP = 16  # The CPU backend settles how it reads weights within this many passes of one row.
+_WARM_UP = 24  # The CPU backend mostly settles how it reads weights within this many passes of one row.
 
 
 def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> dict[str, Any]:
@@ -44,6 +45,7 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
         return elapsed
 
     seconds: dict[int, list[float]] = {rows: [] for rows in ROW_COUNTS}
+    arithmetic: dict[int, list[float]] = {rows: [] for rows in ROW_COUNTS}  # Only the CPU backend can measure this.
     measure, bandwidths = runtime.bandwidth_meter(), []
     with progress("timing passes", _ROUNDS) as advance:
         for _ in range(_WARM_UP):
@@ -51,6 +53,9 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
         for _ in range(_ROUNDS):
             for rows in ROW_COUNTS[::-1]:
                 seconds[rows].append(timed(rows))
+                if isinstance(runtime, CpuRuntime):
+                    with runtime.weights_in_cache():
+                        arithmetic[rows].append(timed(rows))
             bandwidths.append(measure())
             advance(1)
 
@@ -62,5 +67,8 @@ def time_rows(target: Model, threads: int | None, depth: int, kv_quant: str) -> 
         "bandwidth": median(bandwidths),
         "bytes_read": bytes_read,
         "read_seconds": bytes_read / median(bandwidths),
-        "passes": [{"rows": rows, "seconds": median(seconds[rows])} for rows in ROW_COUNTS],
+        "passes": [
+            {"rows": rows, "seconds": median(seconds[rows]), "arithmetic_seconds": median(alone) if alone else None}
+            for rows, alone in arithmetic.items()
+        ],
     }

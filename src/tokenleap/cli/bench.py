@@ -93,8 +93,11 @@ def _print_rows(report: dict[str, Any]) -> None:
         f"weights and cache takes {1e3 * report['read_seconds']:.1f} ms"
     )
     one = report["passes"][0]["seconds"]
-    table = [("rows", "ms", "relative to one row", "ms per row")]
+    table = [["rows", "ms", "relative to one row", "ms per row", "arithmetic alone", "over the larger bound"]]
     for entry in report["passes"]:
-        rows, seconds = entry["rows"], entry["seconds"]
-        table.append((str(rows), f"{1e3 * seconds:.1f}", f"{seconds / one:.2f}x", f"{1e3 * seconds / rows:.1f}"))
+        rows, seconds, alone = entry["rows"], entry["seconds"], entry["arithmetic_seconds"]
+        bounds = [f"{1e3 * alone:.1f}", f"{seconds / max(alone, report['read_seconds']):.2f}x"] if alone else ["-", "-"]
+        table.append(
+            [str(rows), f"{1e3 * seconds:.1f}", f"{seconds / one:.2f}x", f"{1e3 * seconds / rows:.1f}", *bounds]
+        )
     print_table(table, left=0)
