@@ -143,6 +143,7 @@ def test_a_text_that_is_too_long_is_an_error_unless_cutting_is_asked_for(server)
         (EMBEDDINGS, {"input": [""] * 101}, "send at most 100 texts"),
         (EMBEDDINGS, {"input": "a", "model": "tiny llama"}, "does not support embedding, only chat; use embedder"),
         (RERANK, {"query": "a", "documents": ["a"], "model": "embedder"}, "use reranker"),
+        (RERANK, {"query": "a" * 1025, "documents": [""] * 16384}, "read once for each document"),
         (RERANK, {"query": "a"}, "either documents or texts"),
         (RERANK, {"query": "a", "documents": [{"image": "AA=="}]}, "only text is supported"),
         (CHAT, ASK | {"model": "embedder"}, "does not support chat, only embedding; use tiny llama"),

@@ -340,7 +340,7 @@ def test_pull_and_delete_are_refused_with_the_command_to_type(hub, llama_folder)
     snapshot = hub.place("a/b", llama_folder)
     with in_pool() as server:
         assert "run tokenleap pull owner/repo, or" in refusal(server.call("/api/pull", {"model": "owner/repo"}), 403)
-        assert refusal(server.call("/api/pull", {"model": "qwen3; ls"}), 403).endswith("run ollama pull 'qwen3; ls'")
+        assert "run ollama pull 'qwen3; ls'," in refusal(server.call("/api/pull", {"model": "qwen3; ls"}), 403)
         assert "run tokenleap rm a/b, or" in refusal(
             server.call("/api/delete", {"model": "a/b:latest"}, method="DELETE"), 403
         )
@@ -370,7 +370,7 @@ def test_with_their_flags_pull_and_delete_change_what_is_served(hub, llama_folde
 
         assert (delete("owner/repo:latest").status, hub.cache.exists(), server.loaded()) == (200, False, set())
         assert [delete(name).status for name in ("owner/repo", "local/folder", "two/models")] == [404, 404, 409]
-        assert refusal(delete("mine"), 403).endswith("run ollama rm mine:latest")
+        assert "run ollama rm mine:latest," in refusal(delete("mine"), 403)
         (both / "model.safetensors").unlink()
         assert server.reply("/api/show", {"model": "hf.co/two/models:latest"})["details"]["format"] == "gguf"
         assert [delete(name).status for name in ("two/models:Q8_0", "two/models")] == [200, 404]

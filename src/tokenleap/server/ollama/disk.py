@@ -126,7 +126,9 @@ def _is_ollamas(name: str) -> bool:
 
 
 def _command(start: str, name: str) -> str:
-    return f"{start} {shlex.quote(printable(name[:200]))}"
+    """ollama's commands need its own server, and by default would come to this one."""
+    where = ", with OLLAMA_HOST set to where ollama's own server runs" * start.startswith("ollama")
+    return f"{start} {shlex.quote(printable(name[:200]))}{where}"
 
 
 def _size_of(transfer: hub.Transfer) -> int:

@@ -9,6 +9,7 @@ from tokenleap.backends.interface import Floats
 from tokenleap.engine.embedding import EmbeddingCore, EmbeddingJob
 from tokenleap.models.encoders.kinds import Kind
 from tokenleap.server.embedding_body import MAX_TEXTS, EncoderBody, check_size, listed
+from tokenleap.server.errors import ApiError
 from tokenleap.server.openai.completion_bodies import as_prompts
 from tokenleap.server.protocol import Json, Listed, Timing
 
@@ -76,7 +77,11 @@ class RerankBody(EncoderBody):
         return self
 
     def job(self, core: EmbeddingCore) -> EmbeddingJob:
-        return core.reranking_job(self.query, self.documents or self.texts, self.instruction, True, self.truncate)
+        texts = self.documents or self.texts
+        if (len(self.query) + len(self.instruction or "")) * len(texts) > self.max_bytes:
+            limit = f"the limit of {self.max_bytes:,} characters"
+            raise ApiError(f"the query, read once for each document, passes {limit}; send fewer documents", "query")
+        return core.reranking_job(self.query, texts, self.instruction, True, self.truncate)
 
     def reply(self, job: EmbeddingJob, name: str, timing: Timing) -> Json | list[Json]:
         best = sorted(enumerate(job.result.tolist()), key=lambda pair: -pair[1])[: self.top_n]

@@ -199,9 +199,12 @@ async function listModels() {
   try {
     const { data } = await (await call("v1/models")).json();
     const names = data.filter((each) => each.kind === "chat").map((each) => each.id);
+    // The owner would fill a narrow picker, so it is shown only where it tells two models apart.
+    const short = (name) => name.split("/").at(-1);
+    const label = (name) => (names.filter((each) => short(each) === short(name)).length > 1 ? name : short(name));
     const [picker, chosen] = [byId("model"), byId("model").value];
     if (names.join("\n") !== [...picker.options].map((option) => option.value).join("\n")) {
-      picker.replaceChildren(...names.map((name) => element("option", [name], { value: name })));
+      picker.replaceChildren(...names.map((name) => element("option", [label(name)], { value: name })));
       pick(chosen || chat.model);
     }
     picker.hidden = !names.length;
