@@ -168,7 +168,11 @@ def test_a_model_that_ollama_has_pulled(pull, hub):
 
 @pytest.mark.parametrize(
     ("name", "kinds", "message"),
-    [("c:b", ["model"], "no such file.*ollama"), ("a:b", ["model", "adapter"], "LoRA"), ("a:b", [], "no GGUF file")],
+    [
+        ("c:b", ["model"], "no such file.*ollama"),
+        ("a:b", ["model", "adapter", "adapter"], "several adapters"),
+        ("a:b", [], "no GGUF file"),
+    ],
 )
 def test_what_ollama_has_not_got_as_one_file(pull, name, kinds, message):
     pull("registry.ollama.ai/library/a/b", kinds)
@@ -248,7 +252,7 @@ def test_an_adapter_is_refused_in_a_folder_and_before_a_download(hub, llama_fold
     (hub.repo / "adapter_config.json").write_text('{"base_model_name_or_path": "maker/base"}')
     shutil.copy(llama_folder / "model.safetensors", hub.repo / "adapter_model.safetensors")
     for source in (hub.repo, hub.repo / "adapter_model.safetensors", "owner/repo"):
-        with pytest.raises(CheckpointError, match=r"holds an adapter.*merge_and_unload.*type maker/base"):
+        with pytest.raises(CheckpointError, match=r"holds an adapter.*--lora.*type maker/base"):
             load_model(source)
     assert hub.calls == ["list", "adapter_config.json"]
 

@@ -1,16 +1,21 @@
 """Tiny models on the Triton backend: as on the CPU within rounding, and the same bits in any pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support import families, tiny
+from support.adapters import adapted, reference
 from support.gguf_files import convert_llama
-from support.gpu import assert_logits_close, gpu_model, saved_family
+from support.gpu import assert_logits_close, gpu_backend, gpu_model, saved_family
 from support.passes import Sequence, logits_of
 
 from tokenleap import load_model
 from tokenleap.backends.gpu.launches import AttentionSplit
 from tokenleap.backends.gpu.planning import mixers
+from tokenleap.checkpoints.checkpoint import open_checkpoint
+from tokenleap.models.loading import build_model
 from tokenleap.models.runner import SequenceInput
 
 TEXT = tiny.some_tokens(300)
@@ -83,3 +88,14 @@ def test_a_gguf_file_keeps_its_width(tmp_path):
     model = gpu_model(path)
     assert_logits_close(logits_of(model, TEXT[:9]), logits_of(load_model(path, device="torch-cpu"), TEXT[:9]))
     assert model.bytes_per_pass < 1.2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("rank", [3, 16])
+def test_an_adapter_runs_beside_the_fused_products(tmp_path, rank):
+    pytest.importorskip("peft")
+    network, adapter = tiny.llama(num_hidden_layers=1), tmp_path / "adapter"
+    expected = reference(adapted(network, adapter, r=rank, target_modules=r".*(_proj|embed_tokens|lm_head)"), TEXT[:9])
+    checkpoint = replace(open_checkpoint(tiny.save_model(tmp_path / "model", network)), adapters=(adapter,))
+    model = build_model(checkpoint, gpu_backend(), "none")
+    assert_logits_close(whole := logits_of(model, TEXT[:9]), expected)
+    assert_array_equal(logits_of(model, TEXT[:9], chunk=4), whole)

@@ -16,7 +16,7 @@ from tokenleap.engine.batch_thread import BatchThread
 from tokenleap.engine.core import BatchLimits
 from tokenleap.engine.options import Options
 from tokenleap.engine.sampling import Sampling
-from tokenleap.models.loading import Model, load_model
+from tokenleap.models.loading import Lora, Model, load_model
 
 
 class AsyncEngine:
@@ -38,13 +38,14 @@ class AsyncEngine:
         *,
         quant: str = "q8_0",
         device: str = "cpu",
+        lora: Lora = None,
         parallel: int = 8,
         **options: Any,
     ) -> "AsyncEngine":
         """As `Engine.load`. It is not awaited."""
         check_int("parallel", parallel, 1, MAX_PARALLEL)
         Options.of(options | {"draft": draft})
-        return cls(load_model(model, quant=quant, device=device), draft, parallel=parallel, **options)
+        return cls(load_model(model, quant=quant, device=device, lora=lora), draft, parallel=parallel, **options)
 
     @property
     def context(self) -> int:

@@ -17,7 +17,7 @@ from tokenleap.engine.core import BatchLimits, EngineCore
 from tokenleap.engine.options import Options
 from tokenleap.engine.sampling import Sampling
 from tokenleap.errors import OptionError, PromptError
-from tokenleap.models.loading import Model, load_model
+from tokenleap.models.loading import Lora, Model, load_model
 
 
 class Engine:
@@ -33,11 +33,18 @@ class Engine:
 
     @classmethod
     def load(
-        cls, model: Source, draft: Any = "auto", *, quant: str = "q8_0", device: str = "cpu", **options: Any
+        cls,
+        model: Source,
+        draft: Any = "auto",
+        *,
+        quant: str = "q8_0",
+        device: str = "cpu",
+        lora: Lora = None,
+        **options: Any,
     ) -> "Engine":
-        """`Engine(load_model(model, quant=quant, device=device), draft, **options)`, with the options checked first."""
+        """`Engine(load_model(model, ...), draft, **options)`, with the options checked first."""
         Options.of(options | {"draft": draft})
-        return cls(load_model(model, quant=quant, device=device), draft, **options)
+        return cls(load_model(model, quant=quant, device=device, lora=lora), draft, **options)
 
     @property
     def context(self) -> int:

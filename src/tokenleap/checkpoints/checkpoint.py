@@ -28,6 +28,7 @@ class Checkpoint:
     config: Config  # The values come from config.json, or from the GGUF metadata.
     tensors: Mapping[str, StoredTensor]
     presets: Presets = field(default_factory=Presets)
+    adapters: tuple[Path, ...] = ()  # These LoRA adapters are part of the model.
 
     @property
     def architecture(self) -> str:
@@ -77,7 +78,7 @@ def _open(path: Path, name: str, modelfile: ollama.Modelfile | None = None) -> C
         path /= choose_gguf(gguf_files, None, str(path))
     parts = [read_gguf(part) for part in split_parts(path)]
     if parts[0].metadata.get("general.type") == "adapter":
-        raise CheckpointError(f"{name} is an adapter, which cannot be applied; merge it with llama-export-lora")
+        raise CheckpointError(f"{name} is an adapter, which is no model; give it with --lora, after its model")
     tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
     metadata, renamed = ollama_dialect.translated(parts[0].metadata, tensors)
     values = {f"general.sampling.{key}": value for key, value in modelfile.sampling.items()} if modelfile else {}
@@ -85,9 +86,8 @@ def _open(path: Path, name: str, modelfile: ollama.Modelfile | None = None) -> C
         values["tokenizer.chat_template"] = ollama_templates.chat_template(metadata, modelfile, name) or None
     elif "tokenizer.chat_template" not in metadata and ollama_dialect.is_ollamas(parts[0].metadata, tensors):
         values["tokenizer.chat_template"] = ollama_templates.family_template(metadata) or None
-    return Checkpoint(
-        path, name, True, metadata.overlaid(values), renamed, modelfile.presets if modelfile else Presets()
-    )
+    presets, adapters = (modelfile.presets, modelfile.adapters) if modelfile else (Presets(), ())
+    return Checkpoint(path, name, True, metadata.overlaid(values), renamed, presets, adapters)
 
 
 def local_name(path: Path) -> str:

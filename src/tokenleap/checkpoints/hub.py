@@ -12,7 +12,14 @@ from urllib.parse import unquote
 
 from tokenleap.checkpoints.config import Config, read_config
 from tokenleap.checkpoints.gguf_choice import DEFAULT_QUANT, choose_gguf, models_among, split_parts
-from tokenleap.checkpoints.safetensors_files import ADAPTER_CONFIG, INDEX, SINGLE, refuse_adapter, weight_files
+from tokenleap.checkpoints.safetensors_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    SINGLE,
+    refuse_adapter,
+    weight_files,
+)
 from tokenleap.errors import CheckpointError, first_line
 from tokenleap.files import cache_folder, replacing
 from tokenleap.reporting import format_bytes, log
@@ -330,3 +337,30 @@ def _reaching(repo: str) -> Iterator[None]:
             f"{repo} is not a local path, and fetching it from the hub failed ({first_line(error)}); "
             "check the name, the network and, for a gated model, `hf auth login`"
         ) from None
+
+
+def fetch_adapter(name: HubName) -> Path:
+    """The file with an adapter's weights, from the hub's cache or else downloaded."""
+
+    def wanted(listing: Collection[str]) -> list[str]:
+        if name.gguf_choice or (ADAPTER_WEIGHTS not in listing and models_among(listing)):
+            return [choose_gguf(listing, name.gguf_choice, name.repo, default="F16")]
+        if ADAPTER_CONFIG not in listing or ADAPTER_WEIGHTS not in listing:
+            raise CheckpointError(f"{name.repo} has no adapter in safetensors or GGUF (pickled files are never loaded)")
+        return [*_config_files(listing), ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+
+    for snapshot in _snapshots_of(name):
+        with suppress(CheckpointError):
+            files = wanted(snapshot.listing() or [*snapshot.gguf_files(), *(p.name for p in snapshot.folder.iterdir())])
+            if all((snapshot.folder / file).exists() for file in files):
+                return snapshot.folder / files[-1]
+    from huggingface_hub import HfApi
+
+    with _reaching(name.repo):
+        info = HfApi().model_info(name.repo, revision=name.revision, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
+    snapshot = HubSnapshot(name.repo, repo_folder(name.repo) / "snapshots" / str(info.sha))
+    snapshot.save_listing(sizes)
+    files = wanted(sizes)
+    _announce(name.repo, snapshot, files, sizes)
+    return _download_files(name, files) / files[-1]

@@ -31,6 +31,7 @@ class Modelfile:
     renderer: str  # A renderer is a prompt format built into ollama, which then ignores `template`.
     sampling: dict[str, object]
     presets: Presets
+    adapters: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Pulled:
             log.warning("ignoring these parameters of %s, which tokenleap lacks: %s", self.name, ", ".join(unknown))
         sampling = {key: parameters.get(key) for key in _SAMPLING if key in parameters}
         template = self.blobs.get("template", self.blobs.get("prompt"))
-        return Modelfile(template, self._config("config").text("renderer", ""), sampling, presets)
+        adapters = (self.blobs["adapter"],) if "adapter" in self.blobs else ()
+        return Modelfile(template, self._config("config").text("renderer", ""), sampling, presets, adapters)
 
     def _text(self, kind: str) -> str:
         return read_text(self.blobs[kind]) if kind in self.blobs else ""
@@ -125,8 +127,8 @@ def _read(name: str, store: Path, path: Path) -> Pulled:
         for kind, digest in digests.items()
         if re.fullmatch(r"sha256:[0-9a-f]{64}", digest)
     }
-    if "adapter" in digests:
-        raise CheckpointError(f"ollama's {name} has a LoRA adapter, which is not supported; merge it into the model")
+    if sum(layer.get("mediaType") == f"{_LAYER}adapter" for layer in layers) > ("adapter" in blobs):
+        raise CheckpointError(f"ollama's {name} has several adapters; name its base model, and give each with --lora")
     if "model" not in blobs:
         raise CheckpointError(f"ollama has no GGUF file for {name}, as for cloud and MLX models; pull another tag")
     return Pulled(name, blobs)

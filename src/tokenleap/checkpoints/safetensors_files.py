@@ -11,6 +11,7 @@ from tokenleap.checkpoints.config import check_not_lfs_pointer, read_config
 from tokenleap.errors import CheckpointError, first_line
 
 SINGLE, INDEX, ADAPTER_CONFIG = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -30,8 +31,8 @@ def refuse_adapter(name: str, folder: Path) -> NoReturn:
     """transformers applies an adapter that lies beside a model, so the model alone would give other answers."""
     base = read_config(folder / ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
     raise CheckpointError(
-        f"{name} holds an adapter ({ADAPTER_CONFIG}), which cannot be applied; merge it with PEFT's merge_and_unload() "
-        "and save that in a new folder" + (f", or type {base!s:.200} for its base model alone" if base else "")
+        f"{name} holds an adapter ({ADAPTER_CONFIG}), which is no model; give it with --lora, and as the model "
+        + (f"type {base!s:.200}" if base else "name the one that it was made for")
     )
 
 

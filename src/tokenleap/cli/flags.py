@@ -57,10 +57,17 @@ class EngineFlags:
     tree_width: Annotated[int, Option(help="Maximum alternatives that a drafter proposes after one token.")] = 3
     tree_temperature: Annotated[float, Option(help="Lower makes a block draft's tree deeper and narrower.")] = 1.0
     draft_device: Annotated[str | None, Option(help="Run a block draft in its own process, on this device.")] = None
+    lora: Annotated[
+        list[str] | None,
+        Option(help="A LoRA adapter: a PEFT folder, a .gguf file or a hub repo. Repeat to add several."),
+    ] = None
 
     def options(self) -> dict[str, Any]:
         """As `Engine.load` takes them."""
-        return asdict(self) | {"draft": self.draft or "auto"}
+        options = asdict(self) | {"draft": self.draft or "auto"}
+        if not self.lora:
+            del options["lora"]
+        return options
 
     def load(self, model: str, *, persist_cache: bool = False, template: str = "") -> "Engine":
         """`template` is the source of a chat template to use in place of the model's."""
@@ -77,15 +84,15 @@ class EngineFlags:
 
     def _target(self, model: str, persist_cache: bool, template: str) -> tuple["Model", "Options"]:
         from tokenleap import load_model
-        from tokenleap.checkpoints.text import load_text
+        from tokenleap.checkpoints.adapters import load_adapted_text
         from tokenleap.engine.options import Options
 
         given: dict[str, Any] = {**self.options(), "persist_cache": persist_cache}
-        quant, device = given.pop("quant"), given.pop("device")
+        quant, device, lora = given.pop("quant"), given.pop("device"), given.pop("lora", None)
         options = Options.of(given)  # A bad one is refused before the model is loaded.
-        target = load_model(model, quant=quant, device=device)
+        target = load_model(model, quant=quant, device=device, lora=lora)
         if template:
-            tokenizer, other = load_text(target.checkpoint, template)
+            tokenizer, other = load_adapted_text(target.checkpoint, target.network.vocab_size, template)
             assert other
             _check_template(other)
             target = replace(target, tokenizer=tokenizer, template=other)

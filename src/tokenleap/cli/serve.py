@@ -137,7 +137,7 @@ def serve(
     if len(sources) == 1:
         template = template_text(server_flags.chat_template)
         return launcher.serve(lambda: _one(sources[0], engine_flags, persist, template, options), options)
-    of_one = {"--alias": server_flags.alias, "--chat-template": server_flags.chat_template}
+    of_one = {"--alias": server_flags.alias, "--chat-template": server_flags.chat_template, "--lora": engine_flags.lora}
     if flag := next((flag for flag, value in of_one.items() if value), None):
         raise OptionError(f"{flag} is for one model; name exactly one")
     return launcher.serve(lambda: _several(sources, engine_flags, persist, options), options)
@@ -151,7 +151,7 @@ def _one(source: str, flags: EngineFlags, persist: bool, template: str, options:
     try:
         return local_app(flags.core(source, persist_cache=persist, template=template), options)
     except NotForChatError:
-        if template or getattr(flags, "lora", None):
+        if template or flags.lora:
             raise
     encoder = load_encoder(source, quant=flags.quant, device=flags.device)
     return encoder_app(encoder, flags.quant, flags.threads, options)

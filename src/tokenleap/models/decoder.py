@@ -8,6 +8,7 @@ from tokenleap.backends.cache_specs import CacheSpec
 from tokenleap.backends.interface import Context, Ops, Tensor
 from tokenleap.checkpoints.config import Config
 from tokenleap.models.layers import FULL, FourNormLayer, Layer, Norm, Sizes, scaled, soft_cap
+from tokenleap.models.low_rank import Updates
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.rope import Rope, rope_config
 
@@ -44,6 +45,7 @@ class Network:
             chunks = config.section("dual_chunk_attention_config")
             self.max_context = max(chunks.count("chunk_size") - chunks.count("local_size", low=0), 2)
         self.cache_specs: list[CacheSpec] = []
+        self.updates = Updates()  # Adapters fill it in while the model is loaded.
         # As in transformers, a head that the file holds is used even if the config ties it, and may stand for both.
         table, head = "model.embed_tokens.weight", "lm_head.weight"
         tied = config.flag("tie_word_embeddings", False) and (table not in params or head not in params)
@@ -62,6 +64,7 @@ class Network:
 
         The final norm is not applied. The rows are written to the cache.
         """
+        ops = self.updates.around(ops)
         rotations = {kind: rope(ops, inputs.positions) for kind, rope in self.ropes.items()}
         embeddings = ops.embed(self.embedding, inputs.tokens)
         if inputs.given:
@@ -81,6 +84,7 @@ class Network:
         `mask` skips parts of the vocabulary, as in `Ops.linear_where`. A soft-capped head ignores it, because the cap
         would turn the skipped logits from -inf into -cap.
         """
+        ops = self.updates.around(ops)
         normed = scaled(ops, normed, self.logit_scale)
         if mask is None or self._logit_cap:
             return soft_cap(ops, ops.linear(normed, self.head), self._logit_cap)

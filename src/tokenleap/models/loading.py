@@ -2,19 +2,21 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenleap.backends import backend_for
 from tokenleap.backends.interface import Backend, Precision, Weights
+from tokenleap.checkpoints.adapters import Adapter, find_adapter, load_adapted_text, read_adapter
 from tokenleap.checkpoints.chat_template import ChatTemplate
 from tokenleap.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
-from tokenleap.checkpoints.text import load_text
 from tokenleap.checkpoints.tokenizer import Tokenizer
 from tokenleap.checks import check_choice
 from tokenleap.errors import CheckpointError
+from tokenleap.models.adapters import FittedAdapter, with_replacements
 from tokenleap.models.decoder import Network
 from tokenleap.models.drafts.mtp import is_only_head
 from tokenleap.models.encoders.kinds import check_chats
@@ -22,6 +24,7 @@ from tokenleap.models.families.registry import check_target, family_of, standard
 from tokenleap.models.parameters import Parameters
 from tokenleap.models.runner import forward_pass
 
+Lora: TypeAlias = Source | Sequence[Source] | None
 QUANTS = ("q8_0", "q4_0", "none")
 _ROWS_PER_EXPERT = 16  # If an expert gets fewer rows, prefill waits for its weights.
 _MAX_CHUNK_FOR_EXPERTS = 256  # Recurrent layers keep up to a megabyte for each row of a chunk.
@@ -69,25 +72,36 @@ def identity_of(checkpoint: Checkpoint, quant: str) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu") -> Model:
+def load_model(model: Source, *, quant: str = "q8_0", device: str = "cpu", lora: Lora = None) -> Model:
     """Loads a target from a hub repo, `repo:QUANT`, a folder or a `.gguf` file.
 
-    `quant` applies to unquantised weights; a quantised GGUF file runs as it is.
+    `quant` applies to unquantised weights; a quantised GGUF file runs as it is. `lora` is a PEFT or GGUF adapter, or a
+    list of adapters whose changes add up.
     """
     check_choice("quant", quant, QUANTS)
     backend = backend_for(device)
-    return build_model(open_checkpoint(model, vet=check_target), backend, quant)
+    sources: Any = lora if isinstance(lora, list | tuple) else [] if lora is None else [lora]
+    adapters = tuple(map(find_adapter, sources))
+    for path in adapters:  # A bad one is refused before the model is downloaded.
+        read_adapter(path)
+    checkpoint = open_checkpoint(model, vet=check_target)
+    return build_model(replace(checkpoint, adapters=checkpoint.adapters + adapters), backend, quant)
 
 
 def build_model(checkpoint: Checkpoint, backend: Backend, quant: str) -> Model:
     """Reads an open checkpoint's weights onto the backend."""
-    precision = Precision(quant, "none" if quant == "none" else "q8_0")  # A 4-bit LM head costs too much accuracy.
-    identity = identity_of(checkpoint, precision.body)
-    network, params = _build_network(checkpoint, backend.weights(precision))
-    tokenizer, template = load_text(checkpoint)
+    precision = Precision(quant, "q8_0" if quant == "q4_0" else quant)  # A 4-bit LM head costs too much accuracy.
+    adapters = [read_adapter(path) for path in checkpoint.adapters]
+    identity = " ".join(identity_of(each, precision.body) for each in (checkpoint, *(a.files for a in adapters)))
+    # Adapters are packed apart, so that the model's own packed weights serve with any of them or none.
+    added = backend.weights(precision) if adapters else None
+    network, params = _build_network(checkpoint, backend.weights(precision), adapters, added)
+    tokenizer, template = load_adapted_text(checkpoint, network.vocab_size)
     params.weights.finish(checkpoint.name)
+    if added and network.updates:
+        added.finish(" and ".join(each.files.name for each in adapters))
     if other := backend.replacement(forward_pass(network), network.cache_specs, network.vocab_size):
-        del network, params  # This makes room on the device.
+        del network, params, added  # This makes room on the device.
         return build_model(checkpoint, other, quant)
     return Model(
         checkpoint.name,
@@ -119,13 +133,19 @@ def unread_weights() -> Weights:
     return backend_for("cpu").weights(Precision("none", "none"))
 
 
-def _build_network(checkpoint: Checkpoint, weights: Weights) -> tuple[Network, Parameters]:
+def _build_network(
+    checkpoint: Checkpoint, weights: Weights, adapters: Sequence[Adapter] = (), added: Weights | None = None
+) -> tuple[Network, Parameters]:
+    """The adapters' factors go into `added`."""
     check_chats(checkpoint)
     family = family_of(checkpoint.config)
     if is_only_head(checkpoint):
         raise CheckpointError(f"{checkpoint.path} is only a model's MTP head; give it as the draft of that model")
     standard = standardise(family, checkpoint)
-    params = Parameters(standard.tensors, weights, str(checkpoint.path))
+    fitted = [FittedAdapter(adapter, checkpoint, standard) for adapter in adapters]
+    params = Parameters(with_replacements(standard.tensors, fitted), weights, str(checkpoint.path))
     network = family.build(standard.config, params)
     params.check_all_used()
+    for adapter in fitted:
+        adapter.attach(network, params, added or weights)
     return network, params

@@ -22,7 +22,7 @@ from tokenleap.models.loading import QUANTS
 from tokenleap.server.options import ServerOptions
 
 _Flags = TypeVar("_Flags", ServerFlags, SamplingFlags, EngineFlags)
-_LISTS = ("draft", "allow_origin", "allow_host")
+_LISTS = ("draft", "lora", "allow_origin", "allow_host")
 _OF_THE_PROXY = ("host", "port")
 
 
@@ -47,7 +47,7 @@ class ReplicaOptions:
         """Replicas that share it give the same answers, and so can take over from one another."""
         engine = self.engine
         deciding = (self.model, self.template, engine.quant, engine.kv_quant, engine.context, engine.device)
-        return hashlib.sha256(ascii(deciding).encode()).hexdigest()[:16]
+        return hashlib.sha256(ascii((*deciding, engine.lora)).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,8 @@ def read_options(arguments: Mapping[str, Any]) -> ClusterOptions:
     _check(engine)
     if engine.draft:
         engine = replace(engine, draft=[each if each in DRAFT_WORDS else _located(each) for each in engine.draft])
+    if engine.lora:
+        engine = replace(engine, lora=[*map(_located, engine.lora)])
     server = server_flags.options(_read(SamplingFlags, given))
     template = template_text(server_flags.chat_template)
     replica = ReplicaOptions(_located(model), engine, template, server_flags.persists(), server.limits)
@@ -102,6 +104,7 @@ def _check(engine: EngineFlags) -> None:
     options = engine.options()
     check_choice("quant", options.pop("quant"), QUANTS)
     check_device("device", options.pop("device"))
+    options.pop("lora", None)
     Options.of(options)
     for name, device in (("device", engine.device), ("draft_device", engine.draft_device or "")):
         if "cuda:" in device:

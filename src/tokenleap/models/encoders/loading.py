@@ -71,6 +71,8 @@ def build_encoder(checkpoint: Checkpoint, backend: Backend, quant: str) -> Encod
     """Reads an open checkpoint's weights onto the backend, or onto torch's if that one lacks `EncoderOps`."""
     if backend.device.startswith(("cuda", "triton")):
         backend = backend_for(f"torch-{backend.device.removeprefix('triton-')}")
+    if checkpoint.adapters:
+        raise CheckpointError(f"{checkpoint.name} has an adapter, and only a model that writes text can take one")
     _check_architecture(checkpoint)
     tokenizer, template = load_encoder_text(checkpoint)
     weights = backend.weights(_precision(quant))
