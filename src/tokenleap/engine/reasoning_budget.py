@@ -62,7 +62,8 @@ class BudgetKeeper:
             if token != place.forced[0]:  # A grammar ruled it out, so the tag was part of that grammar's own text.
                 return _Place(_Phase.ANSWER)
             return place._replace(forced=place.forced[1:]) if place.forced[1:] else _Place(_Phase.MAY_OPEN, place.spent)
-        phase, recent = place.phase, place.recent + self._piece(token)
+        phase: _Phase = place.phase
+        recent = place.recent + self._piece(token)
         spent = place.spent + (phase is _Phase.REASONING)
         if phase is _Phase.REASONING and self._closer in recent:
             phase, recent = _Phase.MAY_OPEN, recent.partition(self._closer)[2]
