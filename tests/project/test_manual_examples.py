@@ -42,7 +42,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "python.md"])
+@pytest.mark.parametrize("page", ["README.md", "python.md", "embeddings.md"])
 def test_python_examples(page, capsys):
     exec("".join(blocks(page, "python")).replace("1.7B", "135M"), {})
     assert "Paris" in capsys.readouterr().out
