@@ -1,5 +1,6 @@
 """The lookup drafter, against a search written the slow way."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tiny
@@ -22,7 +23,7 @@ def proposals(target, text, earlier=()):
         drafter.end(state, other)
     drafter.begin(state, text[:1], 0, request.keys)
     request.decoding = True
-    tree = MergedTree(request, DraftPolicy("chain", 6, tiny.VOCAB), lambda name, confidence: confidence)
+    tree = MergedTree(request, DraftPolicy("chain", 6, tiny.VOCAB), lambda name, confidences: confidences)
     assert list(drafter.propose([tree], [state])) == []
     return [tree.tokens[node] for node in tree.candidates()]
 
@@ -45,6 +46,16 @@ def test_a_repetition_continues_past_the_end_of_the_text(target):
 
 def test_earlier_requests_are_searched_but_not_run_together(target):
     assert proposals(target, [7, 1, 2], earlier=[[1, 2, 3, 4], [5, 6]]) == [3, 4]
+
+
+@pytest.mark.parametrize(("confidence", "expected"), [(0.0, 0.6), (0.5, 3 / 11), (0.9, 9 / 409)])
+def test_lookup_counts_only_as_far_as_a_network_is_in_doubt(target, confidence, expected):
+    request = RunningRequest(target.tokenizer, Request([1], 50, GREEDY))
+    request.decoding = True
+    tree = MergedTree(request, DraftPolicy("tree", 6, tiny.VOCAB), lambda name, confidences: confidences)
+    copied = tree.add_proposal("lookup", 0, 5, 0.6)
+    tree.add_proposal("model", 0, 6, confidence)
+    assert tree.chances[copied] == pytest.approx(expected)
 
 
 def test_an_engine_copies_its_last_answer_until_it_is_reset(target):

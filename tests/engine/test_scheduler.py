@@ -86,9 +86,10 @@ def test_deciding_to_let_it_sleep_costs_little_even_beside_a_quick_pass(target):
     assert run.cost(700, 1000) < 31 / 2.3
 
 
-def test_no_drafting_while_rows_cost_as_much_as_passes(target):
+@pytest.mark.parametrize("seed", [0, 3])
+def test_no_drafting_while_rows_cost_as_much_as_passes(target, seed):
     run = Simulation(
-        target, sometimes(0.15), lambda rows, position: 31 * rows if position < 500 else few_rows_free(rows)
+        target, sometimes(0.15, seed), lambda rows, position: 31 * rows if position < 500 else few_rows_free(rows)
     )
     assert run.cost(1, 480) < 31 / 0.97
     assert run.cost(800, 1000) < 31 / 1.9

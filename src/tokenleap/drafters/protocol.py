@@ -14,6 +14,8 @@ from tokenleap.prefix_cache.keys import TextKeys
 from tokenleap.prefix_cache.prefixes import CacheManager
 
 ROOT = 0
+# A draft's pass runs at most this many nodes of a tree, and only those with this share of the best one's survival.
+MAX_EXPANDED_AT_ONCE, MIN_SHARE_OF_BEST = 8, 0.4
 
 
 class TokenTree(Protocol):
@@ -39,10 +41,10 @@ class TokenTree(Protocol):
     def max_backlog(self) -> int:
         """How many tokens of the text it is worth reading now. A drafter that can skip the rest should."""
 
-    def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
-        """Proposes that `token` follows `parent`, with the drafter's own guess at the chance of that.
+    def replace_proposals(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
+        """Withdraws what the drafter has proposed after `parent`, and proposes these tokens instead.
 
-        Returns the node, or None if nothing below it could be verified.
+        A confidence is the drafter's own guess at the chance that its token follows `parent`.
         """
 
     def frontier(self, expanded: Collection[int]) -> list[int]:
@@ -74,8 +76,15 @@ class DraftTree(TokenTree, Protocol):
     def cache(self) -> Cache:
         """The target's cache, which holds all of the text but the anchor."""
 
-    def replace_proposals(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
-        """Withdraws what the drafter has proposed after `parent`, and proposes these tokens instead."""
+    @property
+    def depths(self) -> list[int]: ...
+
+    @property
+    def min_survival(self) -> float:
+        """No node below this survival is verified. It is 0 for a fixed schedule."""
+
+    def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
+        """Proposes one more token after `parent`. Returns its node, or None if nothing below it could be verified."""
 
     def may_be_verified(self, survival: float) -> bool:
         """Whether the schedule could take a node with this survival."""

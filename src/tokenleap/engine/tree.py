@@ -3,15 +3,21 @@
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tokenleap.backends.cache import Cache
 from tokenleap.backends.interface import SamplingRule
-from tokenleap.drafters.protocol import ROOT, path_to
+from tokenleap.drafters.lookup import LookupDrafter
+from tokenleap.drafters.protocol import MAX_EXPANDED_AT_ONCE, MIN_SHARE_OF_BEST, ROOT, path_to
 from tokenleap.engine.running import RunningRequest
 
 SCHEDULES = ("auto", "chain", "tree")
-_MAX_EXPANDED_AT_ONCE = 8
 _MIN_SURVIVAL = 0.04
+_MIN_REST = 0.005
+_LOOKUP, _MIN_LOOKUP_WEIGHT = LookupDrafter.name, 0.15
+
+# This turns one drafter's confidences at one position, by token, into chances.
+Calibrate: TypeAlias = Callable[[str, Mapping[int, float]], Mapping[int, float]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class DraftPolicy:
     @property
     def max_expanded(self) -> int:
         """The most nodes of one tree that a drafter runs, and so has pending in its cache."""
-        return 2 * self.max_draft + _MAX_EXPANDED_AT_ONCE
+        return 2 * self.max_draft + MAX_EXPANDED_AT_ONCE
 
 
 class MergedTree:
@@ -33,7 +39,7 @@ class MergedTree:
     A node's *chance* is that of its token given its parent. Its *survival* is that of its whole path.
     """
 
-    def __init__(self, request: RunningRequest, policy: DraftPolicy, calibrate: Callable[[str, float], float]) -> None:
+    def __init__(self, request: RunningRequest, policy: DraftPolicy, calibrate: Calibrate) -> None:
         self.request = request
         self.token_ids = request.token_ids
         self.size = policy.max_draft
@@ -51,6 +57,7 @@ class MergedTree:
         # The target supplies the last token itself, so proposing it would only waste a row.
         self.max_depth = min(policy.max_draft, request.remaining - 1) if drafting else 0
         self.max_backlog = sys.maxsize
+        self.min_survival = _MIN_SURVIVAL if policy.schedule == "auto" else 0.0
         self._policy = policy
         self._calibrate = calibrate
 
@@ -83,10 +90,10 @@ class MergedTree:
     def frontier(self, expanded: Collection[int]) -> list[int]:
         nodes = [ROOT, *self.candidates()]
         nodes = [node for node in nodes if node not in expanded and self.depths[node] < self.max_depth]
-        if not nodes or len(expanded) + _MAX_EXPANDED_AT_ONCE > self._policy.max_expanded:
+        if not nodes or len(expanded) + MAX_EXPANDED_AT_ONCE > self._policy.max_expanded:
             return []
-        floor = 0.0 if self._policy.schedule == "chain" else 0.4 * self.survivals[nodes[0]]
-        wanted = (node for node in nodes[:_MAX_EXPANDED_AT_ONCE] if self.survivals[node] >= floor)
+        floor = 0.0 if self._policy.schedule == "chain" else MIN_SHARE_OF_BEST * self.survivals[nodes[0]]
+        wanted = (node for node in nodes[:MAX_EXPANDED_AT_ONCE] if self.survivals[node] >= floor)
         return [node for node in wanted if self.may_be_verified(self.survivals[node])]
 
     def candidates(self) -> list[int]:
@@ -107,7 +114,7 @@ class MergedTree:
 
     def may_be_verified(self, survival: float) -> bool:
         if self._policy.schedule == "auto":
-            return survival >= _MIN_SURVIVAL
+            return survival >= self.min_survival
         return (
             self._policy.schedule == "chain"
             or sum(other > survival for other in self.survivals) <= self._policy.max_draft
@@ -138,17 +145,25 @@ class MergedTree:
 
         1 + odds(token) = the product over drafters of (1 + its chance / the chance that none of theirs is right)
         chance(token)   = odds(token) / (1 + the sum of all odds)
+
+        Lookup's evidence is not independent, since a network has read the same text and copies from it too. So
+        lookup's odds count only as far as the others are in doubt.
         """
+        children, by_drafter = self.children[parent], self.proposals[parent]
         weights: dict[int, float] = {}  # A token's weight is 1 + its odds.
         surest: dict[int, tuple[float, str]] = {}
-        for drafter, proposals in self.proposals[parent].items():
-            chances = {token: self._calibrate(drafter, confidence) for token, confidence in proposals.items()}
-            rest = max(1 - sum(chances.values()), 0.005)
+        doubt = 1.0
+        for drafter in sorted(by_drafter, key=_LOOKUP.__eq__) if len(by_drafter) > 1 else by_drafter:
+            chances = self._calibrate(drafter, by_drafter[drafter])
+            rest = max(1 - sum(chances.values()), _MIN_REST)
+            scale = max(doubt, _MIN_LOOKUP_WEIGHT) / rest if drafter == _LOOKUP else 1 / rest
+            doubt *= rest
             for token, chance in chances.items():
-                weights[token] = weights.get(token, 1.0) * (1 + chance / rest)
-                surest[token] = max(surest.get(token, (0.0, "")), (chance, drafter))
+                weights[token] = weights.get(token, 1.0) * (1 + chance * scale)
+                if token not in surest or (chance, drafter) > surest[token]:
+                    surest[token] = chance, drafter
         total = 1 + sum(weights.values()) - len(weights)
-        for token, node in self.children[parent].items():
+        for token, node in children.items():
             self.chances[node] = (weights.get(token, 1.0) - 1) / total  # A withdrawn token gets 0.
             if token in surest:
                 self.drafters[node] = surest[token][1]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 _BAND_EDGES = (0.1, 0.25, 0.45, 0.65, 0.8, 0.9)
+MAX_CHANCE = 0.995
+_LUCK = 0.2  # The quick ratio strays this far from 1 by luck alone.
 _REQUEST_WEIGHT = 0.25  # One finished request moves the engine's calibration this far towards its own.
 
 
@@ -42,17 +44,22 @@ class Calibration:
     """chance = confidence * (accepted proposals / the sum of their confidences). With no evidence that ratio is 1.
 
     A request yields few observations, so the ratio has two levels. One is over all proposals and follows the text
-    quickly. It is the prior for a slower one in each band of confidence.
+    quickly. What luck cannot explain of it is the prior for a slower one in each band of confidence.
     """
 
     def __init__(self) -> None:
         self._overall = DecayedRate(0.9)
         self._bands = [DecayedRate(0.97) for _ in range(len(_BAND_EDGES) + 1)]
 
-    def chance(self, confidence: float) -> float:
-        prior = min(self._overall.rate(1.0, 4.0), 1.5)
-        ratio = self._bands[bisect(_BAND_EDGES, confidence)].rate(prior, 12.0 * confidence + 1.0)
-        return min(confidence * ratio, 0.5 + confidence / 2, 0.995)
+    def chances(self, confidences: Mapping[int, float]) -> dict[int, float]:
+        overall, chances = self._overall, {}
+        prior = (overall.hits + 4.0) / (overall.total + 4.0)
+        prior = min(max(prior - _LUCK, 1.0), prior / (1 - _LUCK), 1.5)
+        for token, confidence in confidences.items():
+            band, weight = self._bands[bisect(_BAND_EDGES, confidence)], 30.0 * confidence + 3.0
+            chance = confidence * (band.hits + prior * weight) / (band.total + weight)
+            chances[token] = min(chance, 0.5 + confidence / 2, MAX_CHANCE)
+        return chances
 
     def observe(self, proposals: Mapping[int, float], token: int) -> None:
         """`proposals` are the confidences, by token, for one position, at which the target then picked `token`."""

@@ -1,6 +1,7 @@
 """Learns what a pass costs on this machine, by row count and context length, from the passes being run."""
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from tokenleap.backends.cpu._native import CurveFilter
@@ -20,6 +21,7 @@ _SHAPE_DRIFT = 0.001  # Each pass adds this share of `_SHAPE`.
 # A ratio of costs is never in doubt if its standard deviation is below the first, and always if it is above the second.
 _MIN_DOUBT, _MAX_DOUBT = 0.08, 0.2
 _EXPLORING_SHARE = 0.003  # This share of the time may go to trying row counts that could be cheaper than they seem.
+_STALE_AFTER = 128  # A row count that has not been timed in this many passes may be probed.
 _MIN_SLOPE = 0.02  # A row must always cost something, or proposals with no chance would be verified too.
 _MAX_WARM_UPS = 32  # If more passes in a row have to warm up, as when shapes never come back, that is their cost.
 
@@ -36,6 +38,9 @@ class CostCurve:
         self._suspects: set[int] = set()
         self._last_rows = 0
         self._allowance = 0.0  # Such tries may still cost this many seconds.
+        self._recent_rows: deque[int] = deque(maxlen=_STALE_AFTER)
+        self._probe = 0  # This row count is offered at the cost of the one below it, so that it gets timed.
+        self._probe_allowance = 0.0
         self._start(CurveFilter(_KNOTS, _SHAPE, [math.log(one_row_seconds) + each for each in _GUESS]), 4.0, 1.0)
 
     @classmethod
@@ -78,6 +83,7 @@ class CostCurve:
         else:
             self._suspects.add(rows)
         self._hope()
+        self._choose_probe(rows, seconds, was_quicker=surprise < 0)
 
     def in_doubt(self, rows: int, gain: float) -> bool:
         """Whether the cost of `rows`, relative to the last pass, is too uncertain to believe in this gain over it."""
@@ -90,9 +96,24 @@ class CostCurve:
             return math.exp(self._filter.expected(rows)) * max(rows / _KNOTS[-1], 1)
         return self._filter.hoped_exp(rows) if rows else 0.0
 
-    def seconds_from(self, rows: int) -> list[float]:
+    def seconds_from(self, rows: int, most_added: int) -> list[float]:
         """For `rows`, and each larger count that a draft may bring it to."""
-        return self._filter.hoped_exps(rows, _TABLE_ROWS + 1) or [self.seconds(rows)]
+        seconds = self._filter.hoped_exps(rows, min(rows + most_added, _TABLE_ROWS) + 1) or [self.seconds(rows)]
+        if 1 < (index := self._probe - rows) < len(seconds):
+            seconds[index] = seconds[index - 1]
+        return seconds
+
+    def _choose_probe(self, rows: int, seconds: float, *, was_quicker: bool) -> None:
+        """A count that was timed in a busy spell can seem far too dear for optimism to reach, and would stay so."""
+        saved = 0.0 if rows == self._probe else self._probe_allowance
+        # If this count has become quicker, the next one may have too.
+        self._probe_allowance = seconds if was_quicker else min(saved + _EXPLORING_SHARE * seconds, seconds)
+        self._recent_rows.append(rows)
+        self._probe = 0
+        if rows and rows + 1 not in self._recent_rows:
+            added = self.seconds(rows + 1) - self.seconds(rows)
+            is_implausible = added > 1.5 * self.seconds(rows) / rows  # A row seldom costs more than the average one.
+            self._probe = rows + 1 if is_implausible or added < self._probe_allowance else 0
 
     def _start(self, estimate: CurveFilter, level_variance: float, shape_share: float) -> None:
         self._filter = estimate

@@ -3,18 +3,19 @@
 `throughput` has the formulas, `status` says when a drafter sleeps, and `profile` holds what has been learnt.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tokenleap.drafters.forced import ForcedDrafter
 from tokenleap.drafters.protocol import ROOT, Drafter, DraftPass, NotFiniteError
 from tokenleap.engine.running import RunningRequest
-from tokenleap.engine.scheduling.calibration import DecodingMode
+from tokenleap.engine.scheduling.calibration import MAX_CHANCE, DecayedRate, DecodingMode
 from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.scheduling.profile import DrafterProfile, Profile
 from tokenleap.engine.scheduling.status import TRIAL_SHARE, DrafterStatus, State
-from tokenleap.engine.scheduling.throughput import Forecast, ThroughputEstimate, expected_gain, forecast, tokens_to_come
+from tokenleap.engine.scheduling.throughput import Forecast, Prices, forecast, pays, tokens_to_come
 from tokenleap.engine.tree import DraftPolicy, MergedTree
 from tokenleap.errors import DraftError
 from tokenleap.models.runner import SequenceInput
@@ -27,6 +28,9 @@ _READING_SHARE = 0.15
 _FIRST_GUESS_SECONDS = 0.03  # This is the guess for a target pass. Only ratios matter until one is measured.
 _MIN_BACKLOG = 24  # A drafter may always read this many tokens, since a trial with less context would say little.
 _STEPS_PER_SAVE = 16
+_PACE_DECAY = 0.8  # The pace follows about five steps, since easy and hard text come in stretches.
+# A node is worth following at this share of the survival that pays for a row, since a later drafter may raise it.
+_DOUBTFUL_SHARE = 0.5
 
 
 class SchedulerOutput(NamedTuple):
@@ -54,6 +58,8 @@ class Scheduler:
         self._warm_ups_before_pass = 0
         self._warned: set[str] = set()
         self._unsaved_steps = 0
+        # These say how much faster than plain decoding the recent steps were, for each doubling of the batch.
+        self._speed_ups: defaultdict[int, DecayedRate] = defaultdict(partial(DecayedRate, _PACE_DECAY))
 
     def admit(self, request: RunningRequest) -> None:
         for drafter in (*self._drafters, *request.drafters):
@@ -75,6 +81,7 @@ class Scheduler:
         """Drops the calibrations. Costs and overall hit rates stay, as they do between runs."""
         for profile in self.profile.drafters.values():
             profile.calibrations.clear()
+        self._speed_ups.clear()
 
     def schedule(self, requests: Sequence[RunningRequest], prefill_rows: int = 0) -> SchedulerOutput:
         """Drafts for requests that are decoding, in a pass that has `prefill_rows` other rows."""
@@ -107,36 +114,46 @@ class Scheduler:
                 profile.first_choice.add(hit)
 
     def _draft(self, requests: Sequence[RunningRequest], prefill_rows: int) -> SchedulerOutput:
-        trees = [MergedTree(request, self._policy, partial(self._chance, request)) for request in requests]
+        trees = [MergedTree(request, self._policy, partial(self._chances, request)) for request in requests]
         output = SchedulerOutput(trees, [[ROOT] for _ in trees])
         if not self._drafters or not any(tree.max_depth and _anyone_awake(tree) for tree in trees):
             return output
         curve = self.profile.target_costs.at(_mean_context(trees), _FIRST_GUESS_SECONDS)
-        estimate = ThroughputEstimate.of(curve, len(trees) + prefill_rows)
+        certain = len(trees) + prefill_rows
+        pass_seconds = curve.seconds_from(certain, len(trees) * self._policy.max_draft)
+        speed_up = self._speed_ups[certain.bit_length()]
+        prices = Prices(certain, pass_seconds, max(speed_up.rate(1.0, 0.5), 1.0) * certain / pass_seconds[0])
+        least = _DOUBTFUL_SHARE * prices.cheapest_row if self._adaptive else 0.0
         for tree in trees:
+            tree.min_survival = max(tree.min_survival, least)
             self._run_own(tree, tree.request.drafters)
+        drafting_seconds = 0.0
         for index in range(len(self._drafters)):
-            estimate = self._run_shared(index, trees, estimate)
+            drafting_seconds += self._run_shared(index, trees, prices)
         for tree in trees:  # The grammar may force tokens again below the other drafters' proposals.
             self._run_own(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
 
         ranked = [(tree.survivals[node], i, node) for i, tree in enumerate(trees) for node in tree.candidates()]
         if self._adaptive:
             ranked.sort(key=lambda entry: -entry[0])
-            throughput, count = estimate.best([survival for survival, _, _ in ranked])
-            if not prefill_rows and curve.in_doubt(len(trees), throughput / estimate.plain_throughput - 1):
+            survivals = [survival for survival, _, _ in ranked]
+            count = prices.best(survivals)[1]
+            tokens = 1 + sum(survivals[:count]) / certain  # Both are in units of a plain step.
+            duration = (pass_seconds[count] + drafting_seconds) / pass_seconds[0]
+            speed_up.add(tokens, duration)
+            if not prefill_rows and curve.in_doubt(len(trees), tokens / duration - 1):
                 count = 0  # This step measures plain decoding again.
             del ranked[count:]
         for _, i, node in ranked:
             output.nodes[i].append(node)
         return output
 
-    def _chance(self, request: RunningRequest, drafter: str, confidence: float) -> float:
+    def _chances(self, request: RunningRequest, drafter: str, confidences: Mapping[int, float]) -> Mapping[int, float]:
         if drafter == ForcedDrafter.name:
-            return confidence
+            return confidences
         if not self._adaptive:  # A fixed schedule makes the same proposals whatever came before.
-            return min(confidence, 0.995)
-        return request.statuses[drafter].calibration.chance(confidence)
+            return {token: min(confidence, MAX_CHANCE) for token, confidence in confidences.items()}
+        return request.statuses[drafter].calibration.chances(confidences)
 
     def _run_own(self, tree: MergedTree, drafters: Sequence[Drafter]) -> None:
         """A request's own drafters run no network, so there is nothing to decide."""
@@ -146,17 +163,18 @@ class Scheduler:
                 pass
             tree.request.stats.by_drafter[drafter.name].seconds += self._clock() - started
 
-    def _run_shared(self, index: int, trees: list[MergedTree], estimate: ThroughputEstimate) -> ThroughputEstimate:
-        """Runs one of the engine's drafters for the requests where it is awake."""
+    def _run_shared(self, index: int, trees: list[MergedTree], prices: Prices) -> float:
+        """Runs one of the engine's drafters where it is awake. Returns the seconds that such a step usually takes."""
         drafter = self._drafters[index]
         self._check_pairing(drafter, trees)
         awake = [tree for tree in trees if tree.max_depth and tree.request.statuses[drafter.name].awake]
+        usual_seconds = 0.0
         if not awake:
-            return estimate
+            return usual_seconds
         profile = self.profile.drafters[drafter.name]
         started, was_warm, warm_ups = self._clock(), profile.warm, self._num_warm_ups()
         try:
-            estimate = self._run_passes(index, trees, awake, estimate)
+            usual_seconds = self._run_passes(index, trees, awake, prices)
         except (DraftError, MemoryError) as error:
             self._warn(drafter, f"going on without the {drafter.name} drafter: {error}")
             for tree in awake:
@@ -167,30 +185,30 @@ class Scheduler:
         for tree in awake:
             tree.request.stats.by_drafter[drafter.name].seconds += seconds
             tree.request.statuses[drafter.name].charge(seconds if warm else 0.0)
-        return estimate
+        return usual_seconds
 
-    def _run_passes(
-        self, index: int, trees: list[MergedTree], awake: list[MergedTree], estimate: ThroughputEstimate
-    ) -> ThroughputEstimate:
+    def _run_passes(self, index: int, trees: list[MergedTree], awake: list[MergedTree], prices: Prices) -> float:
         drafter, context = self._drafters[index], _mean_context(awake)
         profile = self.profile.drafters[drafter.name]
         costs = profile.costs
         statuses = [tree.request.statuses[drafter.name] for tree in awake]
-        guess = drafter.relative_cost / estimate.plain_throughput + 1e-9
+        guess = drafter.relative_cost / prices.plain_throughput + 1e-9
         if self._adaptive and drafter.relative_cost:
             for tree, status in zip(awake, statuses, strict=True):
-                tree.max_backlog = _max_backlog(tree, status, estimate, costs[""].at(context, guess))
+                tree.max_backlog = _max_backlog(tree, status, prices, costs[""].at(context, guess))
 
         passes = drafter.propose(awake, [tree.request.sequence.states[index] for tree in awake])
-        draft_pass, first = next(passes, None), True
+        draft_pass, first, usual_seconds = next(passes, None), True, 0.0
         while draft_pass is not None:
             curve = costs[draft_pass.kind].at(context, guess if first else guess / 10)
+            expected = curve.seconds(draft_pass.rows)
             if self._adaptive and not (first and _is_due_a_try(draft_pass, awake, statuses)):
                 forecasts = _forecasts(trees, awake, statuses, draft_pass)
-                if expected_gain(estimate, trees, forecasts, draft_pass, curve, first=first) <= 0:
+                reading = curve.seconds(draft_pass.rows + draft_pass.backlog) - expected if draft_pass.backlog else 0.0
+                if not pays(prices, trees, forecasts, draft_pass, expected, reading, first=first):
                     passes.close()
                     for status in statuses if first else ():
-                        status.decline(curve.seconds(draft_pass.rows), profile.unmeasured_seconds)
+                        status.decline(expected, profile.unmeasured_seconds)
                     break
             started, warm_ups = self._clock(), self._num_warm_ups()
             ran, draft_pass, first = draft_pass, next(passes, None), False
@@ -199,9 +217,9 @@ class Scheduler:
             warmed_up = not profile.warm or self._num_warm_ups() > warm_ups
             if timed := costs[ran.kind].observe(context, ran.rows + ran.backlog, seconds, warmed_up=warmed_up):
                 profile.unmeasured_seconds = 0.0
-            one_off = ran.backlog or not timed
-            estimate, profile.warm = estimate.after(curve.seconds(ran.rows) if one_off else seconds), True
-        return estimate
+            usual_seconds += seconds if timed and not ran.backlog else expected
+            profile.warm = True
+        return usual_seconds
 
     def _check_pairing(self, drafter: Drafter, trees: Sequence[MergedTree]) -> None:
         """A draft that was trained for one target and is hardly ever right has probably been given another."""
@@ -231,10 +249,10 @@ def _mode_of(request: RunningRequest) -> DecodingMode:
     return DecodingMode.GREEDY if request.sampler.greedy else DecodingMode.SAMPLED
 
 
-def _max_backlog(tree: MergedTree, status: DrafterStatus, estimate: ThroughputEstimate, curve: CostCurve) -> int:
+def _max_backlog(tree: MergedTree, status: DrafterStatus, prices: Prices, curve: CostCurve) -> int:
     """How many tokens the drafter can read in its share of the time that plain decoding would take from here."""
     share = _READING_SHARE if status.state is State.TRUSTED else TRIAL_SHARE
-    seconds = share * tokens_to_come(tree) / estimate.plain_throughput
+    seconds = share * tokens_to_come(tree) / prices.plain_throughput
     return max(int(seconds / curve.seconds(64) * 64), _MIN_BACKLOG)
 
 

@@ -1,13 +1,16 @@
-"""The scheduler's arithmetic: how fast a step should be, and what a draft pass would add. Nothing here changes state.
+"""The scheduler's arithmetic: what a step is worth, and what a draft pass would add. Nothing here changes state.
 
-throughput(n) = (certain tokens + the n highest survivals) / (drafting time + the target's time for those rows)
+    worth(n) = the n highest survivals - pace * (the target's time with those rows - its time without them)
+
+The pace is the tokens per second of recent steps. It is the price of time: a second that this step saves goes to later
+steps, which make that many tokens of it. Taking the best ratio of tokens to time in each step alone would give less,
+since it keeps an easy step short and lets a hard one run long.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tokenleap.drafters.protocol import DraftPass
-from tokenleap.engine.scheduling.costs import CostCurve
 from tokenleap.engine.tree import MergedTree
 
 # A forecast covers up to this many draft passes. Costs have steps, so a pass that does not pay alone may pay with those
@@ -18,35 +21,34 @@ _MARGIN = 0.02
 _USUAL_ANSWER = 128  # tokens
 
 
-class ThroughputEstimate(NamedTuple):
-    """For one step, as far as its drafting has come."""
+class Prices(NamedTuple):
+    """What rows and time cost in one step."""
 
     certain_tokens: int  # Each request yields one token, and each prefill row counts as one.
     pass_seconds: Sequence[float]  # The target's pass takes pass_seconds[n] if it verifies n proposals.
-    draft_seconds: float = 0.0
-
-    @classmethod
-    def of(cls, curve: CostCurve, certain_tokens: int) -> "ThroughputEstimate":
-        return cls(certain_tokens, curve.seconds_from(certain_tokens))
+    pace: float  # in tokens per second
 
     @property
     def plain_throughput(self) -> float:
         return self.certain_tokens / self.pass_seconds[0]
 
-    def after(self, seconds: float) -> "ThroughputEstimate":
-        """With that much more drafting time."""
-        return ThroughputEstimate(self.certain_tokens, self.pass_seconds, self.draft_seconds + seconds)
+    @property
+    def cheapest_row(self) -> float:
+        """The lowest average price of the proposals' rows, in tokens."""
+        seconds = self.pass_seconds
+        counts = (count for count in (1, 2, 4, 8, 16, len(seconds) - 1) if 0 < count < len(seconds))
+        return self.pace * min(((seconds[count] - seconds[0]) / count for count in counts), default=0.0)
 
     def best(self, survivals: Sequence[float]) -> tuple[float, int]:
-        """The highest throughput(n), in tokens per second, and its n."""
-        tokens, seconds = float(self.certain_tokens), self.pass_seconds
-        best_rate, best_count = tokens / (seconds[0] + self.draft_seconds), 0
+        """The highest worth(n), in tokens, and its n."""
+        seconds, pace = self.pass_seconds, self.pace
+        tokens, best_worth, best_count = pace * seconds[0], 0.0, 0
         for count, survival in enumerate(sorted(survivals, reverse=True)[: len(seconds) - 1], 1):
             tokens += survival
-            rate = tokens / (seconds[count] + self.draft_seconds)
-            if rate > best_rate:
-                best_rate, best_count = rate, count
-        return best_rate, best_count
+            worth = tokens - pace * seconds[count]
+            if worth > best_worth:
+                best_worth, best_count = worth, count
+        return best_worth, best_count
 
 
 class Forecast(NamedTuple):
@@ -79,39 +81,32 @@ def forecast(tree: MergedTree, nodes: Sequence[int], hit_rate: float, reach: int
     return Forecast(survivals[1:], hit_rate, tip, room)
 
 
-def expected_gain(
-    estimate: ThroughputEstimate,
+def pays(
+    prices: Prices,
     trees: Sequence[MergedTree],
     forecasts: Sequence[Forecast],
     draft_pass: DraftPass,
-    curve: CostCurve,
+    seconds: float,
+    backlog_seconds: float,
     *,
     first: bool,
-) -> float:
-    """The seconds that a draft pass should save, if such passes are run for the rest of the answers.
+) -> bool:
+    """Whether a draft pass of `seconds` adds more to the step's worth than its time costs.
 
-        gain = (1 / throughput without it - 1 / throughput with it) * tokens to come - time to read its backlog
-
-    `curve` is the drafter's, and `first` says that it has not run yet in this step.
+    Reading the backlog is shared among the tokens to come. `first` says that the drafter has not run yet in this step.
     """
-    seconds = curve.seconds(draft_pass.rows)
-    backlog_seconds = curve.seconds(draft_pass.rows + draft_pass.backlog) - seconds
-    seconds *= draft_pass.passes_per_token if first else 1
-    without = estimate.best([survival for tree in trees for survival in tree.survivals[1:]])[0]
-    to_come = sum(map(tokens_to_come, trees))
-
-    def gain(survivals: Sequence[float], passes: int) -> float:
-        throughput = estimate.after(passes * seconds).best(survivals)[0] / (1 + _MARGIN * first)
-        return (1 / without - 1 / throughput) * to_come - backlog_seconds
-
+    needed = prices.best([survival for tree in trees for survival in tree.survivals[1:]])[0]
+    if first:
+        seconds *= draft_pass.passes_per_token
+        needed += _MARGIN * (prices.certain_tokens + needed)
+    reading_per_token = backlog_seconds and backlog_seconds / sum(map(tokens_to_come, trees))
     survivals = [survival for each in forecasts for survival in each.survivals]
-    best = gain(survivals, 1)
-    for deeper in range(1, _LOOK_AHEAD if draft_pass.repeats else 0):
-        if best > 0:
-            break
-        survivals += [each.tip * each.hit_rate**deeper for each in forecasts if deeper <= each.room]
-        best = max(best, gain(survivals, 1 + deeper))
-    return best
+    for passes in range(1, _LOOK_AHEAD + 1 if draft_pass.repeats else 2):
+        worth = prices.best(survivals)[0]
+        if worth > needed + prices.pace * (passes * seconds + reading_per_token * (prices.certain_tokens + worth)):
+            return True
+        survivals += [each.tip * each.hit_rate**passes for each in forecasts if passes <= each.room]
+    return False
 
 
 def tokens_to_come(tree: MergedTree) -> int:
