@@ -2,19 +2,14 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from support import tiny
 from support.gguf_files import convert_llama
-from support.passes import logits_of
 from support.scripted import GREEDY, Scripted, plain
 
 from tokenleap import Engine, OptionError, PromptError, Sampling, load_draft, load_model
 from tokenleap.drafters import pairs
-from tokenleap.drafters.shortlist import Shortlist
-from tokenleap.models.runner import ModelRunner, SequenceInput
 
 PROMPT = tiny.some_tokens(30)
 
@@ -181,18 +176,3 @@ def test_auto_goes_by_the_name_in_the_metadata(
         engines = [Engine(target), Engine(target)]
     assert [list(engine.generate("Hi", max_tokens=3).stats.by_drafter) for engine in engines] == [drafters] * 2
     assert sum(note in message for message in caplog.messages) == 1
-
-
-@pytest.mark.slow
-def test_a_shortlist_keeps_the_common_tokens_and_those_of_the_text(smollm_folder):
-    model = load_model(smollm_folder)
-    runner, text = ModelRunner(model.network, model.backend.runtime(1)), [*range(300, 320), 40000]
-
-    def scored(text):
-        mask, _ = Shortlist(model).masks([SimpleNamespace(token_ids=text, tokens=[])])
-        return runner.run([SequenceInput.chain(runner.new_cache(64), text, 1)], mask=mask).logits[0].copy()
-
-    cut, kept = scored(text), [*range(16384), *range(40000, 40016)]
-    assert np.flatnonzero(np.isfinite(cut)).tolist() == kept
-    np.testing.assert_array_equal(cut[kept], logits_of(model, text)[-1, kept])
-    assert np.isfinite(scored([*range(300, 310), *range(40000, 40005)])).all()

@@ -71,7 +71,7 @@ class Oracle:
             if tokens == known[: len(tokens)] and len(tokens) < len(known):
                 return {known[len(tokens)]: 1}
             if rest.startswith(said) and rest != said:  # it was given another spelling of the text
-                return {Vocabulary(self.draft.tokenizer, vocabularies.SIZE).encode(rest[len(said) :])[0]: 0.01}
+                return {Vocabulary(self.draft.tokenizer, vocabularies.SIZE).encode(rest[len(said) :], {})[0]: 0.01}
             return dict.fromkeys(self.draft.tokenizer.end_tokens, 1)
 
         self._next_tokens, self._start = next_tokens or knowing, len(self.draft.template.encode(prompt))
@@ -148,7 +148,19 @@ def test_the_transcript_spells_the_text_in_the_drafts_usual_tokens(model_with, t
 @given(data=st.binary(max_size=12) | TEXTS.map(str.encode), start=st.integers(0, 5), end=st.integers(0, 40))
 def test_any_bytes_are_spelt_exactly(style, data, start, end):
     tokenizer, data = vocabularies.tokenizer(style), data[start:end]
-    assert b"".join(map(tokenizer.piece, Vocabulary(tokenizer, vocabularies.SIZE).encode(data))) == data
+    assert b"".join(map(tokenizer.piece, Vocabulary(tokenizer, vocabularies.SIZE).encode(data, {}))) == data
+
+
+@pytest.mark.parametrize("style", vocabularies.STYLES)
+def test_text_is_cut_chunk_by_chunk_as_the_tokenizer_cuts_the_whole(style):
+    tokenizer, known = vocabularies.tokenizer(style), {}
+    vocabulary = Vocabulary(tokenizer, vocabularies.SIZE)
+
+    @given(TEXTS)
+    def check(text):
+        assert vocabulary.encode(text.encode(), known) == continuation(tokenizer, text)
+
+    check()
 
 
 def table_of(tokenizer, table):
@@ -229,6 +241,27 @@ def test_the_draft_reads_the_conversation_in_its_own_template(model_with, templa
     prompt = target.template.encode(messages, enable_thinking=think)
     read = read_by_draft(target, draft, prompt, "<think>\nAdd.</think>\n4")
     assert read == draft.template.render(messages) + "Add.\n4"
+
+
+@pytest.mark.parametrize(
+    ("template", "think", "answer", "reasons"),
+    [
+        (CHATML_WITH_METADATA, True, "<think>", True),
+        (CHATML_WITH_METADATA, True, "It", False),
+        (CHATML_WITH_METADATA, False, "It", False),
+        (OTHER_ROLES, True, "It", True),
+    ],
+)
+@pytest.mark.parametrize("system", [[], ["Be brief."]])
+def test_the_draft_hears_the_voice_of_reasoning_only_where_the_target_reasons(
+    model_with, template, think, answer, reasons, system
+):
+    target, draft = model_with("llama3", template), model_with("smollm", DRAFT_TEMPLATE)
+    bridge = Bridge(Vocabulary(draft.tokenizer, vocabularies.SIZE), draft.template, target, "Hmm.")
+    prompt = target.template.encode([*({"role": "system", "content": c} for c in system), *HI], enable_thinking=think)
+    read = draft.tokenizer.decode(Transcript(bridge, prompt + target.tokenizer.encode(answer), len(prompt)).token_ids)
+    told = "\n\n".join(system + ["Hmm."] * reasons)
+    assert read == f"### system\n{told}\n" * bool(told) + "### user\nHi\n### assistant\n"
 
 
 @pytest.mark.parametrize("draft_template", [DRAFT_TEMPLATE, None, "{{ raise_exception('no') }}"])

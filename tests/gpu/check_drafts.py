@@ -64,16 +64,16 @@ PAIRS = {
 
 def drafted(target, draft, text, sampling):
     """The result, and the draft's proposals by what they follow. A script gets side branches accepted."""
-    proposals, add_proposal = {}, MergedTree.add_proposal
+    proposals, own_record = {}, MergedTree._record
 
     def record(tree, drafter, parent, token, confidence):
         if drafter != Scripted.name:
             proposals[*tree.token_ids[:-1], *tokens_to(tree, parent), None, len(tree.token_ids), token] = confidence
-        return add_proposal(tree, drafter, parent, token, confidence)
+        return own_record(tree, drafter, parent, token, confidence)
 
     script = Scripted(text, decoy=True, depth=lambda start: 2)
     engine = Engine(target, [script, draft], schedule="tree", max_draft=8, tree_width=2, batch=32, threads=1)
-    with mock.patch.object(MergedTree, "add_proposal", record):
+    with mock.patch.object(MergedTree, "_record", record):
         return engine.generate(PROMPT, max_tokens=LENGTH, sampling=sampling), proposals
 
 

@@ -167,9 +167,7 @@ def test_lookup_copies_an_earlier_answer_only_for_a_single_user(models, single_u
     assert accepted[1] > accepted[0] + 10 if single_user else accepted[1] == accepted[0]
 
 
-def test_a_draft_proposes_nothing_for_being_in_another_requests_text(models, monkeypatch):
-    monkeypatch.setattr("tokenleap.drafters.shortlist._MIN_COMMON", 0)
-
+def test_a_draft_proposes_nothing_for_being_in_another_requests_text(models):
     def drafts(beside):
         bench = Bench(
             Engine(models["target"], ModelDraft(models["sibling"], automatic=True), schedule="chain", threads=1)

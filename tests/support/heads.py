@@ -136,14 +136,14 @@ class Assistant:
 @contextmanager
 def recorded():
     """Collects the head's proposals, as {(text, drafted tokens): {token: confidence}}."""
-    proposals, add_proposal = defaultdict(dict), MergedTree.add_proposal
+    proposals, own_record = defaultdict(dict), MergedTree._record
 
     def record(tree, drafter, parent, token, confidence):
         if drafter in ("mtp", "eagle3"):
             proposals[tuple(tree.token_ids), tuple(path_to(tree, parent))][token] = confidence
-        return add_proposal(tree, drafter, parent, token, confidence)
+        return own_record(tree, drafter, parent, token, confidence)
 
-    with mock.patch.object(MergedTree, "add_proposal", record):
+    with mock.patch.object(MergedTree, "_record", record):
         yield proposals
 
 

@@ -4,9 +4,8 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from tokenleap.drafters.protocol import Draft, Drafter, DrafterContext
-from tokenleap.drafters.shortlist import Shortlist
 from tokenleap.drafters.small_model import SmallModelDrafter
-from tokenleap.drafters.text.bridge import Bridge
+from tokenleap.drafters.text.bridge import REASONING_VOICE, Bridge
 from tokenleap.drafters.text.drafter import TextDrafter
 from tokenleap.drafters.text.vocabulary import Vocabulary
 from tokenleap.models.loading import Model
@@ -17,10 +16,9 @@ _MAX_ADDED_TOKENS = 128
 
 class ModelDraft(Draft):
     def __init__(self, model: Model, *, automatic: bool = False) -> None:
-        """A draft that tokenleap chose itself is `automatic`: it scores only a shortlist, and logs no note."""
+        """A draft that tokenleap chose itself is `automatic`: it is known to be weak, and logs no note."""
         self.model, self._automatic = model, automatic
         self.name, self.device, self.identity = model.name, model.backend.device, model.identity
-        self._shortlist = Shortlist(model) if automatic else None
         # A target that shares the draft's vocabulary has None.
         self._bridges: WeakKeyDictionary[Model, Bridge | None] = WeakKeyDictionary()
 
@@ -30,10 +28,11 @@ class ModelDraft(Draft):
             same = _same_vocabulary(self.model, target)
             if not same and not self._automatic:
                 log.info("%s has another vocabulary than %s, so it drafts through text", self.name, target.name)
-            self._bridges[target] = None if same else Bridge(self._vocabulary, self.model.template, target)
+            voice = REASONING_VOICE if self._automatic else ""
+            self._bridges[target] = None if same else Bridge(self._vocabulary, self.model.template, target, voice)
         if bridge := self._bridges[target]:
-            return TextDrafter(self.model, ctx, self._shortlist, bridge)
-        return SmallModelDrafter(self.model, ctx, self._shortlist)
+            return TextDrafter(self.model, ctx, bridge, weak=self._automatic)
+        return SmallModelDrafter(self.model, ctx, weak=self._automatic)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -103,5 +103,4 @@ class StepwiseDrafter(Drafter):
         best = self.ctx.runtime.rank(logits, row, rule, tree.width)
         if not best and not rule.adjust:  # A grammar may rule out all of a reduced vocabulary.
             raise NotFiniteError(tree)
-        for token, share in best:
-            tree.add_proposal(self.name, node, token, share)
+        tree.replace_proposals(self.name, node, dict(best))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tokenleap.backends.cache import Cache, CacheLayout
-from tokenleap.backends.interface import Array, Context, Floats, Ops, PassFunction, Program, Runtime, Tensor
+from tokenleap.backends.interface import Array, Context, Ops, PassFunction, Program, Runtime, Tensor
 from tokenleap.models.decoder import Network, NetworkInput
 
 # Hidden states are named by their index in what `Network.forward` returns. This is the last, after the final norm.
@@ -34,12 +34,10 @@ class PassOutput(NamedTuple):
 
 
 def forward_pass(network: Network, capture: Sequence[int] = ()) -> PassFunction:
-    def forward(
-        ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor, mask: Tensor | None = None
-    ) -> dict[str, Tensor]:
+    def forward(ops: Ops, context: Context, tokens: Tensor, positions: Tensor, wanted: Tensor) -> dict[str, Tensor]:
         states = network.forward(ops, context, NetworkInput(tokens, positions))
         states.append(network.norm(ops, states[-1]))
-        logits = network.logits(ops, ops.gather(states[NORMED], wanted), mask)
+        logits = network.logits(ops, ops.gather(states[NORMED], wanted))
         return {"logits": logits} | {str(index): states[index] for index in capture}
 
     return forward
@@ -58,12 +56,9 @@ class ModelRunner:
         """A cache for `slots` tokens in all, of which up to `max_pending` may be pending at once."""
         return CacheLayout(self.runtime, self.network.cache_specs, slots, max_pending).new_cache()
 
-    def run(self, sequences: Sequence[SequenceInput], **mask: Floats) -> PassOutput:
-        """Runs one pass, which adds each sequence's rows to its cache as pending nodes.
-
-        `mask` goes to `Network.logits`. The pass is compiled once, so give a mask in every call or in none.
-        """
-        out = run_sequences(self._program, sequences, **mask)
+    def run(self, sequences: Sequence[SequenceInput]) -> PassOutput:
+        """Runs one pass, which adds each sequence's rows to its cache as pending nodes."""
+        out = run_sequences(self._program, sequences)
         return PassOutput(out["logits"], {index: out[str(index)] for index in self._capture})
 
 

@@ -1,12 +1,18 @@
 """The small-model drafter, run on trees in the draft's own tokens."""
 
+import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from tokenleap.backends.interface import Array, SamplingFilter, SamplingRule
-from tokenleap.drafters.protocol import DrafterContext, DraftPasses, DraftTree, NotFiniteError, TokenTree
-from tokenleap.drafters.shortlist import Shortlist
+from tokenleap.drafters.protocol import (
+    ROOT,
+    DrafterContext,
+    DraftPass,
+    DraftPasses,
+    DraftTree,
+    NotFiniteError,
+    TokenTree,
+)
 from tokenleap.drafters.small_model import SmallModelDrafter
 from tokenleap.drafters.text.bridge import Bridge
 from tokenleap.drafters.text.transcript import Transcript
@@ -31,8 +37,9 @@ class _TextWindow(Window):
 class TextDrafter(SmallModelDrafter):
     name = "universal"
 
-    def __init__(self, model: Model, ctx: DrafterContext, shortlist: Shortlist | None, bridge: Bridge) -> None:
-        super().__init__(model, ctx, shortlist, _WINDOW)
+    def __init__(self, model: Model, ctx: DrafterContext, bridge: Bridge, *, weak: bool = False) -> None:
+        super().__init__(model, ctx, weak=weak, window=_WINDOW)
+        self._has_fewer_tokens = False  # It reads only tokens of its own.
         self._bridge = bridge
 
     def new_state(self) -> _TextWindow:
@@ -50,8 +57,8 @@ class TextDrafter(SmallModelDrafter):
         ]
         passes_per_token = max(sum(each.tokens_per_target_token for each in transcripts) / len(trees), 1.0)
         for draft_pass in self.expand(own_trees, states):
-            nodes = [tree.target_nodes(list(own)) for tree, own in zip(own_trees, draft_pass.nodes, strict=True)]
-            yield draft_pass._replace(nodes=nodes, passes_per_token=passes_per_token)
+            nodes = [tree.target_nodes(own) for tree, own in zip(own_trees, draft_pass.nodes, strict=True)]
+            yield DraftPass(nodes, draft_pass.rows, draft_pass.backlog, repeats=True, passes_per_token=passes_per_token)
 
     def add_children(self, tree: TokenTree, node: int, logits: Array, row: int) -> None:
         """Inside the seam, only tokens that spell what the target wrote are of use, however unlikely they were."""
@@ -62,19 +69,19 @@ class TextDrafter(SmallModelDrafter):
                 return super().add_children(tree, node, logits, row)
             except NotFiniteError:
                 raise NotFiniteError(tree.target) from None
-        scores = self.ctx.runtime.to_numpy(logits[[row]])[0]
-        best = self.ctx.runtime.rank(logits, row, self._within_shortlist(tree, _GREEDY), 1)
-        if not best:
-            raise NotFiniteError(tree.target)
-        if tree in self._not_own:
-            scores[self._not_own[tree]] = -np.inf
-        longer = self._bridge.draft.longer_than(written)
+        scores = self.ctx.runtime.to_numpy(logits[row : row + 1])[0]
+        longer = self._bridge.extensions(written)
         if len(longer) > _SEAM_CANDIDATES:
-            longer = longer[np.argpartition(-scores[longer], _SEAM_CANDIDATES)[:_SEAM_CANDIDATES]]
-        tokens = [*tree.known_children(node), *longer.tolist()]
-        probabilities = best[0][1] * np.exp(scores[tokens].astype(np.float64) - scores[best[0][0]])
-        for token, probability in zip(tokens, probabilities.tolist(), strict=True):
-            tree.add_proposal(self.name, node, token, probability)
+            longer = longer[scores[longer].argpartition(-_SEAM_CANDIDATES)[-_SEAM_CANDIDATES:]]
+        found = {token: scores.item(token) for token in (*tree.known_children(node), *longer.tolist())}
+        if node == ROOT:  # All paths pass through it, so their common factor does not matter.
+            log_total = max(found.values(), default=0.0) + math.log(len(found) or 1)
+        else:
+            best = self.ctx.runtime.rank(logits, row, _GREEDY, 1)
+            log_total = scores.item(best[0][0]) - math.log(best[0][1]) if best else math.nan
+        if not math.isfinite(log_total + sum(found.values())):
+            raise NotFiniteError(tree.target)
+        tree.replace_proposals(self.name, node, {token: math.exp(score - log_total) for token, score in found.items()})
         return None
 
     def _transcript(self, tree: DraftTree, state: _TextWindow) -> Transcript:

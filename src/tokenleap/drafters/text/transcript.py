@@ -22,13 +22,16 @@ class Transcript:
 
     def __init__(self, bridge: Bridge, target_ids: list[int], num_prompt_tokens: int) -> None:
         self._bridge = bridge
-        self.token_ids, self.seam, self._contents = bridge.translate_prompt(target_ids[:num_prompt_tokens])
+        prompt, output = target_ids[:num_prompt_tokens], target_ids[num_prompt_tokens:]
+        self.token_ids, self.seam, self._contents = bridge.translate_prompt(prompt, output)
         self.spellings: list[list[int]] = []  # These are the likely ways to begin the seam in the draft's tokens.
         self._blank = not self.seam
         self._num_read = num_prompt_tokens  # It counts the target's tokens.
         self._target_ids, self._translated = target_ids, (len(self.token_ids), num_prompt_tokens)
         self._target_ends: list[int] = []  # Each of the target's tokens ends at this byte of its text, less markers.
         self._places: list[int] = []
+        self._draft_chunks: dict[bytes, list[int]] = {}
+        self._target_chunks: dict[bytes, list[int]] = {}
         self._settle()
         self._answer_starts = len(self.token_ids), num_prompt_tokens
 
@@ -37,6 +40,12 @@ class Transcript:
         """The ratio in the answer so far. It is about 3 for a script that the draft spells byte by byte."""
         own, targets = self._answer_starts
         return (len(self.token_ids) + len(self.spellings[0]) - own + 2) / (self._num_read - targets + 2)
+
+    def in_draft_tokens(self, text: bytes) -> list[int]:
+        return self._bridge.draft.encode(text, self._draft_chunks)
+
+    def in_target_tokens(self, text: bytes) -> list[int]:
+        return self._bridge.target.encode(text, self._target_chunks)
 
     def follow(self, target_ids: list[int]) -> None:
         """Takes in what the target has added since the last call."""
@@ -94,15 +103,15 @@ class Transcript:
     def _settle(self) -> None:
         """Moves the tokens that can no longer change from the seam to `token_ids`."""
         draft, text = self._bridge.draft, self.seam
-        tokens = before_word = draft.encode(text)
+        tokens = before_word = self.in_draft_tokens(text)
         if text[-1:].isspace():
-            before_word = draft.encode(text + b"a")[:-1]
+            before_word = self.in_draft_tokens(text + b"a")[:-1]
         starts = [0, *accumulate(len(draft.piece(token)) for token in tokens)]
         text = draft.spell(tokens)
 
         def is_open(index: int) -> bool:
             rest = text[starts[index] :]
-            return len(draft.longer_than(rest)) > 0 or starts[index] >= len(whole_characters(text))
+            return len(self._bridge.extensions(rest)) > 0 or starts[index] >= len(whole_characters(text))
 
         earliest = max(len(tokens) - _MAX_SEAM_TOKENS, 0)
         final = next((index for index in range(earliest, len(tokens)) if is_open(index)), len(tokens))

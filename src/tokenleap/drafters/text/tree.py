@@ -11,26 +11,26 @@ full stop's probability, and "." gets 0.4 with " It" certain after it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tokenleap.backends.interface import SamplingRule
-from tokenleap.drafters.protocol import ROOT, DraftTree, path_to
+from tokenleap.drafters.protocol import MAX_EXPANDED_AT_ONCE, MIN_SHARE_OF_BEST, ROOT, DraftTree
 from tokenleap.drafters.text.bridge import Bridge
 from tokenleap.drafters.text.transcript import Transcript
 from tokenleap.drafters.text.vocabulary import whole_characters
 
 _TargetPath: TypeAlias = tuple[int, ...]
 
-_MAX_EXPANDED_AT_ONCE = 8
 _UNLIKELY = 1e-4  # Another drafter's guess gets this probability if it is not among the draft's own choices.
 _MIN_CONFIDENCE = 0.005
 _MIN_SHARE = 0.04  # A node is expanded only if it has this share of its target node's mass.
 _MIN_GUESS_SURVIVAL = 0.1
+_MIN_SHARE_OF_FLOOR = 0.5  # A token gets a node if it has this share of the least survival that can be verified.
 
 
-@dataclass
+@dataclass(slots=True)
 class _Node:
     text: bytes  # The text starts at the root, so it begins with the seam or with a part of it.
     probability: float | None = None  # This is conditional on the parent, and None until the draft proposes it.
@@ -43,6 +43,7 @@ class _Node:
     ended: bool = False  # The node's token is one of the draft's markers.
     target_node: int = ROOT  # This is the deepest node on `path` that the target's tree has.
     share: float = 0.0  # This divides the node's probability by the mass of `target_node`.
+    worth: float = 1.0  # This is its survival when it was chosen for a pass.
 
 
 class TextTree:
@@ -54,7 +55,7 @@ class TextTree:
         self.tokens, self.parents = [transcript.token_ids[-1]], [-1]
         self.width, self.max_backlog = target.width, target.max_backlog
         self._name, self._bridge, self._max_expanded = name, bridge, max_expanded
-        self._seam = transcript.seam
+        self._transcript, self._seam = transcript, transcript.seam
         self._context = _context(bridge, target.token_ids)
         self._nodes = [_Node(b"", 1.0, guess=ROOT)]
         # Each target node has the confidences last proposed after it.
@@ -71,36 +72,46 @@ class TextTree:
     def known_children(self, node: int) -> list[int]:
         return list(self._nodes[node].children)
 
-    def target_nodes(self, nodes: list[int]) -> list[int]:
+    def target_nodes(self, nodes: Sequence[int]) -> list[int]:
         """The nodes of the target's tree that expanding these would tell more about."""
         found = (self._nodes[node] for node in nodes)
         return list(
             dict.fromkeys(n.target_node if n.probability is not None or n.guess is None else n.guess for n in found)
         )
 
-    def add_proposal(self, drafter: str, parent: int, token: int, confidence: float) -> int | None:
-        node = self._child(parent, token)
-        self._nodes[node].probability = confidence
-        self._nodes[parent].expanded = self._stale = True
-        return node
+    def replace_proposals(self, drafter: str, parent: int, confidences: Mapping[int, float]) -> None:
+        """A token that is too unlikely to be verified gets no node, which spares translating it."""
+        above = self._nodes[parent]
+        least = _MIN_SHARE_OF_FLOOR * self.target.min_survival / above.worth
+        if len(above.text) < len(self._seam):  # These are not yet divided by the probability of the seam.
+            least *= max((confidences.get(token, 0.0) for token in above.children), default=0.0)
+        for token, confidence in confidences.items():
+            if confidence >= least or token in above.children:
+                self._nodes[self._child(parent, token)].probability = confidence
+        above.expanded = self._stale = True
 
     def sampling_rule(self, node: int) -> SamplingRule:
         """The rule has the noise of the target's position, supposing that a target token begins after the node."""
         rule = self.target.sampling_rule_at(len(self._path(self._nodes[node]) or ()))
-        return rule._replace(noise_ids=self._bridge.noise_ids) if rule.filter.temperature else rule
+        return SamplingRule(rule.filter, rule.key, None, self._bridge.noise_ids) if rule.filter.temperature else rule
 
     def frontier(self, expanded: Collection[int]) -> list[int]:
         """Hands on what the last pass found, since a node's worth is its survival in the target's tree."""
         if self._stale:
             self._publish()
-        if len(expanded) + _MAX_EXPANDED_AT_ONCE > self._max_expanded:
+        if len(expanded) + MAX_EXPANDED_AT_ONCE > self._max_expanded:
             return []
         worth = [self._worth(node) for node in self._nodes]
         for node in range(len(worth) - 1, ROOT, -1):  # A node cannot run before its parent.
             worth[self.parents[node]] = max(worth[self.parents[node]], worth[node])
-        ranked = sorted((n for n in range(len(worth)) if worth[n] and n not in expanded), key=lambda n: -worth[n])
-        best = ranked[:_MAX_EXPANDED_AT_ONCE]
-        return [n for n in best if worth[n] >= 0.4 * worth[best[0]] and self.target.may_be_verified(worth[n])]
+        ranked = [node for node, each in enumerate(worth) if each and node not in expanded]
+        ranked.sort(key=worth.__getitem__, reverse=True)
+        chosen = []
+        for node in ranked[:MAX_EXPANDED_AT_ONCE]:
+            if worth[node] >= MIN_SHARE_OF_BEST * worth[ranked[0]] and self.target.may_be_verified(worth[node]):
+                self._nodes[node].worth = worth[node]
+                chosen.append(node)
+        return chosen
 
     def _worth(self, node: _Node) -> float:
         survivals = self.target.survivals
@@ -128,14 +139,14 @@ class TextTree:
         for node in range(1, len(target.tokens)):
             parent, token = target.parents[node], target.tokens[node]
             likely = parent in wanted and target.survivals[node] >= _MIN_GUESS_SURVIVAL
-            if likely and token not in vocabulary.markers and len(path_to(target, node)) < target.max_depth:
+            if likely and token not in vocabulary.markers and target.depths[node] < target.max_depth:
                 wanted[node] = wanted[parent] + vocabulary.piece(token)
         for leaf in wanted.keys() - {ROOT} - {target.parents[node] for node in wanted}:
             ends, node = [], leaf
             while node >= ROOT:
                 ends.append((len(wanted[node]), node))
                 node = target.parents[node]
-            self._add_guess(self._bridge.draft.encode(wanted[leaf]), ends[::-1])
+            self._add_guess(self._transcript.in_draft_tokens(wanted[leaf]), ends[::-1])
 
     def _add_guess(self, tokens: list[int], ends: list[tuple[int, int]]) -> None:
         """`ends` has, for each target node on the guess's path, the length of the text up to its end."""
@@ -160,7 +171,12 @@ class TextTree:
         whole = whole_characters(context + text)
         if len(whole) <= len(context):
             return ()
-        tokens, length, skipped = vocabulary.encode(whole), 0, 0
+        # Some tokenizers make one token of a blank line at the end of a text, but two before a word.
+        if whole.endswith(b"\n\n"):
+            tokens = self._transcript.in_target_tokens(whole + b"a")[:-1]
+        else:
+            tokens = self._transcript.in_target_tokens(whole)
+        length = skipped = 0
         while length < len(context) and skipped < len(tokens):
             length += len(vocabulary.piece(tokens[skipped]))
             skipped += 1
@@ -178,7 +194,9 @@ class TextTree:
         paths: list[_TargetPath] = [()]
         for path in paths:
             node = target_nodes[path]
-            confidences = dict(sorted(following[path].items(), key=lambda entry: -entry[1])[: self.width])
+            confidences = following.get(path, {})
+            if len(confidences) > self.width:
+                confidences = dict(sorted(confidences.items(), key=lambda entry: -entry[1])[: self.width])
             if not _alike(confidences, self._published.get(node, None if node == ROOT else {})):
                 self._published[node] = confidences
                 self.target.replace_proposals(self._name, node, confidences)
@@ -197,18 +215,22 @@ class TextTree:
 
     def _masses(self) -> tuple[list[float], dict[_TargetPath, float]]:
         """The probability of each node's whole path, and the mass of each target path."""
-        probabilities: list[float] = []
-        mass: dict[_TargetPath, float] = defaultdict(float)
-        for node, parent in zip(self._nodes, self.parents, strict=True):
-            given_parent = _UNLIKELY if node.probability is None else node.probability
-            probabilities.append(given_parent * (probabilities[parent] if parent >= ROOT else 1.0))
-            if (node.probability is None and not node.expanded) or (path := self._path(node)) is None:
-                continue
-            taken = sum(self._nodes[child].probability or 0.0 for child in node.children.values())
-            own = probabilities[-1] * max(1 - taken, 0.0)
-            for length in range(len(path) + 1):
-                mass[path[:length]] += own
-        return probabilities, dict(mass)
+        nodes, probabilities, own = self._nodes, [1.0], [1.0]
+        for node, parent in zip(nodes[1:], self.parents[1:], strict=True):
+            if node.probability is None:
+                probability = _UNLIKELY * probabilities[parent]
+            else:
+                probability = node.probability * probabilities[parent]
+                own[parent] -= probability
+            probabilities.append(probability)
+            own.append(probability)
+        mass: dict[_TargetPath, float] = {}
+        for node, amount in zip(nodes, own, strict=True):
+            if (node.probability is not None or node.expanded) and (path := self._path(node)) is not None:
+                amount = amount if amount > 0 else 0.0
+                for length in range(len(path) + 1):
+                    mass[path[:length]] = mass.get(path[:length], 0.0) + amount
+        return probabilities, mass
 
 
 def _context(bridge: Bridge, target_ids: list[int]) -> bytes:
@@ -224,4 +246,6 @@ def _context(bridge: Bridge, target_ids: list[int]) -> bytes:
 
 
 def _alike(new: Mapping[int, float], old: Mapping[int, float] | None) -> bool:
-    return old is not None and new.keys() == old.keys() and all(abs(new[t] - old[t]) < 1e-3 for t in new)
+    if old is None or new.keys() != old.keys():
+        return False
+    return new == old or all(abs(new[token] - old[token]) < 1e-3 for token in new)
