@@ -122,6 +122,21 @@ def test_the_schedule_jumps_over_a_step_in_the_cost(target):
     assert run.cost(300, 1000) < 12
 
 
+def test_a_row_count_that_once_seemed_dear_is_timed_again():
+    def cost(rows):
+        return [45, 50, 59, 70, 83, 96][rows - 1]
+
+    curve = CostCurve(1.0)
+    for rows in [1, 2, 3, 4, 5, 6] * 10:
+        curve.observe(rows, 82 if rows == 4 else cost(rows))
+    chosen = []
+    for _ in range(100):  # a fourth row is worth 15 ms, and a fifth nothing
+        seconds = curve.seconds_from(1, 5)
+        chosen.append(4 if seconds[3] - seconds[2] < 15 else 3)
+        curve.observe(chosen[-1], cost(chosen[-1]))
+    assert (chosen[:10], chosen[-10:]) == ([3] * 10, [4] * 10)
+
+
 def test_catching_up_waits_until_the_answer_is_long_enough_to_repay_it(target):
     class Behind(Scripted):
         caught_up = False

@@ -1,7 +1,6 @@
 """Learns what a pass costs on this machine, by row count and context length, from the passes being run."""
 
 import math
-from collections import deque
 from collections.abc import Mapping, Sequence
 
 from tokenleap.backends.cpu._native import CurveFilter
@@ -21,7 +20,11 @@ _SHAPE_DRIFT = 0.001  # Each pass adds this share of `_SHAPE`.
 # A ratio of costs is never in doubt if its standard deviation is below the first, and always if it is above the second.
 _MIN_DOUBT, _MAX_DOUBT = 0.08, 0.2
 _EXPLORING_SHARE = 0.003  # This share of the time may go to trying row counts that could be cheaper than they seem.
-_STALE_AFTER = 128  # A row count that has not been timed in this many passes may be probed.
+# The count above the last one is probed if it has not been timed in the first number of passes. If it seems to cost so
+# much that the probes' share of the time would never cover it, it is probed after the second number.
+_STALE_AFTER, _FORGOTTEN_AFTER = 16, 128
+_PROBING_SHARE = 0.008  # A probe's row may be accepted, so it loses less than this.
+_PROBE_DOUBT = 0.1  # A probe adds this share of `_SHAPE`, so that one timing can outweigh several old ones.
 _MIN_SLOPE = 0.02  # A row must always cost something, or proposals with no chance would be verified too.
 _MAX_WARM_UPS = 32  # If more passes in a row have to warm up, as when shapes never come back, that is their cost.
 
@@ -38,7 +41,8 @@ class CostCurve:
         self._suspects: set[int] = set()
         self._last_rows = 0
         self._allowance = 0.0  # Such tries may still cost this many seconds.
-        self._recent_rows: deque[int] = deque(maxlen=_STALE_AFTER)
+        self._num_passes = 0
+        self._last_timed: dict[int, int] = {}  # Each row count has the number of its latest pass.
         self._probe = 0  # This row count is offered at the cost of the one below it, so that it gets timed.
         self._probe_allowance = 0.0
         self._start(CurveFilter(_KNOTS, _SHAPE, [math.log(one_row_seconds) + each for each in _GUESS]), 4.0, 1.0)
@@ -68,7 +72,7 @@ class CostCurve:
         optimism = max(math.exp(expected) - self.seconds(rows), 0)
         self._allowance = min(self._allowance + _EXPLORING_SHARE * seconds - optimism, seconds)
         error = math.log(max(seconds, 1e-9) / max(rows / _KNOTS[-1], 1)) - expected
-        self._filter.widen(_DRIFT, _SHAPE_DRIFT)
+        self._filter.widen(_DRIFT, _PROBE_DOUBT if rows == self._probe else _SHAPE_DRIFT)
         limit = 2.5 * math.sqrt(self._filter.variance(rows) + _NOISE)
         surprise = math.copysign(1, error) if abs(error) > limit else 0.0
         # An outlier on the fast side is believed at once. One on the slow side is ignored unless it happens again.
@@ -107,13 +111,15 @@ class CostCurve:
         """A count that was timed in a busy spell can seem far too dear for optimism to reach, and would stay so."""
         saved = 0.0 if rows == self._probe else self._probe_allowance
         # If this count has become quicker, the next one may have too.
-        self._probe_allowance = seconds if was_quicker else min(saved + _EXPLORING_SHARE * seconds, seconds)
-        self._recent_rows.append(rows)
-        self._probe = 0
-        if rows and rows + 1 not in self._recent_rows:
+        self._probe_allowance = seconds if was_quicker else min(saved + _PROBING_SHARE * seconds, seconds)
+        self._num_passes += 1
+        self._last_timed[rows], self._probe = self._num_passes, 0
+        age = self._num_passes - self._last_timed.get(rows + 1, -_FORGOTTEN_AFTER)
+        if rows and age >= _STALE_AFTER:
             added = self.seconds(rows + 1) - self.seconds(rows)
             is_implausible = added > 1.5 * self.seconds(rows) / rows  # A row seldom costs more than the average one.
-            self._probe = rows + 1 if is_implausible or added < self._probe_allowance else 0
+            if added < self._probe_allowance or (is_implausible and age >= _FORGOTTEN_AFTER):
+                self._probe = rows + 1
 
     def _start(self, estimate: CurveFilter, level_variance: float, shape_share: float) -> None:
         self._filter = estimate
