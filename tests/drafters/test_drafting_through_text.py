@@ -261,7 +261,7 @@ def test_the_draft_hears_the_voice_of_reasoning_only_where_the_target_reasons(
     prompt = target.template.encode([*({"role": "system", "content": c} for c in system), *HI], enable_thinking=think)
     read = draft.tokenizer.decode(Transcript(bridge, prompt + target.tokenizer.encode(answer), len(prompt)).token_ids)
     told = "\n\n".join(system + ["Hmm."] * reasons)
-    assert read == f"### system\n{told}\n" * bool(told) + "### user\nHi\n### assistant\n"
+    assert read == draft.template.render([{"role": "system", "content": told}] * bool(told) + HI)
 
 
 @pytest.mark.parametrize("draft_template", [DRAFT_TEMPLATE, None, "{{ raise_exception('no') }}"])

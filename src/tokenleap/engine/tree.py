@@ -141,6 +141,21 @@ class MergedTree:
         return True
 
     def _weigh_children(self, parent: int) -> None:
+        children, by_drafter = self.children[parent], self.proposals[parent]
+        if len(by_drafter) == 1:  # `_merge` would leave the chances as they are, and this is quicker.
+            ((drafter, confidences),) = by_drafter.items()
+            chances = self._calibrate(drafter, confidences)
+            total = max(sum(chances.values()) + _MIN_REST, 1.0)
+            for token, node in children.items():
+                self.chances[node] = chances.get(token, 0.0) / total
+        else:
+            self._merge(children, by_drafter)
+        stale = list(children.values())
+        for node in stale:
+            self.survivals[node] = self.survivals[self.parents[node]] * self.chances[node]
+            stale += self.children[node].values()
+
+    def _merge(self, children: Mapping[int, int], by_drafter: Mapping[str, Mapping[int, float]]) -> None:
         """Merges the drafters' chances as independent evidence, so that agreement raises a token.
 
         1 + odds(token) = the product over drafters of (1 + its chance / the chance that none of theirs is right)
@@ -149,11 +164,10 @@ class MergedTree:
         Lookup's evidence is not independent, since a network has read the same text and copies from it too. So
         lookup's odds count only as far as the others are in doubt.
         """
-        children, by_drafter = self.children[parent], self.proposals[parent]
         weights: dict[int, float] = {}  # A token's weight is 1 + its odds.
         surest: dict[int, tuple[float, str]] = {}
         doubt = 1.0
-        for drafter in sorted(by_drafter, key=_LOOKUP.__eq__) if len(by_drafter) > 1 else by_drafter:
+        for drafter in sorted(by_drafter, key=_LOOKUP.__eq__):
             chances = self._calibrate(drafter, by_drafter[drafter])
             rest = max(1 - sum(chances.values()), _MIN_REST)
             scale = max(doubt, _MIN_LOOKUP_WEIGHT) / rest if drafter == _LOOKUP else 1 / rest
@@ -167,7 +181,3 @@ class MergedTree:
             self.chances[node] = (weights.get(token, 1.0) - 1) / total  # A withdrawn token gets 0.
             if token in surest:
                 self.drafters[node] = surest[token][1]
-        stale = list(self.children[parent].values())
-        for node in stale:
-            self.survivals[node] = self.survivals[self.parents[node]] * self.chances[node]
-            stale += self.children[node].values()

@@ -95,8 +95,14 @@ def pays(
 
     Reading the backlog is shared among the tokens to come. `first` says that the drafter has not run yet in this step.
     """
-    needed = prices.best([survival for tree in trees for survival in tree.survivals[1:]])[0]
+    known = [survival for tree in trees for survival in tree.survivals[1:]]
+    needed, count = prices.best(known)
     if first:
+        # The pace may be this drafter's own doing, and it sleeps if left out. So it need only beat going without.
+        seconds_without = prices.pass_seconds[count]
+        tokens_without = prices.certain_tokens + needed + prices.pace * (seconds_without - prices.pass_seconds[0])
+        prices = Prices(prices.certain_tokens, prices.pass_seconds, min(prices.pace, tokens_without / seconds_without))
+        needed = prices.best(known)[0]
         seconds *= draft_pass.passes_per_token
         needed += _MARGIN * (prices.certain_tokens + needed)
     reading_per_token = backlog_seconds and backlog_seconds / sum(map(tokens_to_come, trees))
