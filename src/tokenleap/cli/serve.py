@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -111,7 +111,13 @@ class PoolFlags:
             seconds = math.inf if self.keep_alive is None else seconds_in(self.keep_alive)
         except ValueError as error:
             raise OptionError(f"--keep-alive {error}") from None
-        return replace(options, **vars(self) | {"keep_alive": seconds})
+        return replace(
+            options,
+            memory_gb=self.memory_gb,
+            keep_alive=seconds,
+            allow_pull=self.allow_pull,
+            allow_delete=self.allow_delete,
+        )
 
 
 @with_groups
@@ -163,7 +169,7 @@ def _several(sources: list[str], flags: EngineFlags, persist: bool, options: "Se
     from tokenleap.server.models.choice import catalog_for
     from tokenleap.server.models.host import Host
 
-    given = flags.options() | {"persist_cache": persist}
+    given: dict[str, Any] = flags.options() | {"persist_cache": persist}
     quant, device = given.pop("quant"), given.pop("device")
     host = Host(quant, device, engine_options := Options.of(given), options.limits)
     return pool_app(catalog_for(sources, host, engine_options), host, options)
