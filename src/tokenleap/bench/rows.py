@@ -1,4 +1,4 @@
-"""Times one target pass by its number of rows, and its two bounds: reading its weights and cache, and its arithmetic."""
+"""Times one target pass by its number of rows, beside its bounds: reading weights and cache, and the arithmetic."""
 
 import time
 from statistics import median
