@@ -52,11 +52,11 @@ def bench(
     if rows and (peer or prompts):
         raise OptionError("--rows times passes, not requests; it takes neither --peer nor --prompts")
     options = engine_flags.options()
-    quant, device = options.pop("quant"), options.pop("device")
+    quant, device, lora = options.pop("quant"), options.pop("device"), options.pop("lora", None)
     Options.of(options)
     suite = read_suite(prompts, limit)
     peers = [Peer(url, think=think) for url in peer or []]
-    target = load_model(model, quant=quant, device=device)
+    target = load_model(model, quant=quant, device=device, lora=lora)
 
     if rows:
         report = time_rows(target, engine_flags.threads, depth, engine_flags.kv_quant)
