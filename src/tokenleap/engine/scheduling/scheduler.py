@@ -137,7 +137,7 @@ class Scheduler:
         if self._adaptive:
             ranked.sort(key=lambda entry: -entry[0])
             survivals = [survival for survival, _, _ in ranked]
-            count = prices.best(survivals)[1]
+            count = prices.count_to_verify(survivals, drafting_seconds)
             tokens = 1 + sum(survivals[:count]) / certain  # Both are in units of a plain step.
             duration = (pass_seconds[count] + drafting_seconds) / pass_seconds[0]
             speed_up.add(tokens, duration)

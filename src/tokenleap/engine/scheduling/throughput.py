@@ -3,8 +3,7 @@
     worth(n) = the n highest survivals - pace * (the target's time with those rows - its time without them)
 
 The pace is the tokens per second of recent steps. It is the price of time: a second that this step saves goes to later
-steps, which make that many tokens of it. Taking the best ratio of tokens to time in each step alone would give less,
-since it keeps an easy step short and lets a hard one run long.
+steps, which make that many tokens of it.
 """
 
 from collections.abc import Sequence
@@ -49,6 +48,18 @@ class Prices(NamedTuple):
             if worth > best_worth:
                 best_worth, best_count = worth, count
         return best_worth, best_count
+
+    def count_to_verify(self, ranked: Sequence[float], drafting_seconds: float) -> int:
+        """For survivals in falling order. A step that beats the pace is in an easy stretch, which is likely to go on.
+
+        The tokens that it leaves will then be cheap too, so its time is priced halfway to its own speed.
+        """
+        count = self.best(ranked)[1]
+        for _ in range(2):
+            speed = (self.certain_tokens + sum(ranked[:count])) / (self.pass_seconds[count] + drafting_seconds)
+            if speed > self.pace:
+                count = Prices(self.certain_tokens, self.pass_seconds, (self.pace + speed) / 2).best(ranked)[1]
+        return count
 
 
 class Forecast(NamedTuple):
