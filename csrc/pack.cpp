@@ -231,12 +231,16 @@ void place(IQ3XXSBlock& block, int lane, const uint8_t* file) {
 
 template <class Block>
 void pack_as(Pool& pool, const MatrixShape& shape, const uint8_t* rows, uint8_t* packed) {
+  static constexpr uint8_t kZeros[256] = {};  // In every format, this is a block of zero weights.
   pool.run(shape.tiles(), [&](int tile, int) {
     Block* blocks = reinterpret_cast<Block*>(packed + tile * shape.tile_bytes());
     std::memset(blocks, 0, shape.tile_bytes());
-    for (int lane = 0; lane < kTile && tile * kTile + lane < shape.outputs; ++lane) {
-      const uint8_t* row = rows + (tile * kTile + lane) * shape.file_row_bytes();
-      for (int b = 0; b < shape.inputs / Block::kInputs; ++b) place(blocks[b], lane, row + b * shape.info->file_bytes);
+    for (int lane = 0; lane < kTile; ++lane) {
+      const int output = tile * kTile + lane;
+      for (int b = 0; b < shape.inputs / Block::kInputs; ++b) {
+        const size_t at = output * shape.file_row_bytes() + b * shape.info->file_bytes;
+        place(blocks[b], lane, output < shape.outputs ? rows + at : kZeros);
+      }
     }
   });
 }

@@ -84,8 +84,10 @@ void check_products(const FormatInfo& info) {
   Floats x = normal(kMaxPanelRows * kInputs);
   std::fill_n(x.begin(), kGroup, 1.f);  // the largest integer sums
   for (int i = 0; i < kGroup; ++i) x[kGroup + i] = i % 2 ? -1.f : 1.f;
-  const std::vector<uint8_t> zeros(tile.size());
-  // Of three streams, the second reads zeros.
+  std::vector<uint8_t> zeros(tile.size());
+  Pool pool(1);
+  pack(pool, MatrixShape(info.name, 1, kInputs), std::vector<uint8_t>(tile.size()).data(), zeros.data());
+  // Of three streams, the second reads one row of zeros and a tile's padding.
   const auto multiply = [&](const Kernels& kernels, int first, int rows, float* out, int streams = 1) {
     const FormatKernels& format = kernels.formats[int(info.format)];
     std::vector<QuantizedGroup> activations(rows * kInputs / kGroup);
