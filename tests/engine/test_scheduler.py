@@ -137,6 +137,15 @@ def test_a_row_count_that_once_seemed_dear_is_timed_again():
     assert (chosen[:10], chosen[-10:]) == ([3] * 10, [4] * 10)
 
 
+def test_a_stale_cost_of_one_row_does_not_make_a_batchs_further_rows_look_free():
+    curve = CostCurve(1.0)
+    for rows in [1, 2] * 20:
+        curve.observe(rows, 90)
+    for rows in [4, 5, 6] * 20:
+        curve.observe(rows, 10 * rows)
+    assert curve.seconds_from(4, 2) == pytest.approx([40, 50, 60], rel=0.1)
+
+
 def test_catching_up_waits_until_the_answer_is_long_enough_to_repay_it(target):
     class Behind(Scripted):
         caught_up = False
@@ -171,3 +180,12 @@ def test_a_spell_of_slow_passes_is_not_taken_for_the_cost_of_their_rows(spell):
     for _ in range(4):
         curve.observe(1, few_rows_free(1))
     assert curve.seconds(3) / curve.seconds(1) == pytest.approx(few_rows_free(3) / few_rows_free(1), rel=0.25)
+
+
+def test_slow_spells_leave_no_mark_on_the_row_counts_that_were_not_run():
+    curve = CostCurve(1.0)
+    for rows in [1, 2, 4, 8] * 10:
+        curve.observe(rows, few_rows_free(rows))
+    for load in ([1.7] * 3 + [1] * 10) * 5:
+        curve.observe(8, load * few_rows_free(8))
+    assert curve.seconds(1) == pytest.approx(few_rows_free(1), rel=0.15)

@@ -89,6 +89,15 @@ def test_drafting_shrinks_with_load_and_never_loses_to_plain_batching(target, ma
         assert runs[0].depth > runs[2].depth and runs[1].depth > runs[3].depth
 
 
+def test_no_draft_network_runs_for_a_batch_that_leaves_no_row_free(target, monkeypatch):
+    sizes, propose = [], Guesser.propose
+    monkeypatch.setattr(
+        Guesser, "propose", lambda self, trees, states: sizes.append(len(trees)) or propose(self, trees, states)
+    )
+    Run(target, "few free rows", 8, [0.85])
+    assert sizes and sizes.count(8) < 10  # of about 300 passes
+
+
 def test_rows_go_to_the_requests_that_will_keep_them(target):
     passes = [rows for rows in Run(target, "tiles of four", 2, [0.9, 0.2]).passes[1:] if rows.keys() == {0, 1}]
     easy, hard = (sum(rows[request] - 1 for rows in passes) for request in (0, 1))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from tokenleap.backends.cpu._native import CurveFilter
 
@@ -25,6 +26,7 @@ _EXPLORING_SHARE = 0.003  # This share of the time may go to trying row counts t
 _STALE_AFTER, _FORGOTTEN_AFTER = 16, 128
 _PROBING_SHARE = 0.008  # A probe's row may be accepted, so it loses less than this.
 _PROBE_DOUBT = 0.1  # A probe adds this share of `_SHAPE`, so that one timing can outweigh several old ones.
+_SLOWDOWN_DECAY = 0.98
 _MIN_SLOPE = 0.02  # A row must always cost something, or proposals with no chance would be verified too.
 _MAX_WARM_UPS = 32  # If more passes in a row have to warm up, as when shapes never come back, that is their cost.
 
@@ -38,6 +40,7 @@ class CostCurve:
 
     def __init__(self, one_row_seconds: float) -> None:
         self._surprise = 0.0
+        self._slowdown = 0.0  # Recent slowdowns have raised the logarithms of all costs by this much.
         self._suspects: set[int] = set()
         self._last_rows = 0
         self._allowance = 0.0  # Such tries may still cost this many seconds.
@@ -80,7 +83,11 @@ class CostCurve:
         self._surprise, self._last_rows = surprise, rows
         if changed:
             # A slowdown raises all row counts alike. If only this one rose, it would never be run and corrected.
-            self._filter.widen(min(error**2, 1) / 4, min(error**2, 1) * 4 * (surprise < 0))
+            # Its end lowers them all again. If only this one fell, the others would stay dear.
+            is_own_gain = surprise < 0 and self._slowdown < -error / 2
+            self._slowdown = max(self._slowdown + error, 0.0)
+            self._filter.widen(min(error**2, 1) / 4, min(error**2, 1) * 4 * is_own_gain)
+        self._slowdown *= _SLOWDOWN_DECAY
         if changed or not surprise:
             self._suspects.discard(rows)
             self._filter.update(rows, error, _NOISE)
@@ -103,9 +110,18 @@ class CostCurve:
     def seconds_from(self, rows: int, most_added: int) -> list[float]:
         """For `rows`, and each larger count that a draft may bring it to."""
         seconds = self._filter.hoped_exps(rows, min(rows + most_added, _TABLE_ROWS) + 1) or [self.seconds(rows)]
+        if rows > 1 and seconds[0] > 1.01 * math.exp(self._filter.expected(rows)):
+            # Smaller counts, which a batch never times, have lifted this one. That would make further rows look free.
+            logs = map(self._filter.expected, range(rows, rows + len(seconds)))
+            least_rise = 1 + _MIN_SLOPE / (rows + len(seconds))
+            seconds = list(accumulate(map(math.exp, logs), lambda below, own: max(own, below * least_rise)))
         if 1 < (index := self._probe - rows) < len(seconds):
             seconds[index] = seconds[index - 1]
         return seconds
+
+    def rise_on_doubling(self, rows: int) -> float:
+        """0 if twice as many rows are free, and 1 if they take twice as long. It has no optimism."""
+        return math.exp(self._filter.expected(2 * rows) - self._filter.expected(rows)) - 1
 
     def _choose_probe(self, rows: int, seconds: float, *, was_quicker: bool) -> None:
         """A count that was timed in a busy spell can seem far too dear for optimism to reach, and would stay so."""

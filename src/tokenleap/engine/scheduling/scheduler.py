@@ -31,6 +31,9 @@ _STEPS_PER_SAVE = 16
 _PACE_DECAY = 0.8  # The pace follows about five steps, since easy and hard text come in stretches.
 # A node is worth following at this share of the survival that pays for a row, since a later drafter may raise it.
 _DOUBTFUL_SHARE = 0.5
+# If a further row for each request of a batch adds this share to the pass, no draft network can repay its own time.
+# Trying would be dear, since it would first read every request's text.
+_SATURATED = 0.65
 
 
 class SchedulerOutput(NamedTuple):
@@ -128,8 +131,10 @@ class Scheduler:
             tree.min_survival = max(tree.min_survival, least)
             self._run_own(tree, tree.request.drafters)
         drafting_seconds = 0.0
-        for index in range(len(self._drafters)):
-            drafting_seconds += self._run_shared(index, trees, prices)
+        is_saturated = self._adaptive and certain > 1 and curve.rise_on_doubling(certain) > _SATURATED
+        for index, drafter in enumerate(self._drafters):
+            if not (is_saturated and drafter.relative_cost):
+                drafting_seconds += self._run_shared(index, trees, prices)
         for tree in trees:  # The grammar may force tokens again below the other drafters' proposals.
             self._run_own(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
 
