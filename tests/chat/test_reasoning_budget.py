@@ -25,7 +25,7 @@ def saying(target, name, script):
 
 
 @pytest.mark.parametrize("name", THINKERS)
-@pytest.mark.parametrize("budget", [0, 12])
+@pytest.mark.parametrize("budget", [pytest.param(0, marks=pytest.mark.slow), 12])
 def test_each_familys_reasoning_is_closed_and_its_answer_follows(padded_target, name, budget):
     family = FAMILIES[name]
     script = family.thought.format(DIGITS).removeprefix(family.opening)

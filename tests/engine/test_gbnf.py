@@ -71,7 +71,7 @@ def random_expression(draw, depth):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 300), marks=pytest.mark.slow)], ids=["a few", "many"]
+    "seeds", [range(12), pytest.param(range(12, 300), marks=pytest.mark.slow)], ids=["a few", "many"]
 )
 def test_random_grammars_allow_what_they_derive(seeds):
     for seed in seeds:

@@ -50,6 +50,7 @@ def test_either_kind_of_adapter_fits_either_kind_of_model(llama_folder, llama_gg
             assert_close(logits(model, adapter, device=device), expected, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     "settings",
