@@ -129,7 +129,7 @@ def test_a_bad_option_is_named(llama_folder, option):
 @pytest.mark.parametrize("value", [-101, float("nan"), float("inf"), 10**400, "1", None])
 def test_a_bad_sampling_value_is_named(name, value):
     with pytest.raises(OptionError, match=name):
-        Sampling(**{name: value})
+        Sampling(**{name: 1.5 if (name, value) == ("repeat_last_n", None) else value})  # There None is the default.
 
 
 @pytest.mark.parametrize(

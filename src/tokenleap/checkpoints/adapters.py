@@ -85,7 +85,7 @@ def load_adapted_text(
     checkpoint: Checkpoint, vocab_size: int, other_template: str = ""
 ) -> tuple[Tokenizer, ChatTemplate | None]:
     """An adapter was trained with the tokenizer and the chat template that are saved beside it, so those count."""
-    folders = [files for path in checkpoint.adapters if not (files := read_adapter(path).files).is_gguf]
+    folders = [each.files for each in map(read_adapter, checkpoint.adapters) if not each.files.is_gguf]
     if not folders:
         return load_text(checkpoint, other_template)
     own = template_source(checkpoint)

@@ -83,6 +83,7 @@ class FittedAdapter:
                 )
             self._check_shape(name, (factors.left.shape[0], factors.right.shape[1]), source)
             left, right = factors.left, factors.right
+            up: Callable[[], Floats]
             if ".embed_tokens" in name:
                 down, up, updates = left.read_floats, partial(_transposed, right), network.updates.of_lookups
             else:
