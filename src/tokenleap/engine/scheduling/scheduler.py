@@ -33,7 +33,7 @@ _PACE_DECAY = 0.8  # The pace follows about five steps, since easy and hard text
 _DOUBTFUL_SHARE = 0.5
 # If a further row for each request of a batch adds this share to the pass, no draft network can repay its own time.
 # Trying would be dear, since it would first read every request's text.
-_SATURATED = 0.5
+_SATURATED = 0.65
 
 
 class SchedulerOutput(NamedTuple):
