@@ -112,12 +112,12 @@ class Watched(Local):
         spent, whose, decoding = Counter(), "draft", False
         run_pass, run_plan, rank = ModelRunner.run, _native.Plan.run, _native.Executor.rank
 
-        def watched_pass(runner, sequences, **mask):
+        def watched_pass(runner, sequences):
             nonlocal whose, decoding
             whose = "target" if runner.network is self._target.network else "draft"
             rows = sum(len(sequence.tokens) for sequence in sequences)
             spent.update({f"{whose} passes": 1, f"{whose} rows": rows})
-            output = run_pass(runner, sequences, **mask)
+            output = run_pass(runner, sequences)
             if not decoding and whose == "target" and sequences[0].num_logits:
                 spent.clear()
                 decoding = True

@@ -78,17 +78,9 @@ class Network:
         """Yields each layer's further arguments, for a family whose later layers also read the input."""
         return repeat(())
 
-    def logits(self, ops: Ops, normed: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[rows, hidden] after the final norm -> [rows, vocab_size].
-
-        `mask` skips parts of the vocabulary, as in `Ops.linear_where`. A soft-capped head ignores it, because the cap
-        would turn the skipped logits from -inf into -cap.
-        """
-        ops = self.updates.around(ops)
-        normed = scaled(ops, normed, self.logit_scale)
-        if mask is None or self._logit_cap:
-            return soft_cap(ops, ops.linear(normed, self.head), self._logit_cap)
-        return ops.linear_where(normed, self.head, mask)
+    def logits(self, ops: Ops, normed: Tensor) -> Tensor:
+        """[rows, hidden] after the final norm -> [rows, vocab_size]."""
+        return soft_cap(ops, ops.linear(scaled(ops, normed, self.logit_scale), self.head), self._logit_cap)
 
 
 class Decoder(Network):

@@ -213,8 +213,8 @@ class Gemma4(Network):
         logit_bias[config.counts("suppress_tokens", [], high=self.vocab_size - 1)] = -np.inf
         self.logit_bias = params.weights.vector(logit_bias) if logit_bias.any() else None
 
-    def logits(self, ops: Ops, normed: Tensor, mask: Tensor | None = None) -> Tensor:
-        logits = super().logits(ops, normed, mask)
+    def logits(self, ops: Ops, normed: Tensor) -> Tensor:
+        logits = super().logits(ops, normed)
         return logits if self.logit_bias is None else ops.add(logits, ops.constant(self.logit_bias))
 
     def layer_extras(self, ops: Ops, inputs: NetworkInput, embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
