@@ -172,5 +172,5 @@ def test_the_client_raises_its_own_errors(server):
     with pytest.raises(openai.BadRequestError, match=r"9,0\d\d tokens.*8,192") as raised:
         server.chat(user("word " * 9000))
     assert raised.value.code == "context_length_exceeded"
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="does not support embedding"):
         server.client.embeddings.create(model="any", input=HI[0]["content"])

@@ -80,6 +80,7 @@ class Network:
 
     def logits(self, ops: Ops, normed: Tensor) -> Tensor:
         """[rows, hidden] after the final norm -> [rows, vocab_size]."""
+        ops = self.updates.around(ops)
         return soft_cap(ops, ops.linear(scaled(ops, normed, self.logit_scale), self.head), self._logit_cap)
 
 

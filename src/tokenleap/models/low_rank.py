@@ -46,9 +46,6 @@ class _AdaptedOps:
     def linear(self, x: Tensor, weight: Matrix, bias: Vector | None = None) -> Tensor:
         return self._added(self._ops.linear(x, weight, bias), x, self._updates.of_products.get(weight, ()))
 
-    def linear_where(self, x: Tensor, weight: Matrix, mask: Tensor) -> Tensor:
-        return self._added(self._ops.linear_where(x, weight, mask), x, self._updates.of_products.get(weight, ()))
-
     def _added(self, out: Tensor, x: Tensor, updates: Sequence[LowRank]) -> Tensor:
         ops = self._ops
         for down, up in updates:
