@@ -83,7 +83,20 @@ def test_the_other_routes_the_key_and_the_guards(cluster, single):
     }
     queries |= {f"{MESSAGES}/count_tokens": asking(MESSAGES, "Hi"), CHAT: asking(CHAT, "long " * 3000)}
     queries |= {TEXT: b"{", RESPONSES: b" " * (MAX_BYTES + 1), MESSAGES: {}}
-    assert queries.keys() == BODIES.keys()
+    queries |= {"/apply-template": {"messages": [{"role": "user", "content": "Hi"}]}, "/api/show": {"model": "smol"}}
+    queries |= {path: {"model": "smol", "input": "a"} for path in ["/v1/embeddings", "/api/embed"]}
+    queries |= {path: {"query": "a", "documents": ["b"]} for path in ["/v1/rerank", "/v1/reranking"]}
+    queries |= {path: {"model": "smol"} for path in ["/api/pull", "/api/delete"]}
+    queries |= {"/api/embeddings": {"model": "smol", "prompt": "a"}}
+    ollama = {"model": "smol", "stream": False, "options": {"temperature": 0, "num_predict": 8}}
+    timed = {  # These replies have durations, so only their texts are compared.
+        "/api/chat": (ollama | {"messages": [{"role": "user", "content": "Hi"}]}, "message"),
+        "/api/generate": (ollama | {"prompt": "Hi"}, "response"),
+        "/completion": ({"prompt": "One, two,", "temperature": 0, "n_predict": 8}, "content"),
+    }
+    assert queries.keys() | timed.keys() == BODIES.keys()
+    for path, (body, field) in timed.items():
+        assert cluster.reply(path, body)[field] == single.reply(path, body)[field], path
     for path, body in (queries | dict.fromkeys(["/", "/page.js", "/health", "/openapi.json", "/nowhere"])).items():
         ours, theirs = (server.call(path, body) for server in (cluster, single))
         assert (ours.status, ours.text) == (theirs.status, theirs.text), path
