@@ -179,7 +179,7 @@ def run_cell(cell, options):
     plain, auto = (Engine(target, draft, threads=options.threads) for draft in ("none", "auto"))
     sampling = Sampling(temperature=0) if greedy else replace(plain.sampling, seed=0)
     machine = target.backend.runtime(options.threads).describe()
-    print(f"{cell}: {target.name} on {machine}, at temperature {sampling.temperature}", flush=True)
+    print(f"{cell}: {target.name} on {machine}, at temperature {sampling.temperature:g}", flush=True)
 
     settings = {}
     for peer, server in (("llama.cpp", options.llama_cpp), ("ik", options.ik)):
