@@ -183,6 +183,13 @@ def test_a_stale_cost_of_one_row_does_not_make_a_batchs_further_rows_look_free()
     assert curve.seconds_from(4, 2) == pytest.approx([40, 50, 60], rel=0.1)
 
 
+def test_prefill_shows_that_a_batch_has_no_free_rows_before_any_is_tried():
+    curve = CostCurve(1.0)
+    for rows in [256, 64, 4] * 5:
+        curve.observe(rows, 10 * rows)
+    assert curve.rise_on_doubling(4) == pytest.approx(1, abs=0.1)
+
+
 def test_catching_up_waits_until_the_answer_is_long_enough_to_repay_it(target):
     class Behind(Scripted):
         caught_up = False

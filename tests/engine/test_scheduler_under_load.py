@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 
 import pytest
 from support import tiny
@@ -23,18 +24,21 @@ MACHINES = {  # milliseconds by rows
 
 
 class Guesser(Drafter):
-    """Like a small model, it takes one pass for all the requests for each token of depth."""
+    """Like a small model, it reads what it may of each prompt, and then takes one pass for each token of depth."""
 
     name, relative_cost = "guesser", 0.1
 
     def __init__(self, run, hit_rates):
-        self._run, self._hit_rates = run, hit_rates
+        self._run, self._hit_rates, self._read = run, hit_rates, Counter()
 
     def propose(self, trees, states):
         nodes, depth = [ROOT if tree.max_depth else None for tree in trees], 0
+        read = Counter({tree.token_ids[0]: min(self._run.unread, tree.max_backlog) for tree in trees})
         while rows := sum(node is not None for node in nodes):
-            yield DraftPass([[] if node is None else [node] for node in nodes], rows, repeats=True)
-            self._run.spend(rows, 0.1)
+            backlog = (read - self._read).total()
+            yield DraftPass([[] if node is None else [node] for node in nodes], rows, backlog, repeats=True)
+            self._read |= read
+            self._run.spend(rows + backlog, 0.1)
             for i, tree in enumerate(trees):
                 if nodes[i] is not None:
                     position, rate = (
@@ -49,7 +53,8 @@ class Guesser(Drafter):
 class Run:
     """Each client has two answers in turn. A request is known by its first token."""
 
-    def __init__(self, target, machine, clients, hit_rates=None):
+    def __init__(self, target, machine, clients, hit_rates=None, unread=0):
+        self.unread = unread  # Each prompt is this long to the drafter.
         self.now, self._cost, self._noise = 0.0, MACHINES[machine], random.Random(0)
         ctx = DrafterContext(target, target.backend.runtime(1), 500, 64)
         drafters = [Guesser(self, hit_rates)] if hit_rates else []
@@ -96,6 +101,15 @@ def test_no_draft_network_runs_for_a_batch_that_leaves_no_row_free(target, monke
     )
     Run(target, "few free rows", 8, [0.85])
     assert sizes and sizes.count(8) < 10  # of about 300 passes
+
+
+@pytest.mark.parametrize(
+    ("machine", "clients", "least_gain"),
+    [("few free rows", 3, 0.98), ("few free rows", 4, 0.98), ("tiles of four", 6, 0.98), ("many free rows", 4, 1.2)],
+)
+def test_in_a_batch_a_draft_reads_no_more_of_the_prompts_than_it_repays(target, machine, clients, least_gain):
+    plain, drafted = (Run(target, machine, clients, hit_rates, unread=300) for hit_rates in (None, [0.55]))
+    assert plain.now / drafted.now >= least_gain
 
 
 def test_rows_go_to_the_requests_that_will_keep_them(target):

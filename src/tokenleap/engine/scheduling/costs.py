@@ -9,6 +9,7 @@ from tokenleap.backends.cpu._native import CurveFilter
 # These row counts have an estimate of their own. Costs have steps, so all the small counts do.
 _KNOTS = [*range(1, 17), 20, 24, 32, 48, 64, 128, 256, 1024]
 _TABLE_ROWS = 256
+_PREFILL_ROWS = (64, 256)
 # The first guess is that a few rows hide behind reading the weights, and that each further row costs the same.
 _GUESS = [math.log((5.5**3 + knot**3) / (5.5**3 + 1)) / 3 for knot in _KNOTS]
 
@@ -121,8 +122,13 @@ class CostCurve:
         return seconds
 
     def rise_on_doubling(self, rows: int) -> float:
-        """0 if twice as many rows are free, and 1 if they take twice as long. It has no optimism."""
-        return math.exp(self._filter.expected(2 * rows) - self._filter.expected(rows)) - 1
+        """0 if twice as many rows are free, and 1 if they take twice as long. It has no optimism.
+
+        That count may never have been timed, but its rows cannot be cheaper than those of a prompt.
+        """
+        expected = self._filter.expected
+        in_prefill = min(math.exp(expected(many)) / many for many in _PREFILL_ROWS)
+        return max(math.exp(expected(2 * rows)), 2 * rows * in_prefill) / math.exp(expected(rows)) - 1
 
     def _choose_probe(self, rows: int, seconds: float, *, was_quicker: bool) -> None:
         """A count that was timed in a busy spell can seem far too dear for optimism to reach, and would stay so."""

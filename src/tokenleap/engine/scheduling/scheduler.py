@@ -3,6 +3,7 @@
 `throughput` has the formulas, `status` says when a drafter sleeps, and `profile` holds what has been learnt.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -25,6 +26,9 @@ Clock = Callable[[], float]
 
 # A trusted drafter may spend this share of the time that the rest of an answer should take on reading its backlog.
 _READING_SHARE = 0.15
+# In a batch, drafts may save less time than that. There, reading gets at most this share of what they have been saving.
+_SHARE_OF_GAIN = 0.5
+_GAIN_DECAY = 0.97  # That saving follows about thirty steps, so that one easy stretch cannot start a long read.
 _FIRST_GUESS_SECONDS = 0.03  # This is the guess for a target pass. Only ratios matter until one is measured.
 _MIN_BACKLOG = 24  # A drafter may always read this many tokens, since a trial with less context would say little.
 _STEPS_PER_SAVE = 16
@@ -63,6 +67,7 @@ class Scheduler:
         self._unsaved_steps = 0
         # These say how much faster than plain decoding the recent steps were, for each doubling of the batch.
         self._speed_ups: defaultdict[int, DecayedRate] = defaultdict(partial(DecayedRate, _PACE_DECAY))
+        self._lasting_speed_ups: defaultdict[int, DecayedRate] = defaultdict(partial(DecayedRate, _GAIN_DECAY))
 
     def admit(self, request: RunningRequest) -> None:
         for drafter in (*self._drafters, *request.drafters):
@@ -85,6 +90,7 @@ class Scheduler:
         for profile in self.profile.drafters.values():
             profile.calibrations.clear()
         self._speed_ups.clear()
+        self._lasting_speed_ups.clear()
 
     def schedule(self, requests: Sequence[RunningRequest], prefill_rows: int = 0) -> SchedulerOutput:
         """Drafts for requests that are decoding, in a pass that has `prefill_rows` other rows."""
@@ -131,9 +137,9 @@ class Scheduler:
             tree.min_survival = max(tree.min_survival, least)
             self._run_own(tree, tree.request.drafters)
         drafting_seconds = 0.0
-        is_saturated = self._adaptive and certain > 1 and curve.rise_on_doubling(certain) > _SATURATED
+        without_networks = self._adaptive and certain > 1 and _may_be_saturated(curve, certain)
         for index, drafter in enumerate(self._drafters):
-            if not (is_saturated and drafter.relative_cost):
+            if not (without_networks and drafter.relative_cost):
                 drafting_seconds += self._run_shared(index, trees, prices)
         for tree in trees:  # The grammar may force tokens again below the other drafters' proposals.
             self._run_own(tree, [own for own in tree.request.drafters if isinstance(own, ForcedDrafter)])
@@ -146,6 +152,8 @@ class Scheduler:
             tokens = 1 + sum(survivals[:count]) / certain  # Both are in units of a plain step.
             duration = (pass_seconds[count] + drafting_seconds) / pass_seconds[0]
             speed_up.add(tokens, duration)
+            if certain > 1:
+                self._lasting_speed_ups[certain.bit_length()].add(tokens, duration)
             if not prefill_rows and curve.in_doubt(len(trees), tokens / duration - 1):
                 count = 0  # This step measures plain decoding again.
             del ranked[count:]
@@ -201,10 +209,12 @@ class Scheduler:
         profile = self.profile.drafters[drafter.name]
         costs = profile.costs
         statuses = [tree.request.statuses[drafter.name] for tree in awake]
-        guess = drafter.relative_cost / prices.plain_throughput + 1e-9
+        guess = drafter.relative_cost * prices.pass_seconds[0] + 1e-9
         if self._adaptive and drafter.relative_cost:
+            trusted_share = self._reading_share(prices.certain_tokens)
             for tree, status in zip(awake, statuses, strict=True):
-                tree.max_backlog = _max_backlog(tree, status, prices, costs[""].at(context, guess))
+                share = trusted_share if status.state is State.TRUSTED else TRIAL_SHARE
+                tree.max_backlog = _max_backlog(tree, share, prices, costs[""].at(context, guess))
 
         passes = drafter.propose(awake, [tree.request.sequence.states[index] for tree in awake])
         draft_pass, first, usual_seconds = next(passes, None), True, 0.0
@@ -216,8 +226,10 @@ class Scheduler:
                 reading = curve.seconds(draft_pass.rows + draft_pass.backlog) - expected if draft_pass.backlog else 0.0
                 if not pays(prices, trees, forecasts, draft_pass, expected, reading, first=first):
                     passes.close()
+                    # A batch's requests wake together, so each must save up for its own reading.
+                    next_try = curve.seconds(_MIN_BACKLOG) if len(trees) > 1 else expected
                     for status in statuses if first else ():
-                        status.decline(expected, profile.unmeasured_seconds)
+                        status.decline(next_try, profile.unmeasured_seconds)
                     break
             started, warm_ups = self._clock(), self._num_warm_ups()
             ran, draft_pass, first = draft_pass, next(passes, None), False
@@ -229,6 +241,12 @@ class Scheduler:
             usual_seconds += seconds if timed and not ran.backlog else expected
             profile.warm = True
         return usual_seconds
+
+    def _reading_share(self, rows: int) -> float:
+        if rows == 1:
+            return _READING_SHARE
+        gain = 1 - 1 / self._lasting_speed_ups[rows.bit_length()].rate(1.0, 2.0)
+        return min(max(_SHARE_OF_GAIN * gain, TRIAL_SHARE), _READING_SHARE)
 
     def _check_pairing(self, drafter: Drafter, trees: Sequence[MergedTree]) -> None:
         """A draft that was trained for one target and is hardly ever right has probably been given another."""
@@ -258,17 +276,24 @@ def _mode_of(request: RunningRequest) -> DecodingMode:
     return DecodingMode.GREEDY if request.sampler.greedy else DecodingMode.SAMPLED
 
 
-def _max_backlog(tree: MergedTree, status: DrafterStatus, prices: Prices, curve: CostCurve) -> int:
-    """How many tokens the drafter can read in its share of the time that plain decoding would take from here."""
-    share = _READING_SHARE if status.state is State.TRUSTED else TRIAL_SHARE
+def _may_be_saturated(curve: CostCurve, rows: int) -> bool:
+    """Until the batch's own pass has been timed, there is no telling."""
+    return curve.rise_on_doubling(rows) > _SATURATED or curve.in_doubt(rows, math.inf)
+
+
+def _max_backlog(tree: MergedTree, share: float, prices: Prices, curve: CostCurve) -> int:
+    """How many tokens the drafter can read in this share of the time that plain decoding would take from here."""
     seconds = share * tokens_to_come(tree) / prices.plain_throughput
     return max(int(seconds / curve.seconds(64) * 64), _MIN_BACKLOG)
 
 
 def _is_due_a_try(draft_pass: DraftPass, awake: Sequence[MergedTree], statuses: Sequence[DrafterStatus]) -> bool:
-    """A drafter that cannot skip text, such as an MTP head, waits until its backlog is expected to pay."""
-    affordable = draft_pass.backlog <= sum(tree.max_backlog for tree in awake)
-    return affordable and any(status.just_woken for status in statuses)
+    """A try may read only what the requests that have just woken allow. Any more has to be expected to pay.
+
+    That holds for another request's prompt, and for a drafter that cannot skip text, such as an MTP head.
+    """
+    allowed = [tree.max_backlog for tree, status in zip(awake, statuses, strict=True) if status.just_woken]
+    return bool(allowed) and draft_pass.backlog <= sum(allowed)
 
 
 def _forecasts(
