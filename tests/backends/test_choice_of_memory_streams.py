@@ -49,6 +49,11 @@ def test_drafted_passes_decide_where_the_kernels_can_read_them_in_streams():
     assert ways == [False, True, True] * 4 + [False, True]
 
 
+def test_drafted_passes_alone_settle_it_where_streams_take_eight_rows():
+    choice, _ = tried(lambda index, rows, several: rows * (0.9 if several else 1), [7, 8] * 6, stream_rows=8)
+    assert (choice.settled, choice.several) == (True, True)
+
+
 def test_ways_that_win_by_turns_are_not_tried_for_ever():
     choice, ways = tried(lambda index, rows, several: 1 + several * (0.1 if index % 4 == 1 else -0.1), [1] * 100)
     assert (choice.settled, len(ways)) == (True, 62)

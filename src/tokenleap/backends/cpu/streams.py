@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable
 
-_MOST_ROWS = 4  # With more rows, the two ways differ by less than a busy machine's noise.
+# With more rows, the two ways differ by less than a busy machine's noise. That is not so for kernels that take
+# _TWIN_ROWS in streams, since those share their broadcasts. There, few drafted passes would be short enough to count.
+_MOST_ROWS, _TWIN_ROWS = 4, 8
 _LEAD = 5  # A way wins once it has won this many more pairs than the other, or else by the count after _MOST_PAIRS.
 _MOST_PAIRS = 31
 _MARGIN = 0.99  # One stream wins a tie.
@@ -18,7 +20,8 @@ class StreamChoice:
 
     def __init__(self, stream_rows: int, clock: Callable[[], float] = time.perf_counter) -> None:
         self.settled = self.several = False
-        self._most_rows, self._clock = min(stream_rows, _MOST_ROWS), clock
+        self._most_rows = stream_rows if stream_rows >= _TWIN_ROWS else min(stream_rows, _MOST_ROWS)
+        self._clock = clock
         # For each number of rows, this holds the seconds of a one-stream pass that awaits its pair.
         self._unpaired: dict[int, float] = {}
         self._pairs = self._lead = 0
