@@ -9,7 +9,7 @@ from tokenleap.backends.cpu._native import CurveFilter
 # These row counts have an estimate of their own. Costs have steps, so all the small counts do.
 _KNOTS = [*range(1, 17), 20, 24, 32, 48, 64, 128, 256, 1024]
 _TABLE_ROWS = 256
-_PREFILL_ROWS = (64, 256)
+_PREFILL_ROWS = (64, 256, 1024)  # These are the usual sizes of a chunk of a prompt.
 # The first guess is that a few rows hide behind reading the weights, and that each further row costs the same.
 _GUESS = [math.log((5.5**3 + knot**3) / (5.5**3 + 1)) / 3 for knot in _KNOTS]
 
